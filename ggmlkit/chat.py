@@ -1,0 +1,41 @@
+"""A conversation with a model, on one cache."""
+
+from collections.abc import Sequence
+
+from .model import Generation, Model
+from .text.conversation import chat_stop_ids, prompt_parts
+
+
+class Chat:
+    """`sampling` takes the fields of `Sampling`."""
+
+    def __init__(self, model: Model, system: str | None = None, **sampling: float) -> None:
+        self._model, self._state, self._sampler = model, model.start(), model._sampler(sampling)
+        self._vocabulary = model.checkpoint.require_vocabulary()
+        self._messages = [{"role": "system", "content": system}] if system else []
+        self._reply: Generation | None = None
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The conversation so far. A reply counts as far as it has been read."""
+        return self._messages + ([{"role": "assistant", "content": self._reply.text}] if self._reply else [])
+
+    def say(
+        self,
+        text: str,
+        *,
+        max_tokens: int | None = None,
+        steps: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Generation:
+        """The model's reply, piece by piece. `steps` limits the positions of the whole conversation."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = self._model.tokenizer.encode_parts(prompt_parts(self._vocabulary, messages))
+        if self._vocabulary.add_bos and prompt[:1] != [self._vocabulary.bos]:
+            prompt = self._model.tokenizer.encode("", bos=True) + prompt
+        if steps is not None and steps > 0:
+            max_tokens = min(max(0, steps + 1 - len(prompt)), steps if max_tokens is None else max_tokens)
+        stop_ids = chat_stop_ids(self._vocabulary)
+        reply = Generation(self._state, prompt, self._sampler, stop_ids, max_tokens, stop, fresh_text=True)
+        self._messages, self._reply = messages, reply
+        return reply

@@ -1,0 +1,95 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import logging
+import math
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from ..errors import printable
+
+
+class Console(logging.Handler):
+    def __init__(self, *, quiet: bool) -> None:
+        super().__init__()
+        self.quiet = quiet
+
+    def __enter__(self) -> Self:
+        logging.getLogger("ggmlkit").setLevel(logging.INFO)
+        logging.getLogger("ggmlkit").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("ggmlkit").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.tell("note", [record.getMessage()])
+
+    def tell(self, kind: str, messages: Iterable[str]) -> None:
+        for message in () if self.quiet else messages:
+            print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+    @contextmanager
+    def progress(self, unit: str) -> Iterator[Callable[[int, int], None] | None]:
+        """A bar on a terminal, and nothing elsewhere."""
+        if self.quiet or not sys.stderr.isatty():
+            yield None
+            return
+        from tqdm import tqdm
+
+        with tqdm(unit=unit, unit_scale=unit == "B", leave=False, delay=0.3) as bar:
+
+            def update(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield update
+
+
+def print_json(value: object) -> None:
+    def finite(item: Any) -> Any:
+        """JSON has no NaN or infinity, so they become text."""
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+    print(json.dumps(finite(value), default=str))
+
+
+def print_fields(fields: Iterable[tuple[str, str]]) -> None:
+    """Labelled paragraphs that fit the terminal, or 80 columns in a pipe."""
+    width = min(110, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 80
+    for label, value in fields:
+        lines = textwrap.wrap(
+            printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False
+        )
+        print(f"{label:<14}" + ("\n" + " " * 14).join(lines))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int) -> None:
+    """The first `left` columns are text, and the rest are numbers."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [min(64, max(map(len, column))) for column in zip(*cells)]
+    for row in cells:
+        padded = (
+            cell.ljust(width) if n < left else cell.rjust(width)
+            for n, (cell, width) in enumerate(zip(row, widths))
+        )
+        print("  ".join(padded).rstrip())
+
+
+def in_units(count: float, units: Sequence[str] = (" bytes", " kB", " MB", " GB", " TB")) -> str:
+    power = min(len(units) - 1, int(math.log10(max(1, count)) // 3))
+    return (
+        f"{count / 1000**power:.{0 if power == 0 else 1 if count >= 10 * 1000**power else 2}f}{units[power]}"
+    )
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"

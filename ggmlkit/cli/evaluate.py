@@ -1,0 +1,169 @@
+"""Run a model: generate, chat, or measure it."""
+
+import argparse
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..evaluation import bench, perplexity
+from ..formats.documents import read_text
+from ..graph import BACKENDS
+from ..loading import load
+from ..model import Model
+from ..registry import Checkpoint
+from . import talking
+from .console import Console, print_fields, print_json
+from .files import saving
+from .options import open_model, positive, text
+
+
+def _ids(argument: str) -> list[int]:
+    if not re.fullmatch(r"[\s,]*(-?\d+[\s,]*)+", argument):
+        raise argparse.ArgumentTypeError(f"{argument!r:.40} is not a list of ids such as 1,2,3")
+    return [int(token) for token in re.findall(r"-?\d+", argument)]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generating (llama2.c's flags work as they stand)")
+    add, one_prompt = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    one_prompt(
+        "-i", "--prompt", type=text, metavar="TEXT", help="the text to continue; in a chat, the first message"
+    )
+    one_prompt("-f", "--file", type=Path, metavar="PATH", help="read the prompt from a file")
+    one_prompt("--tokens", type=_ids, metavar="1,2,3", help="the prompt as token ids")
+    add("--max-tokens", type=int, metavar="N", help="stop after N new tokens")
+    add(
+        "-n",
+        "--steps",
+        type=int,
+        metavar="N",
+        help="stop after N positions, the prompt's included (256; 0 is the context)",
+    )
+    add("--stop", type=text, action="append", default=[], metavar="TEXT", help="stop at this text")
+    add(
+        "--chat",
+        dest="mode",
+        action="store_const",
+        const="chat",
+        help="talk with the model, in its chat template",
+    )
+    add("-m", "--mode", choices=("generate", "chat"), help="-m chat is --chat")
+    add("-y", "--system", type=text, metavar="TEXT", help="the chat's system prompt")
+    add = parser.add_argument_group("sampling (a model's own defaults come before these)").add_argument
+    add(
+        "-t",
+        "--temp",
+        "--temperature",
+        dest="temperature",
+        type=float,
+        metavar="T",
+        help="1.0; 0 takes the likeliest token",
+    )
+    add("-p", "--top-p", type=float, metavar="P", help="0.9; 0 and 1 are off")
+    add("-k", "--top-k", type=int, metavar="K", help="0, which is off")
+    add("--min-p", type=float, metavar="P", help="0, which is off")
+    add("--repeat-penalty", type=float, metavar="R", help="1, which is off")
+    add("--repeat-last-n", type=int, metavar="N", help="the tokens that the penalty looks at (64; -1 is all)")
+    add("-s", "--seed", type=int, metavar="N", help="by default, the clock")
+    add = parser.add_argument_group("measuring").add_argument
+    add("--perplexity", type=Path, metavar="TEXTFILE", help="measure perplexity as llama-perplexity does")
+    add("-c", "--ctx", type=positive, metavar="N", help="tokens in each window (512)")
+    add("--chunks", type=positive, metavar="N", help="use only the first N windows")
+    add("--against", metavar="REFERENCE", help="add KL divergence from this model, and top-token agreement")
+    add(
+        "--save-logits",
+        type=Path,
+        metavar="OUT.npy",
+        help="save float32 [tokens, vocabulary] for --tokens or the prompt",
+    )
+    add("--bench", action="store_true", help="time a 256-token prompt and 64 decode steps")
+    add = parser.add_argument_group("running").add_argument
+    add(
+        "--backend",
+        type=str.lower,
+        choices=BACKENDS,
+        default="auto",
+        help="numpy is the reference, and jit is fast",
+    )
+    add(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="for jit; by default, all the cores that this process may use",
+    )
+    add("--batch", type=positive, metavar="N", help="tokens in each forward pass (256)")
+
+
+def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console) -> Model:
+    console.tell("note", checkpoint.notes)
+    return Model(checkpoint, options.backend, threads=options.threads, batch=options.batch)
+
+
+def _perplexity(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
+    against = _model(options, load(options.against), console) if options.against else None
+    with console.progress("chunk") as progress:
+        result = perplexity(
+            model,
+            read_text(options.perplexity),
+            context=options.ctx,
+            chunks=options.chunks,
+            against=against,
+            progress=progress,
+        )
+    fields = [
+        (
+            "perplexity",
+            f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens in {result.chunks} chunks)",
+        )
+    ]
+    if against:
+        fields += [
+            ("reference", f"{result.reference_perplexity:.4f}"),
+            ("KL divergence", f"mean {result.kl_mean:.5f}, 99th percentile {result.kl_p99:.5f}"),
+            ("top token", f"the same at {result.top1_agreement:.1%} of positions"),
+        ]
+    print_fields([] if options.json else fields)
+    return {key: value for key, value in asdict(result).items() if value is not None}
+
+
+def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
+    speed = bench(model)
+    fields = [
+        ("backend", model.backend),
+        ("prompt", f"{speed.prompt_tps:.1f} tokens/s"),
+        ("decode", f"{speed.decode_tps:.1f} tokens/s"),
+    ]
+    print_fields([] if options.json else fields)
+    return asdict(speed)
+
+
+def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
+    logits = model.logits(options.tokens or model.tokenizer.encode(options.prompt or "", bos=True))
+    with saving(options.save_logits, model.checkpoint) as out:
+        np.save(out, logits)
+    print_fields([] if options.json else [("wrote", f"{options.save_logits}: float32 {list(logits.shape)}")])
+    return {"shape": logits.shape}
+
+
+def run(options: argparse.Namespace, console: Console) -> None:
+    options.chat = options.mode == "chat"
+    tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": talking.chat}
+    asked = [name for name in tasks if getattr(options, name)]
+    if len(asked) > 1:
+        raise UsageError(
+            f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-")
+        )
+    for flag in ("against", "chunks", "ctx"):
+        if getattr(options, flag) and not options.perplexity:
+            remedy = "To change the context, use --set context_length=N" if flag == "ctx" else "Add that"
+            raise UsageError(f"--{flag} goes with --perplexity TEXTFILE. {remedy}.")
+    if options.file:
+        options.prompt = read_text(options.file)
+    model = _model(options, open_model(options), console)
+    result = (tasks[asked[0]] if asked else talking.generate)(model, options, console)
+    if options.json:
+        print_json({"backend": model.backend, **result})

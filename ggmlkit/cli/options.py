@@ -1,0 +1,70 @@
+"""The options that all commands share, and the kinds of value that they take."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from ..loading import load
+from ..registry import Checkpoint
+
+_FREE_TEXT = {
+    "-i": "--prompt",
+    "--prompt": "--prompt",
+    "-y": "--system",
+    "--system": "--system",
+    "--stop": "--stop",
+}
+
+
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a file, a folder, any part of a split model, or hf:OWNER/NAME[@REVISION][/FILE]",
+    )
+    add("-z", "--tokenizer", metavar="PATH", help="use this tokenizer, or this other model's")
+    add(
+        "--set",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a config value, such as norm_eps",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
+
+
+def open_model(options: argparse.Namespace) -> Checkpoint:
+    return load(options.model, tokenizer=options.tokenizer, config=dict(options.set))
+
+
+def joined(arguments: Sequence[str]) -> list[str]:
+    """argparse would take a prompt that starts with a dash for an option."""
+    result: list[str] = []
+    for argument in arguments:
+        if result and result[-1] in _FREE_TEXT and argument.startswith("-"):
+            result[-1] = f"{_FREE_TEXT[result[-1]]}={argument}"
+        else:
+            result.append(argument)
+    return result
+
+
+def text(argument: str) -> str:
+    """In an ASCII locale, Python hands UTF-8 over as escaped bytes."""
+    escaped = any("\udc80" <= char <= "\udcff" for char in argument)
+    return os.fsencode(argument).decode(errors="replace") if escaped else argument
+
+
+def pair(argument: str) -> tuple[str, str]:
+    key, equals, value = argument.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{argument!r} has no '=' between a key and a value")
+    return key.strip(), value
+
+
+def positive(argument: str) -> int:
+    if not argument.isdecimal() or int(argument) < 1:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a whole number above zero")
+    return int(argument)

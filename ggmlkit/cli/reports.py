@@ -1,0 +1,154 @@
+"""`inspect`'s findings as text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import listing, printable
+from ..inspection.statistics import histogram
+from ..registry import Tensor
+from .console import in_units, print_fields, print_table, shape_text
+
+Report = Mapping[str, Any]
+_USUALLY_OFF = {
+    "rope_factor",
+    "rope_low_frequency_factor",
+    "rope_high_frequency_factor",
+    "rope_original_context_length",
+}
+_FIGURES = ("min", "max", "mean", "std")
+BINS, BAR = 12, 40
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def _summary(report: Report) -> Iterator[tuple[str, str]]:
+    config, tokenizer = report["config"], report["tokenizer"]
+    yield "format", report["description"]
+    if len(report["files"]) > 1:
+        yield "files", listing(report["files"])
+    if report["tensors"] or report["architecture"]:
+        yield "architecture", report["architecture"] or "not recognised"
+        yield (
+            "parameters",
+            f"{in_units(report['parameters'], ('', 'k', 'M', 'B', 'T'))} in {len(report['tensors']):,} tensors",
+        )
+    if report["bits_per_weight"]:
+        types = ", ".join(f"{count} {name}" for name, count in report["types"].items())
+        yield (
+            "size",
+            f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})",
+        )
+    if tokenizer:
+        template = ", with a chat template" if tokenizer["chat_template"] else ""
+        yield (
+            "tokenizer",
+            f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {tokenizer['source']}",
+        )
+    else:
+        yield "tokenizer", "none"
+    if report["tensors"]:
+        yield "runs with", "; ".join(report["runs_with"]) or "no program that ggmlkit knows of, as it stands"
+    hidden = set() if config.get("rope_scaling") else _USUALLY_OFF
+    if shown := [
+        f"{key}={value!s:.60}" for key, value in config.items() if value is not None and key not in hidden
+    ]:
+        yield "config", " ".join(shown)
+    yield from (("note", note) for note in report["notes"])
+
+
+def print_summary(report: Report) -> None:
+    print_fields(_summary(report))
+
+
+def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) -> None:
+    if report.get("verified"):
+        print_fields(
+            [
+                ("verified", "every byte was read, and nothing is wrong"),
+                *(("note", r) for r in report["remarks"]),
+            ]
+        )
+    if chosen:
+        for entry in report["tensors"]:
+            _print_values(entry, chosen[entry["name"]])
+    elif table and report["tensors"]:
+        print()
+        _print_tensors(report["tensors"])
+    if "vocabulary" in report:
+        print()
+        rows = [
+            (t["id"], t["type"], "-" if t["score"] is None else f"{t['score']:g}", t["token"])
+            for t in report["vocabulary"]
+        ]
+        print_table(("id", "type", "score", "token"), rows, left=4)
+    if "diff" in report:
+        print()
+        _print_difference(report["diff"])
+
+
+def _print_tensors(entries: list[dict[str, Any]]) -> None:
+    if "mean" in entries[0]:
+        rows = [
+            (e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries
+        ]
+        print_table(("tensor", *_FIGURES, "NaN/inf"), rows, left=1)
+    else:
+        rows = [(e["name"], shape_text(e["shape"]), e["type"], f"{e['bytes']:,}") for e in entries]
+        print_table(("tensor", "shape", "type", "bytes"), rows, left=3)
+
+
+def _print_values(entry: Report, tensor: Tensor) -> None:
+    alias = f" ({entry['source_name']})" if entry["source_name"] != entry["name"] else ""
+    print(printable(f"{entry['name']}{alias}: {shape_text(entry['shape'])}, {entry['type']}"))
+    print(
+        "  "
+        + ", ".join(f"{key} {_number(entry[key])}" for key in _FIGURES)
+        + f", {entry['nan']} NaN, {entry['inf']} inf"
+    )
+    count = tensor.source.count if tensor.size else 0
+    for row in sorted(row for row in {0, 1, count - 1} if 0 <= row < count):
+        values = np.array2string(
+            tensor.rows(row, row + 1)[0], precision=4, threshold=6, max_line_width=200, suppress_small=True
+        )
+        print(f"  row {row:<6}{values}" if count > 1 else f"  {values}")
+    if entry["min"] is not None and tensor.size > BINS:
+        counts, edges = histogram(tensor, entry["min"], entry["max"], BINS)
+        for low, high, hits in zip(edges, edges[1:], counts):
+            print(
+                f"  {low:>10.3g} to {high:<10.3g} {'#' * int(np.ceil(BAR * hits / counts.max())):<{BAR}} {hits:,}"
+            )
+    print()
+
+
+def _print_difference(difference: Report) -> None:
+    def change(key: str, value: Any) -> str:
+        if isinstance(value, dict):
+            return f"{value['count']:,} {key} differ, first at {value['first_id']}: " + change(
+                "", value["first"]
+            )
+        return f"{key} {value[0]!r:.40} here, {value[1]!r:.40} there".strip()
+
+    fields = []
+    for part in ("config", "vocabulary"):
+        fields += [(part, change(*item)) for item in difference[part].items()] or [(part, "the same")]
+    sides = {"only here": difference["only_in_model"], "only there": difference["only_in_other"]}
+    fields += [(side, listing(names, 8)) for side, names in sides.items() if names]
+    entries = difference["tensors"]
+    differing = sum(entry["error"] != 0 for entry in entries)
+    print_fields([*fields, ("tensors", f"{differing} of {len(entries)} differ")])
+    if differing:
+        rows = [
+            (
+                e["name"],
+                *e["types"],
+                "other shape" if e["error"] is None else f"{100 * e['error']:.3g}%",
+                _number(e["max_difference"]),
+            )
+            for e in entries
+        ]
+        print()
+        print_table(("tensor", "here", "there", "RMS error", "largest"), rows, left=3)

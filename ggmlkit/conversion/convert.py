@@ -1,0 +1,196 @@
+"""The steps of a conversion, in order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..errors import Error, UnsupportedError, UsageError, listing
+from ..evaluation import Progress
+from ..formats import TARGETS
+from ..formats.llama_names import EMBEDDING, OUTPUT
+from ..formats.publish import prepare, publish
+from ..formats.target import Request, Target
+from ..host import has_numba, thread_count
+from ..loading import Location, as_checkpoint
+from ..quant import StorageType
+from ..registry import Checkpoint, Tensor
+from ..schemas import SCHEMAS
+from .checking import Check, check_result
+from .mixes import ALIASES
+from .planning import Planner
+from .recoding import Recoded, method
+
+WORTH_COMPILING = 1 << 24  # weights; NumPy has finished fewer before Numba has started
+_BY_SUFFIX = {".gguf": "gguf", ".pt": "torch", ".pth": "torch", ".model": "tokenizer.model"}
+
+
+@dataclass(frozen=True)
+class ConvertedTensor:
+    name: str
+    shape: tuple[int, ...]
+    source_type: str
+    type: str
+    bytes: int
+    method: str  # copy, repack, widen, narrow or quantise
+    error: float | None  # root mean square, relative to the values'; None in a dry run
+
+
+@dataclass(frozen=True)
+class Conversion:
+    format: str
+    files: tuple[Path, ...]
+    bytes: int
+    bits_per_weight: float | None
+    tensors: tuple[ConvertedTensor, ...]
+    notes: tuple[str, ...]  # on the source
+    warnings: tuple[str, ...]
+    check: Check | None = None
+
+
+def convert(
+    source: Location | Checkpoint,
+    out: Location,
+    *,
+    to: str | None = None,
+    outtype: str | None = None,
+    pure: bool = False,
+    tensor_types: Mapping[str, str] | None = None,
+    meta: Mapping[str, str] | None = None,
+    parts: int | None = None,
+    group_size: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    lossy: bool = False,
+    check: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`."""
+    checkpoint, threads = as_checkpoint(source), thread_count(threads)
+    outtype = ALIASES.get(outtype.lower(), outtype.lower()) if outtype else None
+    request = Request(
+        Path(out), _target_name(to, Path(out), checkpoint), outtype, parts, group_size, meta or {}, lossy
+    )
+    target = TARGETS[request.to]
+    _check_options(target, request)
+    original = _admitted(checkpoint, target, request)
+    types = Planner(original, target, request, pure, tensor_types or {}).plan()
+    recoded = _recoded(original, types, request)
+    try:
+        delivery = prepare(target.write(recoded, request), request.claims, checkpoint.files)
+    except OSError as error:
+        raise Error(f"cannot write {out}: {error.strerror}. Choose another place.") from None
+    if not dry_run:
+        publish(delivery, threads, progress or (lambda done, total: None), force=force)
+    elif delivery.replaced and not force:
+        request.warn(f"{listing(delivery.replaced)} already exists, so the real run will need --force.")
+    tensors = tuple(
+        _report(name, old, recoded.tensors[name], dry_run) for name, old in original.tensors.items()
+    )
+    if rounding := max((each.error or 0 for each in tensors if each.method == "repack"), default=0):
+        request.warn(
+            f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}."
+        )
+    weights = sum(tensor.size for tensor in original.tensors.values())
+    paths = tuple(file.path for file in delivery.files)
+    quantised = any(each.method == "quantise" for each in tensors)
+    return Conversion(
+        request.to,
+        paths,
+        delivery.size,
+        8 * sum(each.bytes for each in tensors) / weights if weights else None,
+        tensors,
+        checkpoint.notes,
+        tuple(dict.fromkeys(request.warnings)),
+        check_result(checkpoint, paths[0], quantised=quantised) if check and not dry_run else None,
+    )
+
+
+def _target_name(to: str | None, out: Path, checkpoint: Checkpoint) -> str:
+    alone = f"tokenizer{out.suffix}" if not checkpoint.tensors or out.stem == "tokenizer" else None
+    name = to.lower() if to else _BY_SUFFIX.get(out.suffix.lower(), alone)
+    if name not in TARGETS:
+        cause = f"there is no format {to}" if to else f"the name {out} does not settle the format"
+        raise UsageError(f"{cause}. Give --to with one of: {', '.join(TARGETS)}.")
+    return "tokenizer.bin" if name.startswith("llama2c") and not checkpoint.tensors else name
+
+
+def _check_options(target: Target, request: Request) -> None:
+    for option in ("parts", "group_size", "meta"):
+        value, flag = getattr(request, option), "--" + option.replace("_", "-")
+        if isinstance(value, int) and not 0 < value < (100 if option == "parts" else 1 << 16):
+            raise UsageError(f"{flag} cannot be {value}. Give another value.")
+        if value and option not in target.options and (option, value) != ("parts", 1):
+            takers = [name for name, other in TARGETS.items() if option in other.options]
+            raise UsageError(f"{flag} does not apply to {request.to}, only to {', '.join(takers)}.")
+
+
+def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Checkpoint:
+    """What of the checkpoint the target is to hold, if it can."""
+    architecture = checkpoint.architecture
+    if not target.architectures or (
+        request.to == "gguf" and not checkpoint.tensors and checkpoint.format != "gguf"
+    ):
+        checkpoint.require_vocabulary()
+        return replace(checkpoint, tensors={})
+    if checkpoint.tokenizer_fault and not request.lossy:
+        raise Error(f"{checkpoint.tokenizer_fault} Or pass --lossy to convert without a tokenizer.")
+    understood = architecture in SCHEMAS and not checkpoint.obstacles and bool(checkpoint.tensors)
+    if not understood and checkpoint.format in target.copies_from:
+        return checkpoint
+    if architecture not in target.architectures or not checkpoint.tensors:
+        able = [
+            name
+            for name, other in TARGETS.items()
+            if (architecture in other.architectures if understood else checkpoint.format in other.copies_from)
+        ]
+        what = (
+            f"the architecture {architecture}"
+            if architecture and checkpoint.tensors
+            else "no model that ggmlkit recognises"
+        )
+        remedy = f"It can become: {', '.join(able)}" if able else "It can be inspected"
+        raise UnsupportedError(
+            f"{checkpoint.name} holds {what}, which cannot be written as {request.to}. {remedy}."
+        )
+    SCHEMAS[architecture].of_whole(checkpoint, "convert")
+    if checkpoint.vocabulary is None and architecture != "whisper":
+        request.warn(
+            "the model has no tokenizer, so the result cannot read or write text. Name one with --tokenizer."
+        )
+    if not target.ties and architecture == "llama" and OUTPUT not in checkpoint.tensors:
+        request.warn(f"{request.to} cannot tie the output to the embedding, so that matrix is stored twice.")
+        return checkpoint.replace(tensors={OUTPUT: checkpoint.tensors[EMBEDDING]})
+    return checkpoint
+
+
+def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: Request) -> Checkpoint:
+    changed = {
+        name: tensor for name, tensor in checkpoint.tensors.items() if tensor.storage is not types[name]
+    }
+    twice = [
+        name
+        for name, old in changed.items()
+        if old.storage.quantised and method(old.storage, types[name]) == "quantise"
+    ]
+    if twice:
+        request.warn(
+            f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and quantising them again adds to "
+            "their error. The original weights would give a better result."
+        )
+    compiled = sum(tensor.size for tensor in changed.values()) >= WORTH_COMPILING and has_numba()
+    return checkpoint.replace(
+        tensors={
+            name: Tensor(
+                old.shape, types[name], Recoded(name, old, types[name], compiled=compiled), old.source_name
+            )
+            for name, old in changed.items()
+        }
+    )
+
+
+def _report(name: str, old: Tensor, new: Tensor, dry_run: bool) -> ConvertedTensor:
+    error = None if dry_run else new.source.error if isinstance(new.source, Recoded) else 0.0
+    return ConvertedTensor(
+        name, old.shape, old.type, new.type, new.nbytes, method(old.storage, new.storage), error
+    )

@@ -1,0 +1,83 @@
+"""Which tensors get more bits than the type that was asked for. The choices are llama-quantize's."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    layer: int
+    layers: int
+    sharing: int  # query heads for each key/value head
+
+    @property
+    def favoured(self) -> bool:
+        """The first and last eighth of the layers, and every third between."""
+        eighth = self.layers // 8
+        return self.layer < eighth or self.layer >= 7 * self.layers // 8 or (self.layer - eighth) % 3 == 2
+
+
+Choice = Callable[[Place], str | bool]  # a type, or False for the plain one
+Mix = dict[str, Choice]
+
+
+def _always(name: str, *roles: str) -> Mix:
+    return dict.fromkeys(roles, lambda place: name)
+
+
+_SENSITIVE = ("attn_v", "attn_output", "ffn_down")
+_MEDIUM: Mix = dict.fromkeys(("attn_v", "ffn_down"), lambda at: at.favoured and "q6_k")
+
+MIXES: dict[str, dict[str, Mix]] = {
+    "gguf": {
+        "q2_k": {
+            "attn_v": lambda at: "q4_k" if at.sharing >= 4 else "q3_k",
+            **_always("q3_k", "attn_output", "ffn_down"),
+        },
+        "q2_k_s": {
+            "attn_v": lambda at: at.sharing >= 4 and "q4_k",
+            "ffn_down": lambda at: at.layer < at.layers // 8 and "q4_k",
+        },
+        "q3_k_m": {
+            "attn_v": lambda at: "q5_k" if at.layer < 2 else "q4_k",
+            "ffn_down": lambda at: "q5_k" if at.layer < at.layers // 16 else "q4_k",
+            **_always("q4_k", "attn_output", "attn_qkv"),
+        },
+        "q3_k_l": _always("q5_k", *_SENSITIVE) | _always("q4_k", "attn_qkv"),
+        "q4_k_s": {
+            "attn_v": lambda at: at.layer < 4 and "q5_k",
+            "ffn_down": lambda at: at.layer < at.layers // 8 and "q5_k",
+        },
+        "q4_k_m": _MEDIUM | _always("q5_k", "attn_qkv"),
+        "q5_k_m": _MEDIUM | _always("q6_k", "attn_qkv"),
+    },
+    "ggjt3": {
+        "q2_k": _always("q4_k", *_SENSITIVE),
+        "q3_k_m": _always("q4_k", *_SENSITIVE),
+        "q3_k_l": _always("q5_k", *_SENSITIVE),
+        "q4_k_m": _MEDIUM,
+        "q5_k_m": _MEDIUM,
+    },
+}
+# Each name of a mix, and the type of the tensors that it leaves alone.
+PLAIN_TYPES = {
+    f"q{bits}_k_{size}": f"q{bits}_k"
+    for bits, sizes in {2: "s", 3: "sml", 4: "sm", 5: "sm"}.items()
+    for size in sizes
+}
+ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "fp16": "f16", "fp32": "f32"}
+# For rows that are not whole blocks of 256. Rows that are not whole blocks of 32 become f16.
+FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+
+
+def mixed_type(table: str, outtype: str, role: str, place: Place) -> str:
+    name = MIXES[table].get(outtype, {}).get(role, lambda at: False)(place)
+    chosen = name if isinstance(name, str) else PLAIN_TYPES.get(outtype, outtype)
+    llama_70b = table == "gguf" and (place.layers, role) == (80, "attn_v") and place.sharing > 1
+    return "q5_k" if llama_70b and chosen in ("q3_k", "q4_k") else chosen
+
+
+def output_type(table: str, plain: str, shape: tuple[int, ...], block: int) -> str:
+    """The output matrix, or the embedding where it serves as one, matters most of all."""
+    if table == "ggjt3":
+        return "q6_k" if plain != "q8_0" and not any(length % 256 for length in shape) else plain
+    return "q8_0" if plain == "q8_0" or shape[-1] % block else "q6_k"

@@ -1,0 +1,166 @@
+"""Choosing the type of each tensor in the output."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ..errors import UnsupportedError, UsageError, listing
+from ..formats.llama_names import EMBEDDING, OUTPUT
+from ..formats.naming import role
+from ..formats.target import Request, Target
+from ..quant import F16, F32, LAYOUTS, BlockType, StorageType
+from ..registry import Checkpoint, Tensor
+from ..schemas import SCHEMAS
+from .mixes import FALLBACKS, PLAIN_TYPES, Place, mixed_type, output_type
+
+OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *LAYOUTS["ggjt1"]]))
+# Small or delicate matrices, which runtimes expect unquantised.
+_DELICATE = re.compile(
+    r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
+    r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
+)
+
+
+def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) -> StorageType:
+    """The smallest of the types that holds a tensor with no loss, or a negligible one."""
+    if storage in types.values():
+        return storage
+    fitting = sorted((kind for kind in types.values() if width % kind.block == 0), key=lambda kind: kind.bits)
+    exact = [kind for kind in fitting if isinstance(kind, BlockType) and kind.holds_codes_of(storage)]
+    if exact:
+        return next((kind for kind in exact if kind.name == storage.name), exact[0])
+    wide = storage.bits >= 32 and not storage.quantised
+    wanted = ["f32"] if wide else ["q8_0", "f16", "f32"] if storage.bits < 8 else ["f16", "f32"]
+    return next((types[name] for name in wanted if types.get(name) in fitting), fitting[-1])
+
+
+@dataclass
+class Planner:
+    checkpoint: Checkpoint
+    target: Target
+    request: Request
+    pure: bool
+    overrides: Mapping[str, str]  # by glob
+
+    def __post_init__(self) -> None:
+        self.types = self.target.types(self.checkpoint, self.request)
+        self.known = self.checkpoint.architecture in SCHEMAS and not self.checkpoint.obstacles
+        self.fallen_back: list[str] = []
+
+    def plan(self) -> dict[str, StorageType]:
+        tensors, outtype = self.checkpoint.tensors, self.request.outtype
+        plain = self._named(PLAIN_TYPES.get(outtype, outtype)) if outtype else None
+        matrices = {name: tensor for name, tensor in tensors.items() if self._is_matrix(name, tensor)}
+        if self.target.one_type:
+            chosen = dict.fromkeys(matrices, self._common_type(matrices, plain))
+        else:
+            chosen = {name: self._matrix_type(name, tensor, plain) for name, tensor in matrices.items()}
+        chosen |= self._overridden(matrices)
+        if self.fallen_back:
+            self.request.warn(
+                f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
+                f"back to a larger one: {listing(self.fallen_back, 3)}."
+            )
+        return {
+            name: chosen.get(name) or self._other_type(name, tensor, plain)
+            for name, tensor in tensors.items()
+        }
+
+    def _named(self, name: str) -> StorageType:
+        offered = [outtype for outtype in OUTTYPES if PLAIN_TYPES.get(outtype, outtype) in self.types]
+        if name not in OUTTYPES:
+            raise UsageError(
+                f"{name} is no type that ggmlkit writes. For {self.request.to}: {', '.join(offered)}."
+            )
+        if name not in self.types:
+            raise UnsupportedError(f"{self.request.to} has no {name}. Choose one of: {', '.join(offered)}.")
+        return self.types[name]
+
+    def _is_matrix(self, name: str, tensor: Tensor) -> bool:
+        if not (tensor.storage.is_float and tensor.size):
+            return False
+        if not self.target.f32_vectors:
+            return True
+        return sum(n > 1 for n in tensor.shape) > 1 and name.endswith("weight") and not _DELICATE.search(name)
+
+    def _other_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
+        if self.checkpoint.architecture == "whisper" and len(tensor.shape) == 3 and self.target.f32_vectors:
+            return F16  # whisper.cpp's convolutions
+        return (
+            F32
+            if tensor.storage.is_float and tensor.size and (self.known or plain is F32)
+            else tensor.storage
+        )
+
+    def _common_type(self, matrices: Mapping[str, Tensor], plain: StorageType | None) -> StorageType:
+        options = {nearest(tensor.storage, tensor.width, self.types) for tensor in matrices.values()}
+        if plain is None and len(options) > 1:
+            return nearest(
+                F32 if F32 in options else F16 if F16 in options else self.types.get("q8_0", F16),
+                32,
+                self.types,
+            )
+        common = plain or options.pop()
+        for name, tensor in matrices.items():
+            if tensor.width % common.block:
+                raise UnsupportedError(
+                    f"the rows of {name} have {tensor.width} weights, which is not whole {common} blocks, and "
+                    f"{self.request.to} cannot mix types. Choose another type, or a format that can."
+                )
+        return common
+
+    def _matrix_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
+        if plain is None:
+            return nearest(tensor.storage, tensor.width, self.types)
+        wanted, table = plain.name, self.target.mixes
+        # A tensor that is in the requested type already can only lose by being given more bits.
+        if table and plain.quantised and not self.pure and tensor.type != wanted:
+            if name == (OUTPUT if OUTPUT in self.checkpoint.tensors else EMBEDDING):
+                wanted = output_type(table, wanted, tensor.shape, plain.block)
+                return self._fitting(name, tensor, self.types[wanted], quietly=wanted != plain.name)
+            kind = role(name).removesuffix("_exps").removesuffix("_shexp")
+            wanted = mixed_type(table, self.request.outtype or wanted, kind, self._place(name))
+        return self._fitting(name, tensor, self.types[wanted])
+
+    def _place(self, name: str) -> Place:
+        config, layer = self.checkpoint.config, re.match(r"blk\.(\d+)\.", name)
+        layers, heads, kv_heads = (
+            value if type(value := config.get(key)) is int and value > 0 else 1
+            for key in ("layer_count", "head_count", "kv_head_count")
+        )
+        return Place(
+            int(layer[1]) if layer else 0, layers, heads // kv_heads if "kv_head_count" in config else 1
+        )
+
+    def _fitting(
+        self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False
+    ) -> StorageType:
+        options = (wanted, self.types.get(FALLBACKS.get(wanted.name, ""), F16), F16)
+        chosen = next(kind for kind in options if tensor.width % kind.block == 0)
+        if chosen is not wanted and not quietly:
+            self.fallen_back.append(f"{name} ({chosen} for {wanted})")
+        return chosen
+
+    def _overridden(self, matrices: Mapping[str, Tensor]) -> dict[str, StorageType]:
+        if self.overrides and self.target.one_type:
+            raise UnsupportedError(
+                f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf."
+            )
+        chosen: dict[str, StorageType] = {}
+        for glob, type_name in self.overrides.items():
+            wanted = self._named(type_name.lower())
+            matches = [
+                name
+                for name, tensor in matrices.items()
+                if any(
+                    fnmatchcase(spelling, glob)
+                    for spelling in (name, name.removesuffix(".weight"), role(name), tensor.source_name)
+                )
+            ]
+            if not matches:
+                raise UsageError(
+                    f"--tensor-type {glob} matches no matrix. Names are like {listing(matrices, 3)}."
+                )
+            chosen = {name: self._fitting(name, matrices[name], wanted) for name in matches} | chosen
+        return chosen

@@ -1,0 +1,93 @@
+"""A tensor in another storage type, made tile by tile as the writer asks, and what that cost in accuracy."""
+
+import math
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
+from ..registry import Tensor
+from ..registry.sources import Source
+from ..registry.tensor import TILE
+
+
+def method(source: StorageType, target: StorageType) -> str:
+    """How one type becomes another: copy, repack, widen, narrow or quantise."""
+    if source is target:
+        return "copy"
+    if isinstance(target, BlockType):
+        return "repack" if target.holds_codes_of(source) else "quantise"
+    return "widen" if target is F32 and source.name != "f64" else "narrow"
+
+
+class Recoded(Source):
+    def __init__(self, name: str, tensor: Tensor, target: StorageType, *, compiled: bool) -> None:
+        self.count = tensor.source.count
+        self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
+        self._method = method(tensor.storage, target)
+        self._sums: list[
+            Array
+        ] = []  # of squared errors and of squared values; appending is safe from any thread
+
+    @property
+    def error(self) -> float:
+        """The root mean square error, relative to the values' own."""
+        error, energy = np.sum([np.zeros(2), *self._sums], axis=0)
+        return math.sqrt(error / energy) if energy else 0.0
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        source, target = self._tensor.storage, self._target
+        data = np.ascontiguousarray(self._tensor.raw(start, stop)).ravel()
+        count, unit = (stop - start) * self._tensor.width, math.lcm(source.block, target.block)
+        out = np.empty(target.bytes_for(count), np.uint8)
+        done = self._with_kernel(out, data, count) if self._compiled and self._method != "repack" else 0
+        for first in range(done, count, step := max(1, TILE // unit) * unit):
+            tile = data[source.bytes_for(first) : source.bytes_for(first + step)]
+            out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(tile[None])
+        return out.reshape(stop - start, -1)
+
+    def _with_kernel(self, out: Bytes, data: Bytes, count: int) -> int:
+        """Returns how many weights it did. The last few are left to NumPy, and so is any trouble."""
+        from ..kernels import encoders
+
+        source, batch = self._tensor.storage, encoders.batch_size(self._target)
+        if batch is None:
+            return 0
+        count -= count % math.lcm(batch, source.block)
+        if source not in (F32, F16, BF16):
+            data, source = F32.encode(source.decode(data[None])), F32
+        sums = encoders.encode(out, self._target, data, source, count)
+        if not np.isfinite(sums).all():
+            return 0
+        self._sums.append(sums)
+        return count
+
+    def _with_numpy(self, tile: Bytes) -> Bytes:
+        source, target = self._tensor.storage, self._target
+        values = source.decode(tile)
+        if isinstance(source, BlockType) and isinstance(target, BlockType) and self._method == "repack":
+            encoded = target.repack(tile, source)
+        else:
+            encoded = target.encode(values)
+        if self._method != "widen":
+            with np.errstate(all="ignore"):
+                sums = np.array(
+                    [np.square(x, dtype=np.float64).sum() for x in (target.decode(encoded) - values, values)]
+                )
+            if not np.isfinite(sums).all():
+                raise self._refusal(values)
+            self._sums.append(sums)
+        return encoded
+
+    def _refusal(self, values: Array) -> UnsupportedError:
+        alias = self._tensor.source_name
+        name = self._name + (f" ({alias})" if alias not in ("", self._name) else "")
+        if not np.isfinite(values).all():
+            return UnsupportedError(
+                f"{name} holds NaN or infinity, so it cannot become {self._target}. The source is probably "
+                "damaged: check it with `ggmlkit inspect --verify`."
+            )
+        return UnsupportedError(
+            f"{name} holds values up to {np.abs(values).max():.3g}, beyond the range of {self._target}. "
+            "Give it a wider type, such as f32, with --outtype or --tensor-type."
+        )

@@ -1,0 +1,86 @@
+"""Reading a binary header in order, with each count checked before it is believed."""
+
+import struct
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from ..quant import Bytes
+from ..registry import File
+
+MAX_TENSORS = 1 << 18
+MAX_TOKENS = 1 << 22
+MAX_HEADER_BYTES = 1 << 28
+
+
+class Cursor:
+    def __init__(self, file: File, position: int = 0, what: str = "the header") -> None:
+        self.file = file
+        self.position = position
+        self.what = what  # named in the error if the file ends here
+
+    @property
+    def at_end(self) -> bool:
+        return self.position >= self.file.size
+
+    def array(self, size: int) -> Bytes:
+        data = self.file.array(self.position, size, self.what)
+        self.position += size
+        return data
+
+    def take(self, size: int) -> bytes:
+        self.file.require(self.position + size, self.what)
+        return self.array(self.limited(size, MAX_HEADER_BYTES, "bytes in one field")).tobytes()
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + layout, self.take(struct.calcsize("<" + layout)))
+
+    def integer(self, code: str = "I") -> int:
+        number: int = self.unpack(code)[0]
+        return number
+
+    def limited(self, count: int, most: int, things: str) -> int:
+        if not 0 <= count <= most:
+            raise self.file.damaged(f"{self.what} claims {count:,} {things}, and the limit is {most:,}")
+        return count
+
+    def align(self, boundary: int) -> None:
+        self.position += -self.position % boundary
+
+    def strings(
+        self,
+        count: int,
+        *,
+        length: str = "I",
+        before: int = 0,
+        after: int = 0,
+        longest: int = MAX_HEADER_BYTES,
+    ) -> tuple[list[bytes], bytes]:
+        """Length-prefixed strings, and the bytes that stand before or after each, joined.
+
+        Vocabularies make this the one hot loop of opening a file, so it works on the buffer directly.
+        """
+        prefix = struct.Struct(f"<{before}x{length}")
+        self.file.require(self.position + count * (prefix.size + after), self.what)
+        view = self.file.array(self.position, min(self.file.size - self.position, MAX_HEADER_BYTES)).data
+        strings, extras, end = [], [], 0
+        for _ in range(count):
+            start = end + prefix.size
+            size = prefix.unpack_from(view, end)[0] if start <= len(view) else 0
+            end = start + size + after
+            if size > longest or end > len(view):
+                self.limited(size, longest, "bytes in one string")
+                self.file.require(self.position + end, self.what)
+                self.limited(end, MAX_HEADER_BYTES, "bytes of strings")
+            strings.append(view[start : start + size].tobytes())
+            if before or after:
+                extras.append(view[end - after : end] if after else view[start - prefix.size :][:before])
+        self.position += end
+        return strings, b"".join(extras)
+
+
+def refuse_overlaps(file: File, spans: Iterable[tuple[int, int, str]]) -> None:
+    """Each span is a tensor's offset, size and name."""
+    for (start, size, name), (following, _, other) in pairwise(sorted(span for span in spans if span[1])):
+        if start + size > following:
+            raise file.damaged(f"the bytes of {name:.80} and {other:.80} overlap")

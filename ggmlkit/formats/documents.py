@@ -1,0 +1,129 @@
+"""Text and JSON as people's editors save them, and typed access to what they hold."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import DamagedError, Error
+from ..registry import File
+from .cursor import MAX_HEADER_BYTES
+from .impostors import open_file
+
+T = TypeVar("T")
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
+
+
+def encoding_of(head: bytes) -> str:
+    """By the byte order mark, or else by the zeros in ASCII text that is stored as UTF-16."""
+    marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
+    zeros = tuple(byte == 0 for byte in head[:4])
+    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
+    return next(marked, None) or unmarked.get(zeros, "utf-8-sig")  # type: ignore[arg-type]
+
+
+def decode_text(data: bytes, origin: object) -> str:
+    """Line ends are kept as they are."""
+    try:
+        return data.decode(encoding_of(data[:4]))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"{origin} is not UTF-8 or UTF-16 text (see line {line}). Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def whole(file: File) -> bytes:
+    if file.size > MAX_HEADER_BYTES:
+        raise file.damaged(f"it has {file.size:,} bytes, and the limit for its kind is {MAX_HEADER_BYTES:,}")
+    return file.head(file.size)
+
+
+def to_json(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+class Document:
+    """Keys and values from a file. A value of the wrong type is an error that names both."""
+
+    def __init__(self, values: Mapping[Any, Any], origin: object) -> None:
+        self.values = values
+        self.origin = origin
+
+    @classmethod
+    def parse(cls, text: str, origin: object) -> "Document":
+        try:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise DamagedError(
+                f"{origin} is not valid JSON: {error}. Repair it or download it again."
+            ) from None
+        if not isinstance(values, dict):
+            raise DamagedError(f"{origin} holds no JSON object. Download it again.")
+        return cls(values, origin)
+
+    @classmethod
+    def of(cls, file: File) -> "Document":
+        return cls.parse(decode_text(whole(file), file.path), file.path)
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Document":
+        return cls({}, path) if optional and not path.exists() else cls.of(open_file(path))
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def wrong(self, key: str, expected: str) -> DamagedError:
+        found = f"is {self.values[key]!r:.40}" if key in self else "is missing"
+        return DamagedError(f"{self.origin}: {key} {found}, and must be {expected}. Correct the file.")
+
+    def need(self, key: str, kind: type[T]) -> T:
+        value: Any = self.values.get(key)
+        if kind is float and type(value) is int and abs(value) < 1e38:
+            value = float(value)
+        elif kind is int and type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not kind:
+            raise self.wrong(key, _KIND_NAMES.get(kind, "an object"))
+        return value
+
+    def get(self, key: str, default: T) -> T:
+        return self.need(key, type(default)) if key in self else default
+
+    def maybe(self, key: str, kind: type[T]) -> T | None:
+        return self.need(key, kind) if key in self else None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.need(key, int) if default is None else self.get(key, default)
+        if value <= 0:
+            raise self.wrong(key, "above zero")
+        return value
+
+    def items(self, key: str, kind: type[T]) -> list[T]:
+        """A list of one kind of value; a single value counts as a list of one."""
+        value = self.values.get(key)
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if not set(map(type, values)) <= {kind}:
+            raise self.wrong(key, f"a list, each item {_KIND_NAMES.get(kind, 'an object')}")
+        return values
+
+    def section(self, key: str) -> "Document":
+        return Document(self.get(key, {}), self.origin)
+
+    def sections(self, key: str) -> list["Document"]:
+        return [Document(values, self.origin) for values in self.items(key, dict)]
+
+    def scalars(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if isinstance(value, int | float | str)}

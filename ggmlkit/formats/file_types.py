@@ -1,0 +1,27 @@
+"""The number by which ggjt and GGUF files label their mix of types. Nothing is decoded by it."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ..quant import F32, StorageType
+from ..registry import Checkpoint, Tensor
+from .target import Request
+
+FILE_TYPES = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q4_2": 5, "q4_3": 6, "q8_0": 7, "q5_0": 8, "q5_1": 9,
+    "q2_k": 10, "q3_k_s": 11, "q3_k_m": 12, "q3_k_l": 13, "q4_k_s": 14, "q4_k_m": 15, "q5_k_s": 16,
+    "q5_k_m": 17, "q6_k": 18, "q2_k_s": 21, "bf16": 32, "q3_k": 12, "q4_k": 15, "q5_k": 17,
+}  # fmt: skip
+
+
+def main_type(tensors: Iterable[Tensor]) -> StorageType:
+    """The type of most of the weights."""
+    weights: Counter[StorageType] = Counter()
+    for tensor in tensors:
+        weights[tensor.storage] += tensor.size
+    return max(weights, key=weights.__getitem__, default=F32)
+
+
+def label(checkpoint: Checkpoint, request: Request) -> str:
+    name = request.outtype or main_type(checkpoint.tensors.values()).name
+    return name if name in FILE_TYPES and (name, request.to) != ("q2_k_s", "ggjt3") else "q2_k"

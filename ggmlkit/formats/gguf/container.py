@@ -1,0 +1,176 @@
+"""One GGUF file: typed keys, a table of tensors, then their aligned data.
+
+A value keeps its stored type: a NumPy scalar or array, a str, a list of str, or a tuple of arrays.
+The gguf package's reader is too slow on a vocabulary, and its writer needs each tensor whole in memory.
+"""
+
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...quant import GGML_IDS, ggml_type
+from ...registry import File, Tensor
+from ..cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
+from ..output import OutputFile
+
+MAGIC = b"GGUF"
+MAX_KEYS = 1 << 16
+MAX_NESTING = 8
+MAX_ALIGNMENT = 1 << 24
+STRING, ARRAY = 8, 9
+_CODES = ["u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?", None, None, "<u8", "<i8", "<f8"]
+_DTYPES = {number: np.dtype(code) for number, code in enumerate(_CODES) if code}
+_NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
+
+
+class Contents(NamedTuple):
+    version: int
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class _Reader:
+    def __init__(self, file: File) -> None:
+        self.cursor = Cursor(file, len(MAGIC))
+        self.version = self.cursor.integer()
+        if self.version and not self.version & 0xFFFF:
+            raise UnsupportedError(
+                f"{file.path} is a big-endian GGUF. Make it little-endian with gguf-convert-endian, then try again."
+            )
+        if not 1 <= self.version <= 3:
+            raise UnsupportedError(
+                f"{file.path} is GGUF version {self.version}, and ggmlkit reads 1 to 3. If it is not damaged, upgrade."
+            )
+        self.length = "I" if self.version == 1 else "Q"
+        self.arrays_left = MAX_TENSORS
+
+    def count(self, most: int, things: str) -> int:
+        return self.cursor.limited(self.cursor.integer(self.length), most, things)
+
+    def strings(self, count: int) -> list[str]:
+        return [
+            data.decode(errors="surrogateescape")
+            for data in self.cursor.strings(count, length=self.length)[0]
+        ]
+
+    def string(self) -> str:
+        return self.cursor.take(self.cursor.integer(self.length)).decode(errors="surrogateescape")
+
+    def numbers(self, kind: int, count: int) -> Any:
+        if kind not in _DTYPES:
+            raise self.cursor.file.damaged(f"{self.cursor.what} has the unknown value type {kind}")
+        return np.frombuffer(self.cursor.take(count * _DTYPES[kind].itemsize), _DTYPES[kind])
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind != ARRAY:
+            return self.string() if kind == STRING else self.numbers(kind, 1)[0]
+        self.cursor.limited(depth, MAX_NESTING, "levels of arrays")
+        kind = self.cursor.integer()
+        if kind == ARRAY:
+            count = self.count(self.arrays_left, "more arrays in arrays")
+            self.arrays_left -= count
+            return tuple(self.value(ARRAY, depth + 1) for _ in range(count))
+        if kind == STRING:
+            return self.strings(self.count(MAX_TOKENS, "strings"))
+        return self.numbers(kind, self.cursor.integer(self.length))
+
+
+def alignment_of(metadata: Mapping[str, Any]) -> int | None:
+    value = metadata.get("general.alignment", 32)
+    return int(value) if isinstance(value, int | np.integer) and 0 < value <= MAX_ALIGNMENT else None
+
+
+def read_contents(file: File) -> Contents:
+    if file.head(4) != MAGIC[: file.size]:
+        raise file.damaged("it does not begin as a GGUF file does")
+    reader = _Reader(file)
+    cursor, metadata = reader.cursor, {}
+    tensor_count, key_count = reader.count(MAX_TENSORS, "tensors"), reader.count(MAX_KEYS, "keys")
+    for _ in range(key_count):
+        cursor.what = "the header"
+        key = reader.string()
+        cursor.what = f"the key {key:.80}"
+        if key in metadata:
+            raise file.damaged(f"it holds {cursor.what} twice")
+        metadata[key] = reader.value(cursor.integer())
+    cursor.what, table = "the table of tensors", []
+    for _ in range(tensor_count):
+        name = reader.string()
+        shape = cursor.unpack(f"{cursor.limited(cursor.integer(), 8, 'dimensions')}{reader.length}")[::-1]
+        table.append((name, shape, *cursor.unpack("IQ")))
+    alignment = alignment_of(metadata)
+    if alignment is None:
+        raise file.damaged("its general.alignment is impossible")
+    cursor.align(alignment)
+    tensors = {}
+    for name, shape, type_id, offset in table:
+        if name in tensors or offset % alignment:
+            raise file.damaged(f"{name:.80} is listed twice or is not aligned")
+        if (storage := ggml_type(type_id)) is None:
+            raise UnsupportedError(
+                f"{file.path}: {name:.80} has the type id {type_id}, which is withdrawn, new, or a fork's. "
+                "Get the model in another quantisation."
+            )
+        tensors[name] = Tensor.stored(file, cursor.position + offset, shape, storage, name)
+    refuse_overlaps(file, ((offset, tensors[name].nbytes, name) for name, _, _, offset in table))
+    return Contents(reader.version, metadata, tensors)
+
+
+def _kind(value: Any) -> int:
+    return (
+        STRING
+        if isinstance(value, str)
+        else _NUMBERS[value.dtype]
+        if isinstance(value, np.generic)
+        else ARRAY
+    )
+
+
+def encode(value: Any) -> bytes:
+    if isinstance(value, str):
+        data = value.encode(errors="surrogateescape")
+        return struct.pack("<Q", len(data)) + data
+    if isinstance(value, np.generic):
+        return value.tobytes()
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IQ", _NUMBERS[value.dtype], len(value)) + value.tobytes()
+    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(
+        map(encode, value)
+    )
+
+
+def write_contents(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> OutputFile:
+    alignment, offset = alignment_of(metadata) or 32, 0
+    header = [MAGIC, struct.pack("<I2Q", 3, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        header += [encode(key), struct.pack("<I", _kind(value)), encode(value)]
+    for name, tensor in tensors.items():
+        shape = tensor.shape[::-1]
+        header += [
+            encode(name),
+            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, GGML_IDS[tensor.type], offset),
+        ]
+        offset += tensor.nbytes + -tensor.nbytes % alignment
+    out = OutputFile(path, b"".join(header))
+    out.align(alignment)
+    for tensor in tensors.values():
+        out.add(tensor)
+        out.align(alignment)
+    return out
+
+
+def plain(value: Any) -> Any:
+    """A value in Python's own types. A float32 becomes the shortest decimal that means it: 1e-05."""
+    if isinstance(value, np.floating):
+        return float(str(value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def typed(value: Any) -> Any:
+    """A Python value in the type that llama.cpp expects of such a key."""
+    kinds = {bool: np.bool_, int: np.uint32, float: np.float32}
+    return kinds[type(value)](value) if type(value) in kinds else value

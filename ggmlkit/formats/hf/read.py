@@ -1,0 +1,117 @@
+"""Which files of a folder are the model, and what its config makes of them."""
+
+import re
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+from ...errors import DamagedError
+from ...registry import Checkpoint, Tensor
+from .. import state_dicts
+from ..documents import Document
+from ..impostors import open_part
+from ..state_dicts import StateDict
+from . import llama, whisper
+
+CONFIG = "config.json"
+# In order of preference. An index is followed, whatever else lies in the folder.
+WEIGHTS = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
+SAMPLING_KEYS = {
+    "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
+    "repeat_penalty": "repetition_penalty",
+}  # fmt: skip
+_READERS = {"llama": llama.read, "mistral": llama.read, "whisper": whisper.read}
+
+
+def _entry(folder: Path, chosen: Path | None = None) -> Path | None:
+    """The index or the single weight file, of the kind that was chosen if one was."""
+    names = [name for name in WEIGHTS if chosen is None or chosen.suffix in name]
+    if chosen and chosen.name in WEIGHTS:
+        return chosen
+    return next((folder / name for name in names if (folder / name).exists()), None)
+
+
+def has_model(folder: Path) -> bool:
+    return _entry(folder) is not None or any(SHARD.fullmatch(path.name) for path in folder.iterdir())
+
+
+def belongs_to_folder(path: Path) -> bool:
+    if SHARD.fullmatch(path.name):
+        return _entry(path.parent, path) is not None
+    return path.name in WEIGHTS and (path.suffix == ".json" or path.with_name(CONFIG).exists())
+
+
+def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
+    entry = _entry(folder, chosen)
+    if entry is None:
+        raise DamagedError(
+            f"{folder} has shards but not their index, {WEIGHTS[0]}. Download it into that folder."
+        )
+    state = (
+        _read_shards(entry)
+        if entry.suffix == ".json"
+        else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
+    )
+    return read_beside(state) or state.checkpoint.noting(
+        f"{folder} has no {CONFIG}, so only tensors are listed."
+    )
+
+
+def _read_shards(path: Path) -> StateDict:
+    index = Document.read(path).section("weight_map")
+    homes = {name: index.need(name, str) for name in index.values}
+    names = sorted(set(homes.values()))
+    if not names:
+        raise DamagedError(f"{path} lists no tensors. Download it again.")
+    for name in names:
+        parsed = PureWindowsPath(name)  # which knows both kinds of slash
+        if parsed.anchor or ".." in parsed.parts or not name.isprintable() or len(name) > 255:
+            raise DamagedError(
+                f"{path} names {name!r:.80}, which is not a file of its folder. Do not trust it."
+            )
+    shards = {
+        name: state_dicts.read(open_part(path.parent / name, number, len(names), zip_expected=True))
+        for number, name in enumerate(names, 1)
+    }
+    tensors: dict[str, Tensor] = {}
+    for name, home in homes.items():
+        if name not in shards[home].checkpoint.tensors:
+            raise DamagedError(
+                f"{path.parent / home} lacks {name}, which the index puts there. Download both again."
+            )
+        tensors[name] = shards[home].checkpoint.tensors[name]
+    for shard in shards.values():  # transformers loads these too, so they are part of the model
+        tensors |= {name: tensor for name, tensor in shard.checkpoint.tensors.items() if name not in homes}
+    whole = state_dicts.merged(list(shards.values()))
+    return StateDict(replace(whole, tensors=tensors, files=(path, *whole.files)), {})
+
+
+def read_beside(state: StateDict) -> Checkpoint | None:
+    """The model that the config.json beside the weights describes."""
+    source = state.checkpoint
+    path = source.files[0].with_name(CONFIG)
+    if not path.exists():
+        return None
+    config = Document.read(path)
+    generation = Document.read(path.with_name("generation_config.json"), optional=True)
+    sampling = {
+        ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation
+    }
+    guess = "llama" if "LlamaForCausalLM" in config.items("architectures", str) else None
+    plain = replace(
+        source,
+        format="hf",
+        architecture=config.maybe("model_type", str) or guess,
+        config=config.scalars(),
+        files=(*source.files, path),
+        description=f"Hugging Face folder ({source.description})",
+        metadata={"config": config.values, "generation_config": generation.values},
+        sampling=sampling,
+    )
+    reader = _READERS.get(plain.architecture or "")
+    return reader(plain, state, config) if reader else plain

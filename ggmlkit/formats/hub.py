@@ -1,0 +1,117 @@
+"""`hf:OWNER/NAME[@REVISION][/FILE]`: fetching only what is needed, into huggingface_hub's own cache."""
+
+import glob
+import re
+from pathlib import Path, PurePosixPath
+
+from ..errors import Error, UsageError, listing
+from .documents import Document
+from .hf.read import WEIGHTS
+from .vocabularies.write import CLAIMS
+
+PREFIX = "hf:"
+_NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
+_COMPANIONS = re.compile(rf"{CLAIMS}|config\.json|params\.json|tok\w*\.(bin|model)")
+_WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
+_PART_MARK = re.compile(
+    r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)"
+)
+
+
+def fetch(name: str) -> Path:
+    parsed = _NAME.fullmatch(name)
+    if parsed is None:
+        raise UsageError(f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE].")
+    repo, revision = parsed["repo"], parsed["revision"]
+    files, offline = _list_files(repo, revision)
+
+    def download(names: list[str]) -> Path:
+        import huggingface_hub
+
+        patterns = [glob.escape(file) for file in names]
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    repo, revision=revision, allow_patterns=patterns, local_files_only=offline
+                )
+            )
+        except Exception as error:  # its HTTP client, and so its errors, change from version to version
+            raise _unreachable(repo, error) from None
+
+    entry = choose(name, files, parsed["file"] or "")
+    root = download(needed(files, entry))
+    if entry.endswith(".index.json"):
+        index, folder = Document.read(root / entry).section("weight_map"), PurePosixPath(entry).parent
+        download([str(folder / index.need(tensor, str)) for tensor in index.values])
+    return root / entry
+
+
+def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
+    """The repository's files, or else those in the cache, and whether it is the latter."""
+    import huggingface_hub
+
+    try:
+        siblings = huggingface_hub.model_info(repo, revision=revision).siblings or []
+        return sorted(sibling.rfilename for sibling in siblings), False
+    except Exception as error:
+        try:
+            root = Path(
+                huggingface_hub.snapshot_download(
+                    repo, revision=revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        except Exception:
+            raise _unreachable(repo, error) from None
+        return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()), True
+
+
+def _unreachable(repo: str, error: Exception) -> Error:
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return Error(
+        f"cannot fetch {repo} from Hugging Face: {cause}. Check the name and the connection; "
+        "a gated or private model needs `hf auth login`."
+    )
+
+
+def _model_of(file: str) -> str:
+    """What the pieces of one model have in common."""
+    path = PurePosixPath(file)
+    return str(path.parent / _PART_MARK.sub("", path.name).removesuffix(".json").removesuffix(".pt"))
+
+
+def choose(name: str, files: list[str], wanted: str) -> str:
+    """The file to open, given a file, a folder or nothing."""
+    if wanted in files:
+        return wanted
+    inside = [file for file in files if file.startswith(f"{wanted}/" if wanted else "")]
+    for standard in WEIGHTS:
+        if (path := str(PurePosixPath(wanted, standard))) in inside:
+            return path
+    weights = [
+        f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)
+    ]
+    weights = [file for file in weights if file.endswith(".gguf")] or weights
+    models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
+    if len(models) == 1:
+        return models[0]
+    if models:
+        raise Error(f"{name} holds several models: {listing(models, 40)}. Name one, as {name}/{models[0]}")
+    raise Error(f"{name} names no model weights. The repository has: {listing(files, 20)}.")
+
+
+def needed(files: list[str], entry: str) -> list[str]:
+    """The entry's other pieces and, unless it is a GGUF, which holds everything, its config and tokenizer."""
+    folder = PurePosixPath(entry).parent
+    companions = [
+        file
+        for file, path in zip(files, map(PurePosixPath, files))
+        if path.parent in (folder, folder.parent)
+        and (_COMPANIONS.fullmatch(path.name) or (path.parent == folder and path.name in WEIGHTS[::2]))
+    ]
+    if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
+        companions = [
+            file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")
+        ]
+    return [file for file in files if _model_of(file) == _model_of(entry)] + (
+        [] if ".gguf" in entry else companions
+    )

@@ -1,0 +1,88 @@
+"""What all legacy files share: the containers, and the tensor records that run to the end of the file."""
+
+import struct
+from typing import NamedTuple
+
+from ...errors import UnsupportedError
+from ...quant import GGML_IDS, ggml_type
+from ...registry import File, Tensor
+from ..cursor import MAX_TENSORS, Cursor
+from ..output import OutputFile
+
+ADAPTER_MAGIC = b"algg"
+
+
+class Container(NamedTuple):
+    name: str
+    magic: bytes
+    version: int | None
+    era: str  # of its block layouts
+    alignment: int
+    description: str
+
+    @property
+    def prefix(self) -> bytes:
+        return self.magic + (struct.pack("<I", self.version) if self.version else b"")
+
+
+CONTAINERS = {
+    container.name: container
+    for container in [
+        Container("ggml", b"lmgg", None, "ggml", 1, "legacy ggml, unversioned"),
+        Container("ggmf", b"fmgg", 1, "ggml", 1, "legacy ggmf version 1 (20 to 30 March 2023)"),
+        Container("ggjt1", b"tjgg", 1, "ggjt1", 32, "legacy ggjt version 1 (30 March to 12 May 2023)"),
+        Container("ggjt2", b"tjgg", 2, "ggjt2", 32, "legacy ggjt version 2 (12 to 19 May 2023)"),
+        Container("ggjt3", b"tjgg", 3, "ggjt3", 32, "legacy ggjt version 3 (19 May to 21 August 2023)"),
+    ]
+}
+
+
+def container_of(file: File) -> Container:
+    file.require(8, "the header")
+    for container in CONTAINERS.values():
+        if file.head(8).startswith(container.prefix):
+            return container
+    raise UnsupportedError(
+        f"{file.path} has the magic {file.head(4)[::-1]!r} with the unknown version {Cursor(file, 4).integer()}. "
+        "It is damaged or from a fork: download it again, or convert it from the original weights."
+    )
+
+
+def read_record_header(cursor: Cursor) -> tuple[str, tuple[int, ...], int]:
+    """A tensor's name, shape and type id."""
+    start = cursor.position
+    dimensions, name_length, type_id = cursor.unpack("3I")
+    if not (1 <= dimensions <= 4 and 1 <= name_length <= 255):
+        raise cursor.file.damaged(f"{cursor.what}, at byte {start:,}, is not a tensor record")
+    shape = cursor.unpack(f"{dimensions}I")[::-1]
+    return cursor.take(name_length).decode(errors="replace"), shape, type_id
+
+
+def read_records(file: File, start: int, era: str, alignment: int = 1) -> dict[str, Tensor]:
+    cursor = Cursor(file, start, "the first tensor")
+    tensors: dict[str, Tensor] = {}
+    while not cursor.at_end:
+        name, shape, type_id = read_record_header(cursor)
+        storage = ggml_type(type_id, era)
+        if storage is None:
+            raise file.damaged(f"{name} has the type id {type_id}, which {era} files never had")
+        if name in tensors:
+            raise file.damaged(f"it holds {name} twice")
+        cursor.align(alignment)
+        tensors[name] = Tensor.stored(file, cursor.position, shape, storage, name)
+        cursor.limited(len(tensors), MAX_TENSORS, "tensors")
+        cursor.position += tensors[name].nbytes
+        cursor.what = f"the tensor after {name}"
+    return tensors
+
+
+def write_record(out: OutputFile, name: str, tensor: Tensor, alignment: int = 1) -> None:
+    shape, encoded = tensor.shape, name.encode()
+    out.add(struct.pack(f"<{3 + len(shape)}I", len(shape), len(encoded), GGML_IDS[tensor.type], *shape[::-1]))
+    out.add(encoded)
+    out.align(alignment)
+    out.add(tensor)
+
+
+def counted(entry: bytes) -> bytes:
+    return struct.pack("<I", len(entry)) + entry

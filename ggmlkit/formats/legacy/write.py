@@ -1,0 +1,90 @@
+"""Writing LLaMA in a legacy container, byte for byte as the tools of its day did."""
+
+import re
+import struct
+from collections.abc import Mapping
+from functools import partial
+
+from ...quant import LAYOUTS, StorageType
+from ...registry import Checkpoint
+from ...schemas import Llama
+from ..file_types import FILE_TYPES, label
+from ..llama_limits import require_first_generation, warn_of_changes
+from ..llama_names import META, meta_order, split_shard
+from ..output import OutputFile
+from ..target import Request, Target
+from ..vocabularies import bare
+from . import whisper
+from .llama import unstored_values
+from .records import CONTAINERS, Container, counted, write_record
+
+
+def _types(container: Container, checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType]:
+    return LAYOUTS["ggjt3" if checkpoint.architecture == "whisper" else container.era]
+
+
+def _multiple_of(llama: Llama, checkpoint: Checkpoint, request: Request) -> int:
+    """Old loaders compute the hidden width from this number, so it must give the real one."""
+    hidden, base = llama.feed_forward_length, 8 * llama.embedding_length // 3
+    if llama.layer_count == 80 and llama.head_count == 8 * llama.kv_head_count:
+        base = int(base * 1.3)
+    for multiple in (checkpoint.metadata.get("multiple_of", 256), *range(256, 0, -1), hidden):
+        if type(multiple) is int and 0 < multiple < 2**31 and base + -base % multiple == hidden:
+            return multiple
+    request.warn(
+        f"the programs of 2023 cannot derive a hidden width of {hidden} from this header, and will refuse "
+        "the file. ggmlkit reads it."
+    )
+    return hidden
+
+
+def _vocabulary(container: Container, checkpoint: Checkpoint, request: Request) -> bytes:
+    vocabulary = bare.storable(checkpoint, request) or bare.placeholder(
+        checkpoint.config["vocab_size"], request
+    )
+    entries = bare.legacy_entries(vocabulary)
+    scores = vocabulary.scores if container.version else ()
+    bare.compare(vocabulary, bare.restore(entries, scores, ""), request)
+    packed = [struct.pack("<f", score) for score in scores] or [b""] * len(entries)
+    return b"".join(counted(entry) + score for entry, score in zip(entries, packed))
+
+
+def _write(container: Container, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    if checkpoint.architecture == "whisper":
+        return whisper.write(checkpoint, request)
+    llama = require_first_generation(checkpoint, request)
+    warn_of_changes(llama, request, **unstored_values(llama.kv_head_count < llama.head_count))
+    header = struct.pack(
+        "<7i",
+        llama.vocab_size,
+        llama.embedding_length,
+        _multiple_of(llama, checkpoint, request),
+        llama.head_count,
+        llama.layer_count,
+        llama.head_size,
+        FILE_TYPES[label(checkpoint, request)],
+    )
+    front = container.prefix + header + _vocabulary(container, checkpoint, request)
+    request.claims = re.escape(request.path.name) + r"\.[1-9]\d?" if container.alignment == 1 else None
+    files, parts = [], request.parts or 1
+    for index in range(parts):
+        out = OutputFile(request.path.with_name(request.path.name + (f".{index}" if index else "")), front)
+        for name in meta_order(llama.layer_count, norm_before_feed_forward=container.alignment > 1):
+            tensor = split_shard(name, checkpoint.tensors[name], index, parts)
+            write_record(out, META.theirs(name), tensor, container.alignment)
+        files.append(out)
+    return files
+
+
+TARGETS = {
+    name: Target(
+        partial(_write, container),
+        partial(_types, container),
+        architectures=frozenset({"llama", "whisper"} if name == "ggml" else {"llama"}),
+        options=frozenset({"parts"} if container.alignment == 1 else ()),
+        mixes="ggjt3" if name == "ggjt3" else None,
+        one_type=name != "ggjt3",
+        ties=False,
+    )
+    for name, container in CONTAINERS.items()
+}

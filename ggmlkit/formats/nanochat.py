@@ -1,0 +1,129 @@
+"""nanochat's folder: model_STEP.pt and meta_STEP.json. Its generation shows only in its keys."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..registry import Checkpoint, Tensor, assumed
+from ..schemas import Nanochat
+from .documents import Document, to_json
+from .llama_limits import warn_of_changes
+from .llama_names import EMBEDDING
+from .naming import Naming
+from .output import OutputFile
+from .state_dicts import StateDict, dimension
+from .target import Request
+from .torch import write_saved
+from .vocabularies import ranks
+from .vocabularies.write import CLAIMS
+
+ANCHOR = "transformer.wte.weight"
+MODEL = re.compile(r"model_(\d+)\.pt")
+SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 1.0}
+_IN_LAYER = {
+    "attn_q": "attn.c_q", "attn_k": "attn.c_k", "attn_v": "attn.c_v", "attn_output": "attn.c_proj",
+    "value_gate": "attn.ve_gate", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj",
+}  # fmt: skip
+NAMES = Naming(
+    {"token_embd": "transformer.wte", "output": "lm_head", "blk.{}.value_embd": "value_embeds.{}"}
+    | {"blk.{}." + ours: "transformer.h.{}." + theirs for ours, theirs in _IN_LAYER.items()}
+)
+_SIZES = {
+    "sequence_len": "training_length", "vocab_size": "vocab_size", "n_layer": "layer_count",
+    "n_head": "head_count", "n_kv_head": "kv_head_count", "n_embd": "embedding_length",
+}  # fmt: skip
+
+
+def _generation(tensors: Mapping[str, Tensor], length: int) -> tuple[str, dict[str, Any]]:
+    """Constants that are never stored, but changed in the same commits as a key or a shape did."""
+    gate = next((tensor.width for name, tensor in tensors.items() if name.endswith("value_gate.weight")), 0)
+    smear, scalars = "smear_lambda" in tensors, "resid_lambdas" in tensors
+    first = {
+        "norm_eps": 1.1920929e-07,  # float32's epsilon
+        "rope_base": 10000.0,
+        "rope_bf16": True,
+        "qk_multiplier": 1.0,
+        "logit_cap": 15.0,
+        "short_window": 0,
+        "long_window": 0,
+        "residual_scalars": scalars,
+        "value_gate_channels": gate,
+        "value_gate_range": 2.0,
+        "smear_channels": tensors["smear_gate.weight"].width
+        if smear and "smear_gate.weight" in tensors
+        else 0,
+    }
+    second = first | {"short_window": length // 2, "long_window": length}
+    third = second | {"rope_base": 100000.0, "rope_bf16": False, "value_gate_range": 3.0}
+    generations = [
+        (smear, "14 March 2026 on", third | {"qk_multiplier": 1.2, "short_window": 128 * -(-length // 512)}),
+        (
+            gate == 12,
+            "9 to 14 March 2026",
+            third | {"qk_multiplier": 1.15, "short_window": 128 * -(-length // 384)},
+        ),
+        (gate or scalars, "January to March 2026", second),
+        (True, "October 2025 to January 2026", first),
+    ]
+    return next((dates, constants) for evidence, dates, constants in generations if evidence)
+
+
+def read(state: StateDict) -> Checkpoint | None:
+    path = state.checkpoint.files[0]
+    beside = path.with_name(path.stem.replace("model_", "meta_", 1) + ".json")
+    if not beside.exists():
+        return None
+    stated = Document.read(beside).section("model_config")
+    tensors = NAMES.adopt(state.unwrapped(ANCHOR))
+    sizes = {ours: stated.size(theirs) for theirs, ours in _SIZES.items()}
+    dates, constants = _generation(tensors, sizes["training_length"])
+    nanochat = Nanochat(
+        **sizes | constants,
+        context_length=10 * sizes["training_length"],
+        head_size=sizes["embedding_length"] // sizes["head_count"],
+        feed_forward_length=4 * sizes["embedding_length"],
+        padded_vocab_size=dimension(tensors, EMBEDDING, 0, path),
+        window_pattern=stated.get("window_pattern", "L"),
+    )
+    notes = [
+        f"by its keys this is nanochat of {dates}. Constants that it does not store, such as rope_base and "
+        "qk_multiplier, are upstream's of that time; a fork's can be given with --set."
+    ]
+    if nanochat.value_gate_channels == 32:
+        notes.append(assumed("logit_cap", 15, "it was 20 only from 2 to 9 March 2026"))
+    if nanochat.long_window and "window_pattern" not in stated:
+        notes.append(
+            assumed("window_pattern", "L", "the config omits it, though the model may have had SSSL")
+        )
+    unknown = sorted(stated.values.keys() - {*_SIZES, "window_pattern"})
+    found = replace(
+        state.checkpoint,
+        architecture="nanochat",
+        config=nanochat.as_config(),
+        tensors=tensors,
+        files=(*state.checkpoint.files, beside),
+        description="nanochat checkpoint",
+        sampling=SAMPLING,
+        obstacles=tuple(f"its model_config has the unknown key {key}" for key in unknown),
+        metadata={"step": int(step[1]) if (step := MODEL.fullmatch(path.name)) else 0},
+    )
+    return found.noting(*notes)
+
+
+def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    nanochat, folder, step = Nanochat.of(checkpoint), request.path, checkpoint.metadata.get("step", 0)
+    warn_of_changes(nanochat, request, **_generation(checkpoint.tensors, nanochat.training_length)[1])
+    config = {theirs: getattr(nanochat, ours) for theirs, ours in _SIZES.items()}
+    if nanochat.long_window:
+        config["window_pattern"] = nanochat.window_pattern
+    request.claims = rf"{MODEL.pattern}|meta_\d+\.json|{CLAIMS}"
+    files = [
+        write_saved(folder / f"model_{step:06}.pt", NAMES.give(checkpoint.tensors)),
+        OutputFile(folder / f"meta_{step:06}.json", to_json({"step": step, "model_config": config})),
+    ]
+    if checkpoint.vocabulary:
+        files.append(
+            OutputFile(folder / "tokenizer.pkl", ranks.encode_pickle(checkpoint.vocabulary, request))
+        )
+    return files

@@ -1,0 +1,82 @@
+"""A file to be written, as a list of pieces whose sizes are known before any weight is read."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from ..quant import Bytes
+from ..registry import Tensor
+
+WEIGHTS_PER_WRITE = 1 << 21
+WRITES_AHEAD = 12
+
+
+@dataclass
+class Stream:
+    file: BinaryIO
+    workers: Executor
+    advance: Callable[[int], object]  # told the position in the file after each tile
+
+    def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
+        """A tensor's rows in order. The workers compute a few tiles ahead, which bounds the memory."""
+        ahead: deque[Future[Bytes]] = deque()
+        ranges = list(tensor.tiles(WEIGHTS_PER_WRITE))
+        for index in range(len(ranges)):
+            for start, stop in ranges[index + len(ahead) : index + WRITES_AHEAD]:
+                ahead.append(self.workers.submit(tensor.raw, start, stop))
+            tile = np.ascontiguousarray(ahead.popleft().result())
+            yield tile
+            self.advance(self.file.tell())
+
+    def write(self, piece: "Piece") -> None:
+        if isinstance(piece, bytes):
+            self.file.write(piece)
+        elif isinstance(piece, Tensor):
+            for tile in self.tiles(piece):
+                self.file.write(tile.data)
+        else:
+            piece.write(self)
+
+
+class Custom(NamedTuple):
+    """A piece that writes itself."""
+
+    nbytes: int
+    write: Callable[[Stream], object]
+
+
+Piece = bytes | Tensor | Custom
+
+
+class OutputFile:
+    def __init__(self, path: Path, *pieces: Piece, shared: bool = False) -> None:
+        self.path = path
+        self.shared = shared  # other models may use it too, so an identical one is left alone
+        self.pieces: list[Piece] = []
+        self.size = 0
+        self.add(*pieces)
+
+    def add(self, *pieces: Piece) -> None:
+        self.pieces += pieces
+        self.size += sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+
+    def align(self, boundary: int) -> None:
+        self.add(bytes(-self.size % boundary))
+
+
+def balanced(tensors: Sequence[tuple[str, Tensor]], count: int) -> list[dict[str, Tensor]]:
+    """Whole tensors, in order, in `count` shards of similar size, none of them empty."""
+    shards: list[dict[str, Tensor]] = [{}]
+    total, done = sum(tensor.nbytes for _, tensor in tensors), 0
+    for index, (name, tensor) in enumerate(tensors):
+        full = done + tensor.nbytes / 2 > total * len(shards) / count
+        if shards[-1] and len(shards) < count and (full or len(tensors) - index <= count - len(shards)):
+            shards.append({})
+        shards[-1][name] = tensor
+        done += tensor.nbytes
+    return shards

@@ -1,0 +1,145 @@
+"""Putting finished files in place. Until all are whole, nothing under a final name is touched."""
+
+import os
+import re
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from ..errors import Error, listing
+from .output import OutputFile, Stream
+
+
+@dataclass(frozen=True)
+class Delivery:
+    files: Sequence[OutputFile]  # in one folder
+    obsolete: Sequence[Path]  # pieces of an earlier output, which a reader would mix with the new ones
+
+    @property
+    def folder(self) -> Path:
+        return self.files[0].path.parent
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def replaced(self) -> list[Path]:
+        return [
+            path for path in (*(file.path for file in self.files), *self.obsolete) if os.path.lexists(path)
+        ]
+
+
+def _already_there(file: OutputFile) -> bool:
+    content = b"".join(piece for piece in file.pieces if isinstance(piece, bytes))
+    return file.path.is_file() and file.path.stat().st_size == file.size and file.path.read_bytes() == content
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Path]) -> Delivery:
+    """Check that the files could be written, without touching anything."""
+    folder = files[0].path.parent
+    if not _nearest_existing(folder).is_dir():
+        raise Error(
+            f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name."
+        )
+    names = {file.path.name for file in files}
+    present = sorted(folder.iterdir()) if claims and folder.exists() else []
+    obsolete = [path for path in present if re.fullmatch(claims or "", path.name) and path.name not in names]
+    delivery = Delivery([file for file in files if not (file.shared and _already_there(file))], obsolete)
+    for path in delivery.replaced:
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise Error(
+                f"{path} is an input of this conversion, and is never overwritten. Write somewhere else."
+            )
+        if path.exists() and not path.is_file():
+            raise Error(f"{path} exists and is not a regular file. Choose another name.")
+    return delivery
+
+
+def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], object], *, force: bool) -> None:
+    if delivery.replaced and not force:
+        raise Error(
+            f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it."
+        )
+    home = _nearest_existing(delivery.folder)
+    if (free := shutil.disk_usage(home).free) < delivery.size:
+        raise Error(
+            f"the output needs {delivery.size:,} bytes and {home} has {free:,} free. Make room, or write elsewhere."
+        )
+    try:
+        with tempfile.TemporaryDirectory(prefix=".ggmlkit-partial-", dir=home) as scratch:
+            staged = Path(scratch, "new")
+            staged.mkdir()
+            _write(delivery, staged, threads, progress)
+            with _uninterrupted():
+                _swap(delivery, staged)
+    except OSError as error:
+        raise Error(
+            f"cannot write {delivery.files[0].path}: {error.strerror or error}. Nothing was changed. "
+            "Check the free space and the permissions there."
+        ) from None
+
+
+def _write(delivery: Delivery, staged: Path, threads: int, progress: Callable[[int, int], object]) -> None:
+    workers = ThreadPoolExecutor(threads)
+    try:
+        for file, before in zip(
+            delivery.files, accumulate((file.size for file in delivery.files), initial=0)
+        ):
+            with (staged / file.path.name).open("wb") as out:
+                stream = Stream(
+                    out, workers, lambda position, before=before: progress(before + position, delivery.size)
+                )  # type: ignore[misc]
+                for piece in file.pieces:
+                    stream.write(piece)
+                if delivery.replaced:  # a power cut must not leave neither the old nor the new
+                    out.flush()
+                    os.fsync(out.fileno())
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _swap(delivery: Delivery, staged: Path) -> None:
+    """One rename where that is enough. Otherwise the file that opens the model leaves first and comes last."""
+    folder, files = delivery.folder, delivery.files
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        moves = [(staged, folder)]
+    else:
+        aside = [] if len(files) == 1 and not delivery.obsolete else delivery.replaced
+        moves = [(path, staged.with_name(f"old-{path.name}")) for path in aside]
+        moves += [(staged / file.path.name, file.path) for file in reversed(files)]
+    for done, (source, destination) in enumerate(moves):
+        try:
+            source.replace(destination)
+        except OSError:
+            for original, moved in reversed(moves[:done]):
+                with suppress(OSError):
+                    moved.replace(original)
+            raise
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back until the block ends. Only the main thread ever sees them."""
+    held: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda caught, _: held.append(caught)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in held:
+            signal.raise_signal(caught)

@@ -1,0 +1,60 @@
+"""A safetensors file: a length, a JSON table of tensors, then their data with no gaps."""
+
+import json
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import UnsupportedError
+from ..quant import PLAIN
+from ..registry import File, Tensor
+from .cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
+from .documents import Document, decode_text
+from .output import OutputFile
+
+
+def sniff(file: File) -> bool:
+    head = file.head(9)
+    return head[8:] == b"{" and head[4:8] == bytes(4)
+
+
+def read_tensors(file: File) -> dict[str, Tensor]:
+    cursor = Cursor(file)
+    size = cursor.limited(cursor.integer("Q"), MAX_HEADER_BYTES, "bytes")
+    header = Document.parse(decode_text(cursor.take(size), f"the header of {file.path}"), file.path)
+    cursor.limited(len(header.values), MAX_TENSORS, "tensors")
+    entries = []
+    for name in header.values.keys() - {"__metadata__"}:
+        entry = header.section(name)
+        offsets = entry.items("data_offsets", int)
+        if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
+            raise file.damaged(f"{name} has the impossible range {offsets}")
+        entries.append((*offsets, name, entry))
+    tensors = {}
+    for start, stop, name, entry in sorted(entries):  # in file order, so that a cut names its first victim
+        dtype = entry.need("dtype", str)
+        if dtype.lower() not in PLAIN:
+            raise UnsupportedError(
+                f"{file.path}: {name} has the unknown dtype {dtype}. Save it as BF16 or F16."
+            )
+        tensors[name] = Tensor.stored(
+            file, 8 + size + start, entry.items("shape", int), PLAIN[dtype.lower()], name
+        )
+        if tensors[name].nbytes != stop - start:
+            raise file.damaged(
+                f"{name} has {stop - start:,} bytes, and its shape needs {tensors[name].nbytes:,}"
+            )
+    refuse_overlaps(file, ((start, stop - start, name) for start, stop, name, _ in entries))
+    return tensors
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> OutputFile:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].storage.size)  # keeps each one aligned
+    offset = 0
+    for name, tensor in widest_first:
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": tensor.type.upper(), "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return OutputFile(path, struct.pack("<Q", len(text)), text, *(tensor for _, tensor in widest_first))

@@ -1,0 +1,57 @@
+"""What a writer is, and what it is told."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import UnsupportedError, UsageError
+from ..quant import StorageType
+from ..registry import Checkpoint, Tensor
+from .output import OutputFile, balanced
+
+
+@dataclass
+class Request:
+    path: Path
+    to: str
+    outtype: str | None = None
+    parts: int | None = None
+    group_size: int | None = None
+    meta: Mapping[str, str] = field(default_factory=dict)
+    lossy: bool = False
+    warnings: list[str] = field(default_factory=list)
+    # Names beside the output, as a pattern, that a reader would take for part of it.
+    claims: str | None = None
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+    def cannot_store(self, what: str, remedy: str = "Choose gguf or hf") -> None:
+        """Refuse a loss that changes what the model computes, unless it was allowed."""
+        if not self.lossy:
+            raise UnsupportedError(
+                f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway."
+            )
+        self.warn(f"{self.to} cannot store {what}, so the result will not behave as the source does.")
+
+    def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
+        if self.parts and self.parts > max(1, len(tensors)):
+            raise UsageError(f"{len(tensors)} tensors cannot fill {self.parts} shards. Lower --parts.")
+        return balanced(list(tensors.items()), self.parts or default)
+
+
+@dataclass(frozen=True)
+class Target:
+    write: Callable[
+        [Checkpoint, Request], list[OutputFile]
+    ]  # the file that makes the model visible comes first
+    types: Callable[[Checkpoint, Request], Mapping[str, StorageType]]
+    architectures: frozenset[str] = frozenset({"llama"})
+    copies_from: frozenset[str] = (
+        frozenset()
+    )  # formats whose tensors it takes as they are, whatever the model
+    options: frozenset[str] = frozenset()  # of parts, group_size and meta
+    mixes: str | None = None  # the table by which a requested type varies from tensor to tensor
+    one_type: bool = False  # all matrices have the same type
+    f32_vectors: bool = True
+    ties: bool = True  # the output matrix may be left out

@@ -1,0 +1,89 @@
+"""What a Hugging Face folder says about its tokenizer outside the tokenizer's own file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...errors import DamagedError
+from ...registry import TokenType, Vocabulary
+from ...text.pipeline import ORIGINAL
+from ..documents import Document, read_text
+
+NAMES = (
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "chat_template.json", "generation_config.json",
+)  # fmt: skip
+ROLES = ("bos", "eos", "unk", "pad")
+MAX_GAP = 1 << 16
+
+
+def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> Vocabulary:
+    """`added` gives, by id, each token's `content` and whether it is `special`."""
+    if not added:
+        return vocabulary
+    if min(added) < 0 or max(added) > len(vocabulary) + len(added) + MAX_GAP:
+        raise DamagedError(
+            f"{added[max(added)].origin} adds a token with an impossible id. Correct the file."
+        )
+    vocabulary = vocabulary.resized(max(len(vocabulary), max(added) + 1))
+    tokens, types = list(vocabulary.tokens), list(vocabulary.types)
+    for index, token in added.items():
+        tokens[index] = token.need("content", str)
+        if types[index] not in (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL):
+            types[index] = TokenType.CONTROL if token.get("special", False) else TokenType.USER_DEFINED
+    return replace(vocabulary, tokens=tuple(tokens), types=tuple(types))
+
+
+def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
+    settings, specials, listed, generation, config = (
+        Document.read(folder / name, optional=True) for name in (*NAMES[:3], NAMES[5], "config.json")
+    )
+    named = {role: _content(settings, role) or _content(specials, role) for role in ROLES}
+    added = {
+        listed.need(text, int): Document({"content": text, "special": text in named.values()}, listed.origin)
+        for text in listed.values
+    }
+    if ORIGINAL not in vocabulary.originals and (folder / ORIGINAL).exists():
+        twin = Document.read(folder / ORIGINAL)
+        added |= {token.need("id", int): token for token in twin.sections("added_tokens")}
+    decoder = settings.section("added_tokens_decoder")
+    added |= {int(key): decoder.section(key) for key in decoder.values if key.isdecimal() and len(key) < 10}
+    vocabulary = with_added_tokens(vocabulary, added)
+
+    changes: dict[str, Any] = {}
+    stated = {
+        role: [*generation.items(f"{role}_token_id", int), *config.items(f"{role}_token_id", int)]
+        for role in ROLES
+    }
+    for role in ROLES:
+        choices = [vocabulary.ids.get(named[role] or ""), getattr(vocabulary, role), *stated[role]]
+        changes[role] = next((n for n in choices if n is not None and 0 <= n < len(vocabulary)), None)
+    stops = dict.fromkeys([*stated["eos"], *vocabulary.stops])
+    return replace(
+        vocabulary,
+        **changes,
+        stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
+        add_bos=settings.get("add_bos_token", vocabulary.add_bos) and changes["bos"] is not None,
+        space_after_special=settings.get("legacy", vocabulary.space_after_special),
+        chat_template=_chat_template(folder, settings) or vocabulary.chat_template,
+    )
+
+
+def _content(document: Document, role: str) -> str | None:
+    key = f"{role}_token"
+    if isinstance(document.values.get(key), dict):
+        return document.section(key).maybe("content", str)
+    return document.maybe(key, str)
+
+
+def _chat_template(folder: Path, settings: Document) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja").replace("\r\n", "\n")
+    for document in (Document.read(folder / "chat_template.json", optional=True), settings):
+        if isinstance(document.values.get("chat_template"), list):
+            named = {entry.need("name", str): entry for entry in document.sections("chat_template")}
+            return named["default"].need("template", str) if "default" in named else None
+        if "chat_template" in document:
+            return document.need("chat_template", str)
+    return None

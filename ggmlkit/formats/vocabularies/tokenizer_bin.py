@@ -1,0 +1,61 @@
+"""llama2.c's tokenizer.bin: the longest piece's length, then each piece's score, length and bytes."""
+
+import struct
+
+import numpy as np
+
+from ...registry import Checkpoint, File, Vocabulary
+from ...registry.vocabulary import SPACE
+from ..cursor import MAX_TOKENS, Cursor
+from ..documents import whole
+from ..output import OutputFile
+from ..target import Request
+from .bare import compare, restore, storable
+
+NAME = "tokenizer.bin"
+LONGEST_PIECE = 4095
+
+
+def sniff(file: File) -> bool:
+    """The first piece is the unknown token, with a score of zero or, in the first days, with none."""
+    head = file.head(17)
+    if len(head) < 17:
+        return False
+    longest, score, length = struct.unpack_from("<IfI", head)
+    return _is_unscored(file) or (0 < length <= longest <= LONGEST_PIECE and score == 0)
+
+
+def _is_unscored(file: File) -> bool:
+    return file.head(9) == b"\x05\0\0\0<unk>"
+
+
+def read(file: File) -> Vocabulary:
+    data, before = whole(file), 0 if _is_unscored(file) else 4
+    count, position = 0, before  # nothing counts the pieces
+    while position < len(data) and count <= MAX_TOKENS:
+        position += before + 4 + int.from_bytes(data[position + before : position + before + 4], "little")
+        count += 1
+    cursor = Cursor(file, before, "the vocabulary")
+    entries, scores = cursor.strings(
+        cursor.limited(count, MAX_TOKENS, "tokens"), before=before, longest=LONGEST_PIECE
+    )
+    return restore(entries, np.frombuffer(scores, "<f4").tolist(), str(file.path))
+
+
+def encode(vocabulary: Vocabulary, request: Request) -> bytes:
+    entries = [
+        (f"\n{token}\n" if index in (1, 2) else token).replace(SPACE, " ").encode(errors="surrogateescape")
+        for index, token in enumerate(vocabulary.tokens)
+    ]
+    compare(vocabulary, restore(entries, vocabulary.scores, ""), request)
+    records = [
+        struct.pack("<fI", score, len(entry)) + entry for score, entry in zip(vocabulary.scores, entries)
+    ]
+    return struct.pack("<I", max(map(len, entries), default=0)) + b"".join(records)
+
+
+def beside(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    vocabulary = storable(checkpoint, request)
+    if vocabulary is None:
+        return []
+    return [OutputFile(request.path.with_name(NAME), encode(vocabulary, request), shared=True)]

@@ -1,0 +1,154 @@
+"""Hugging Face's tokenizer.json, and GPT-2's vocab.json with its merges.txt."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...errors import Error
+from ...registry import File, TokenType, Vocabulary
+from ...registry.vocabulary import BYTE_PIECE, SPACE
+from ...text.pipeline import ORIGINAL
+from ...text.splits import DIGIT, GPT2
+from ..cursor import MAX_TOKENS
+from ..documents import Document, decode_text, encoding_of, read_text, whole
+from .side_files import with_added_tokens
+
+
+def sniff(file: File) -> bool:
+    head = file.head(64)
+    return head.decode(encoding_of(head), "replace").lstrip().startswith("{")
+
+
+def read(file: File) -> Vocabulary:
+    text = decode_text(whole(file), file.path)
+    document = Document.parse(text, file.path)
+    if not isinstance(document.values.get("model"), dict):
+        return _read_plain(file, document)
+    model = document.section("model")
+    tokens = _tokens(file, model.values.get("vocab"))
+    vocabulary = Vocabulary(
+        "other",
+        tokens,
+        _types(tokens),
+        originals={ORIGINAL: text.encode()},
+        origin=str(file.path),
+        add_bos=False,
+    )
+    steps = [*_steps(document.section("normalizer")), *_steps(document.section("pre_tokenizer"))]
+    if model.get("type", "BPE" if "merges" in model else "") == "BPE":
+        vocabulary = replace(vocabulary, merges=_merges(model), whole_words=model.get("ignore_merges", False))
+        if any(step.get("type", "") == "ByteLevel" for step in steps):
+            vocabulary = _byte_level(vocabulary, steps)
+        elif any(SPACE in repr(step.values) for step in steps):
+            vocabulary = _sentencepiece(vocabulary, steps, model)
+    added = {token.need("id", int): token for token in document.sections("added_tokens")}
+    vocabulary = with_added_tokens(vocabulary, added)
+    for step in _steps(document.section("post_processor")):
+        for first in step.sections("single")[:1]:
+            if (bos := vocabulary.ids.get(first.section("SpecialToken").get("id", ""))) is not None:
+                vocabulary = replace(vocabulary, bos=bos, add_bos=True)
+    return vocabulary
+
+
+def _read_plain(file: File, document: Document) -> Vocabulary:
+    if len(document.values) < 256 or set(map(type, document.values.values())) != {int}:
+        raise Error(
+            f"{file.path} is JSON, but neither a model nor a tokenizer. Give the model's file or folder."
+        )
+    tokens, beside = _tokens(file, document.values), file.path.with_name("merges.txt")
+    lines = read_text(beside).splitlines() if beside.exists() else []
+    merges = tuple(line for line in lines if line.count(" ") == 1 and not line.startswith("#version"))
+    kind: Any = "bpe" if merges else "other"
+    return Vocabulary(
+        kind, tokens, _types(tokens), merges=merges, splits=(GPT2,), add_bos=False, origin=str(file.path)
+    )
+
+
+def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
+    if isinstance(vocab, list) and all(
+        isinstance(pair, list) and pair and type(pair[0]) is str for pair in vocab
+    ):
+        return tuple(pair[0] for pair in vocab)
+    most = min(MAX_TOKENS, 2 * len(vocab) + 4096) if isinstance(vocab, dict) else 0
+    if not most or not all(type(index) is int and 0 <= index < most for index in vocab.values()):
+        raise file.damaged("its vocabulary is not a table of tokens and their ids")
+    by_id = {index: token for token, index in vocab.items()}
+    return tuple(by_id.get(index, f"[PAD{index}]") for index in range(max(by_id, default=-1) + 1))
+
+
+def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(
+        TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens)
+    )
+
+
+def _merges(model: Document) -> tuple[str, ...]:
+    try:
+        return tuple(
+            merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", [])
+        )
+    except TypeError:
+        raise model.wrong("merges", "a list of strings or of pairs") from None
+
+
+def _steps(stage: Document) -> Iterator[Document]:
+    """A stage's steps, with sequences opened."""
+    if stage.get("type", "") == "Sequence":
+        for key in ("normalizers", "pretokenizers", "processors"):
+            for step in stage.sections(key):
+                yield from _steps(step)
+    elif stage.values:
+        yield stage
+
+
+def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
+    splits, quirks = [], []
+    for step in steps:
+        kind, pattern = step.get("type", ""), step.section("pattern").maybe("Regex", str)
+        cuts_out_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Isolated", False)
+        if kind == "ByteLevel":
+            splits += [GPT2] if step.get("use_regex", True) else []
+            quirks += ["space before each text"] if step.get("add_prefix_space", False) else []
+        elif kind == "Digits":
+            splits.append(DIGIT if step.get("individual_digits", False) else DIGIT + "+")
+        elif kind == "Split" and pattern and cuts_out_matches:
+            splits.append(pattern)
+        else:
+            quirks.append(f"{kind} step")
+    return replace(vocabulary, kind="bpe", splits=tuple(splits), quirks=tuple(quirks))
+
+
+def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
+    """A converted SentencePiece model. A piece's score is gone, but the first merge that makes it ranks it."""
+    first_merge = {
+        merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))
+    }
+    unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
+    types = [
+        TokenType.UNKNOWN if index == unk else TokenType.BYTE if BYTE_PIECE.fullmatch(token) else kind
+        for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types))
+    ]
+    normal = [token for token, kind in zip(vocabulary.tokens, types) if kind == TokenType.NORMAL]
+    order = sorted(normal, key=lambda token: first_merge.get(token, len(vocabulary.merges)))
+    scores = {token: -float(rank) for rank, token in enumerate(order)}
+    kinds = {step.get("type", ""): step for step in steps}
+    scheme = "always" if "Prepend" in kinds else "never"
+    if metaspace := kinds.get("Metaspace"):
+        scheme = metaspace.get(
+            "prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never"
+        )
+    return replace(
+        vocabulary,
+        kind="sentencepiece",
+        types=tuple(types),
+        scores=tuple(scores.get(token, 0.0) for token in vocabulary.tokens),
+        merges=(),
+        whole_words=False,
+        unk=unk,
+        bos=ids.get("<s>"),
+        eos=ids.get("</s>"),
+        add_bos="<s>" in ids,
+        add_space=scheme != "never",
+        space_after_special=scheme != "first",
+        quirks=tuple(f"{kind} step" for kind in kinds if kind not in ("Prepend", "Replace", "Metaspace")),
+    )

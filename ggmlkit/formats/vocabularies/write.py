@@ -1,0 +1,111 @@
+"""Tokenizer files for the folders that hold them, and as targets of their own."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from ...errors import UnsupportedError
+from ...registry import Checkpoint, TokenType, Vocabulary
+from ...text import pipeline, sentencepiece
+from ..documents import to_json
+from ..output import OutputFile
+from ..target import Request, Target
+from . import bare, ranks, side_files, tokenizer_bin
+
+CLAIMS = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
+
+
+def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
+    if vocabulary.kind == "sentencepiece":
+        if sentencepiece.ORIGINAL not in vocabulary.originals:
+            _refuse_quirks(vocabulary, request)
+        return sentencepiece.serialise(vocabulary)
+    if ranks.as_list(vocabulary):
+        return ranks.encode_list(vocabulary, request)
+    raise UnsupportedError(
+        "a tokenizer.model holds SentencePiece's or Llama 3's tokens. Write a tokenizer.json."
+    )
+
+
+def _tokenizer_json(vocabulary: Vocabulary, request: Request) -> bytes:
+    if pipeline.ORIGINAL not in vocabulary.originals:
+        _refuse_quirks(vocabulary, request)
+    return pipeline.serialise(vocabulary)
+
+
+def _tokenizer_bin(vocabulary: Vocabulary, request: Request) -> bytes:
+    storable = bare.storable(Checkpoint("", None, {}, {}, vocabulary), request)
+    return tokenizer_bin.encode(storable or vocabulary, request)
+
+
+def _refuse_quirks(vocabulary: Vocabulary, request: Request) -> None:
+    for quirk in vocabulary.quirks:
+        request.cannot_store(f"the tokenizer's {quirk}", "Give the original tokenizer with --tokenizer")
+
+
+def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -> list[OutputFile]:
+    added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    roles = {role: getattr(vocabulary, role) for role in side_files.ROLES}
+    settings = {
+        "tokenizer_class": tokenizer_class,
+        **{f"{role}_token": vocabulary.tokens[index] for role, index in roles.items() if index is not None},
+        "add_bos_token": vocabulary.add_bos,
+        "add_eos_token": False,
+        "legacy": vocabulary.space_after_special,
+        "clean_up_tokenization_spaces": False,
+        "added_tokens_decoder": {index: pipeline.added_token(vocabulary, index) for index in added.values()},
+        **({"chat_template": vocabulary.chat_template} if vocabulary.chat_template else {}),
+    }
+    return [OutputFile(folder / "tokenizer_config.json", to_json(settings))]
+
+
+def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
+    """tokenizer.json is what transformers runs. tokenizer.model keeps the scores for other converters."""
+    contents = {}
+    if vocabulary.kind == "sentencepiece":
+        contents["tokenizer.model"] = _tokenizer_model(vocabulary, request)
+    exact = not vocabulary.quirks or pipeline.ORIGINAL in vocabulary.originals
+    if exact or not contents:
+        contents["tokenizer.json"] = _tokenizer_json(vocabulary, request)
+    tokenizer_class = "PreTrainedTokenizerFast" if "tokenizer.json" in contents else "LlamaTokenizer"
+    files = [OutputFile(folder / name, content) for name, content in contents.items()]
+    return files + settings_files(folder, vocabulary, tokenizer_class)
+
+
+def for_meta(
+    folder: Path, vocabulary: Vocabulary, request: Request, *, shared: bool = False
+) -> list[OutputFile]:
+    """Meta's one tokenizer.model, and Hugging Face's side files for whatever that cannot hold."""
+    if vocabulary.kind != "sentencepiece" and not ranks.as_list(vocabulary):
+        request.warn("Meta's programs cannot use this tokenizer, which is written as tokenizer.json.")
+        files = for_hugging_face(folder, vocabulary, request)
+    else:
+        files = [OutputFile(folder / "tokenizer.model", _tokenizer_model(vocabulary, request))]
+        implied = ranks.as_list(vocabulary)
+        plain = vocabulary.add_bos and vocabulary.space_after_special and not vocabulary.chat_template
+        if not (plain or implied == vocabulary):
+            files += settings_files(
+                folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer"
+            )
+    if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:
+        stops = [index for index in (vocabulary.eos, *vocabulary.stops) if index is not None]
+        files.append(OutputFile(folder / "generation_config.json", to_json({"eos_token_id": stops})))
+    for file in files:
+        file.shared = shared
+    return files
+
+
+def _write_alone(
+    encode: Callable[[Vocabulary, Request], bytes], checkpoint: Checkpoint, request: Request
+) -> list[OutputFile]:
+    return [OutputFile(request.path, encode(checkpoint.require_vocabulary(), request))]
+
+
+TARGETS = {
+    name: Target(partial(_write_alone, encode), lambda checkpoint, request: {}, architectures=frozenset())
+    for name, encode in [
+        ("tokenizer.model", _tokenizer_model),
+        ("tokenizer.bin", _tokenizer_bin),
+        ("tokenizer.json", _tokenizer_json),
+    ]
+}

@@ -1,0 +1,29 @@
+"""A model's forward pass as a graph of ops, and the backends that run one."""
+
+from ..errors import UnsupportedError, UsageError
+from ..host import has_numba
+from .backend import Backend
+from .ops import Graph
+from .reference import NumPyBackend
+
+__all__ = ["BACKENDS", "Backend", "Graph", "bind"]
+
+BACKENDS = ("auto", "numpy", "jit")
+
+
+def bind(graph: Graph, backend: str, threads: int, batch: int) -> Backend:
+    if backend not in BACKENDS:
+        raise UsageError(f"there is no backend {backend!r}. Choose one of {', '.join(BACKENDS)}.")
+    if backend != "numpy":
+        try:
+            if not has_numba():
+                raise ImportError("it is missing or switched off")
+            from .jit import JitBackend
+        except ImportError as error:
+            if backend == "jit":
+                raise UnsupportedError(
+                    f"the jit backend needs Numba: {error}. Install it, or use --backend numpy."
+                ) from None
+        else:
+            return JitBackend(graph, threads, batch)
+    return NumPyBackend(graph)

@@ -1,0 +1,37 @@
+"""What this process may use of the machine."""
+
+import importlib.util
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from .errors import UsageError
+
+CGROUP = Path("/sys/fs/cgroup")
+QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, then v1
+MAX_THREADS = 1024
+
+
+def thread_count(requested: int | None = None) -> int:
+    """The requested count, or else the cores that affinity and a container's quota allow."""
+    if requested is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, _cpu_quota() or cores)
+    if not 1 <= requested <= MAX_THREADS:
+        raise UsageError(f"the thread count must be between 1 and {MAX_THREADS}, not {requested}.")
+    return requested
+
+
+def _cpu_quota() -> int | None:
+    for names in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # "max" stands for no quota, as does -1
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
+
+
+def has_numba() -> bool:
+    """Whether kernels can be compiled, found without paying for the import."""
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and importlib.util.find_spec("numba") is not None

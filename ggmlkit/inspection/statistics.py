@@ -1,0 +1,50 @@
+"""Figures on a tensor's values, gathered tile by tile."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..quant import Array
+from ..registry import Tensor
+
+
+def finite_tiles(tensor: Tensor) -> Iterator[tuple[Array, Array]]:
+    """Each tile's finite values as float64, and all its values."""
+    for tile in tensor.tiles():
+        values = tensor.rows(*tile).ravel()
+        finite = np.isfinite(values)
+        yield (values if finite.all() else values[finite]).astype(np.float64), values
+
+
+def statistics(tensor: Tensor) -> dict[str, Any]:
+    """min, max, mean and std are of the finite values, and None if there are none."""
+    count = nans = 0
+    mean, spread, low, high = 0.0, 0.0, math.inf, -math.inf
+    for finite, values in finite_tiles(tensor):
+        nans += int(np.isnan(values).sum()) if len(finite) < len(values) else 0
+        if len(finite):
+            with np.errstate(all="ignore"):
+                shift, total = float(finite.mean()) - mean, count + len(finite)
+                spread += float(finite.var()) * len(finite) + shift * shift * count * len(finite) / total
+            mean, count = mean + shift * len(finite) / total, total
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+    figures = {"min": low, "max": high, "mean": mean, "std": math.sqrt(spread / max(1, count))}
+    return {key: value if count else None for key, value in figures.items()} | {
+        "nan": nans,
+        "inf": tensor.size - count - nans,
+    }
+
+
+def histogram(tensor: Tensor, low: float, high: float, bins: int) -> tuple[Array, Array]:
+    """Counts, and the edges of their bins."""
+    edges = (
+        np.linspace(low, high, bins + 1)
+        if math.isfinite(high - low) and high > low
+        else np.array([low, high])
+    )
+    counts = sum(
+        (np.histogram(finite, edges)[0] for finite, _ in finite_tiles(tensor)), np.zeros(len(edges) - 1, int)
+    )
+    return counts, edges

@@ -1,0 +1,110 @@
+"""Fast encoders, from float rows to any type that we write. They measure their own error on the way."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ..quant import Array, BlockType, Bytes, StorageType
+from ..quant.layout import Blocks, Layout
+from ..quant.rules import total
+from .compiler import kernel, words
+from .isa import InstructionSet
+from .tracing import LANES, Traced
+from .unpacking import FLOAT_TYPES, Weights, load_floats
+from .vectors import F32, I8, I16, I32, Value, Variable, join, loop, transposed, zeros
+
+
+def batch_size(target: StorageType) -> int | None:
+    """The weights that the target's kernel takes at a time, or None if it has no kernel."""
+    if isinstance(target, BlockType):
+        return LANES * target.layout.group if target.layout.group in (16, 32, 64, 128) else None
+    return LANES if target.name in FLOAT_TYPES else None
+
+
+def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int) -> Array:
+    """Encode the first `count` weights. Returns the sums of their squared errors and of their squares."""
+    sums = np.zeros(2, np.float32)
+    routine = kernel(
+        encode_blocks if isinstance(target, BlockType) else encode_floats, Weights(target), source.name
+    )
+    routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
+    return sums
+
+
+def _measured(sums: Value) -> Iterator[tuple[Variable, Variable]]:
+    error, energy = (Variable(zeros(sums, F32, LANES)) for _ in range(2))
+    yield error, energy
+    sums.store(join([error.value.sum(), energy.value.sum()]))
+
+
+def encode_floats(
+    isa: InstructionSet, target: Weights, source: str, out: Value, data: Value, count: Value, sums: Value
+) -> None:
+    storage = target.storage
+    for error, energy in _measured(sums):
+        for start in loop(count, LANES):
+            x = load_floats(isa, source, data + start * (4 if source == "f32" else 2), LANES)
+            bits, place = x.view(I32), out + start * storage.size
+            brain = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+            place.store({"f32": x, "f16": isa.narrow(x), "bf16": brain}[storage.name])
+            miss = load_floats(isa, storage.name, place, LANES) - x
+            error.add_product(miss, miss)
+            energy.add_product(x, x)
+
+
+def encode_blocks(
+    isa: InstructionSet, target: Weights, source: str, out: Value, data: Value, count: Value, sums: Value
+) -> None:
+    storage, size = target.storage, 4 if source == "f32" else 2
+    assert isinstance(storage, BlockType)
+    layout = storage.layout
+    for error, energy in _measured(sums):
+        for start in loop(count, LANES * layout.group):
+            vectors = []
+            for first in range(0, layout.group, LANES):
+                places = [data + (start + group * layout.group + first) * size for group in range(LANES)]
+                vectors += transposed([load_floats(isa, source, place, LANES) for place in places])
+            x: Any = Traced(isa, layout.block // layout.group, vectors)
+            blocks: Any = storage.rule(x)
+            stored = {
+                name: getattr(blocks, name).astype(np.dtype(code).type)
+                for name, code in layout.floats.items()
+            }
+            miss: Any = blocks._replace(**stored).values() - x
+            for variable, term in ((error, miss), (energy, x)):
+                squares: Any = total(term * term)
+                variable.value = variable.value + squares.vectors[0]
+            _pack(isa, layout, blocks, out + start // layout.block * layout.size)
+
+
+def _in_order(traced: Any) -> list[Value]:
+    """A traced field's numbers as bytes, one vector for each block."""
+    vectors = [vector.to(I32) for vector in traced.vectors]
+    if len(vectors) == 1:
+        return vectors[0].to(I8).split(traced.groups)
+    squares = [transposed(vectors[first : first + LANES]) for first in range(0, len(vectors), LANES)]
+    groups = [join([square[group].to(I8) for square in squares]) for group in range(LANES)]
+    return [join(groups[first : first + traced.groups]) for first in range(0, LANES, traced.groups)]
+
+
+def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> None:
+    """`Layout.pack`, on registers."""
+    groups = layout.block // layout.group
+    numbers = {name: _in_order(getattr(blocks, name)) for name in layout.fields}
+    floats = {name: getattr(blocks, name).vectors[0] for name in layout.floats}
+    floats = {
+        name: isa.narrow(vector) if layout.areas[name] == 2 else vector for name, vector in floats.items()
+    }
+    for block in range(LANES // groups):
+        areas = {name: [vector.lane(block * groups)] for name, vector in floats.items()}
+        for name, (field, count) in layout.fields.items():
+            for bits in field.parts:
+                for index, byte, shift in bits.by_shift(count):
+                    lanes = np.full(layout.areas[bits.area], count)  # the lane after the last holds zero
+                    lanes[byte] = index
+                    moved = (numbers[name][block] + field.bias).pick(lanes) >> bits.low & bits.mask
+                    areas.setdefault(bits.area, []).append(moved << shift)
+        for name, parts in areas.items():
+            (out + block * layout.size + layout.offsets[name]).store(reduce(Value.__or__, parts))

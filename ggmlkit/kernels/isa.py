@@ -1,0 +1,116 @@
+"""The one module that knows instruction sets. Everything else is LLVM's portable vector code."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from functools import cache
+
+from llvmlite import binding, ir
+from numba import config
+
+from .vectors import F16, F32, I8, I16, I32, Value
+
+# (sums, weights, activations, whether the weights are signed) -> sums + the products, four bytes to a lane.
+# Activations are always signed and never -128. Unsigned weights are below 128 unless `offset_bytes` is set.
+Dot = Callable[[Value, Value, Value, bool], Value]
+
+
+def _vnni(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
+    operands = (weights, x) if binding.llvm_version_info >= (22,) else (weights.view(I32), x.view(I32))
+    return sums.call(f"llvm.x86.avx512.vpdpbusd.{8 * x.lanes}", *operands)
+
+
+def _avx2(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
+    if signed:  # the instruction wants one side unsigned, so the signs move to the other
+        weights, x = (side.call("llvm.x86.avx2.psign.b", weights) for side in (weights, x))
+    pairs = weights.call("llvm.x86.avx2.pmadd.ub.sw", x, returns=ir.VectorType(I16, 16))
+    return sums + pairs.call("llvm.x86.avx2.pmadd.wd", pairs.like(1), returns=sums.raw.type)
+
+
+def _neon(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
+    return sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights, x)
+
+
+def _portable(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
+    products = (weights.to(I16) * x.to(I16)).to(I32)
+    a, b, c, d = (products.pick(range(start, x.lanes, 4)) for start in range(4))
+    return sums + (a + b) + (c + d)
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: Set[str]
+    width: int  # bytes in a vector
+    registers: int
+    dot: Dot
+    offset_bytes: bool = False  # `dot` takes no signed weights, so 8-bit codes get 128 added
+    halves: bool = True  # it converts float16 itself
+
+    @property
+    def lanes(self) -> int:
+        return self.width // 4
+
+    def widen(self, bits: Value) -> Value:
+        """float16 bits to float32."""
+        if self.halves:
+            return bits.view(F16).to(F32)
+        wide = bits.to(I32, signed=False)
+        rest = (wide & 0x7FFF) << 13
+        normal = ((rest + (112 << 23)) + (rest > 0x0F7FFFFF).select(rest.like(112 << 23), 0)).view(F32)
+        tiny = (wide & 0x3FF).to(F32) * 2.0**-24
+        return ((rest < 0x00800000).select(tiny, normal).view(I32) | (wide & 0x8000) << 16).view(F32)
+
+    def narrow(self, values: Value) -> Value:
+        """float32 to float16 bits, ties to even."""
+        if self.halves:
+            return values.to(F16).view(I16)
+        bits = values.view(I32)
+        rest = bits & 0x7FFFFFFF
+        normal = (rest - (112 << 23) + 0xFFF + (rest >> 13 & 1)) >> 13
+        tiny = (rest.view(F32) + 0.5).view(I32) - 0x3F000000  # the adder does the rounding
+        special = (rest > 0x7F800000).select(rest.like(0x7E00), 0x7C00)
+        half = (rest < 113 << 23).select(tiny, (rest < 143 << 23).select(normal, special))
+        return (half | bits >> 16 & 0x8000).to(I16)
+
+    def shift_bytes(self, data: Value, shifts: list[int]) -> Value:
+        """Each byte shifted right by its own count, with any bits above. x86 shifts only wider lanes."""
+        words = [shifts[start : start + 4] for start in range(0, len(shifts), 4)]
+        if all(word == word[:1] * 4 for word in words):
+            return (data.view(I32) >> shifts[::4]).view(I8)
+        result = data
+        for shift in sorted(set(shifts) - {0}):
+            lanes = [lane + data.lanes * (count == shift) for lane, count in enumerate(shifts)]
+            result = result.pick(lanes, data >> shift)
+        return result
+
+
+_AVX2 = {"avx2", "fma", "f16c"}
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in [
+        InstructionSet("avx512-vnni", _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}, 64, 32, _vnni, True),
+        InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _vnni, True),
+        InstructionSet("avx2", _AVX2, 32, 16, _avx2),
+        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _neon),
+        InstructionSet("portable", set(), 16, 16, _portable, halves=False),
+    ]
+}
+_CORES_WITH_DOTPROD = ("apple-m", "neoverse-")  # for systems that do not tell LLVM their features
+
+
+@cache
+def host() -> InstructionSet:
+    """The best that Numba compiles for here, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can lower."""
+    from numba.core.codegen import get_host_cpu_features
+
+    flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    present = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
+    if (config.CPU_NAME or binding.get_host_cpu_name()).startswith(_CORES_WITH_DOTPROD):
+        present.add("dotprod")
+    return next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
+
+
+def relax(beside: Value) -> None:
+    """Tell the processor that this loop is only waiting."""
+    if binding.get_process_triple().startswith("x86_64"):
+        beside.builder.asm(ir.FunctionType(ir.VoidType(), []), "pause", "", [], side_effect=True)

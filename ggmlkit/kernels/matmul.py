@@ -1,0 +1,106 @@
+"""The steps of a matrix product. They know no storage type: its kernels come as addresses."""
+
+from dataclasses import dataclass
+
+from . import products
+from .compiler import (
+    ByteMatrix,
+    IntegerMatrix,
+    Integers,
+    Matrix,
+    Vector,
+    Work,
+    call,
+    floats_at,
+    inline,
+    kernel,
+)
+from .isa import host
+from .products import DEPTH, Int8
+from .unpacking import Weights
+
+STAGING_BYTES = 1 << 17  # for the staged rows, and as much again for the panel
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The kernels that multiply one kind of matrix."""
+
+    weights: Weights
+    int8: Int8 | None
+
+    @classmethod
+    def of(cls, weights: Weights, width: int) -> "Arithmetic":
+        return cls(weights, Int8.of(host(), weights) if Int8.suits(weights, width) else None)
+
+    @property
+    def panel_rows(self) -> int:
+        return products.tile_shape(host(), int8=bool(self.int8))[0] * host().lanes
+
+    def for_few(self) -> tuple[int, ...]:
+        """The last arguments of `multiply_few`."""
+        return (kernel(products.dot_int8 if self.int8 else products.dot_float, self.weights).address,)
+
+    def for_many(self) -> tuple[int, ...]:
+        """The last arguments of `multiply_many`."""
+        if self.int8:
+            stage, tile = products.stage_int8, kernel(products.tile_int8, self.int8.group, self.int8.signed)
+            row_bytes, depth = products.staged_int8_bytes(self.int8.group), DEPTH
+        else:
+            stage, tile = products.stage_float, kernel(products.tile_float, "f32")
+            row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % self.weights.storage.block
+        return (
+            kernel(stage, self.weights).address,
+            kernel(products.transpose).address,
+            tile.address,
+            row_bytes,
+            depth,
+        )
+
+
+def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, routine: int) -> None:
+    for token in range(work.first, work.stop):
+        call(routine, out[token].ctypes.data, x[token, column:].ctypes.data, width)
+
+
+@inline
+def _deliver(out: Vector, sums: Vector, places: Integers, first: int, add: int) -> None:
+    """Sums go to the columns from `first` on, or to the `places` of those if rows are stored in another order."""
+    if len(places):
+        for n in range(len(sums)):
+            place = places[first + n]
+            out[place] = sums[n] + out[place] if add else sums[n]
+    else:
+        out = out[first:]
+        for n in range(len(sums)):
+            out[n] = sums[n] + out[n] if add else sums[n]
+
+
+def multiply_few(
+    work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
+    per_piece: int, x: int, x_stride: int, width: int, dot: int,
+) -> None:  # fmt: skip
+    first = work.piece * per_piece
+    sums = floats_at(work.scratch, 1, min(per_piece, rows - first))[0]
+    for token in range(work.first, work.stop):
+        call(dot, work.scratch, planes.ctypes.data, first, len(sums), x + token * x_stride, width)
+        _deliver(out[token], sums, places, column + first, add)
+
+
+def multiply_many(
+    work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
+    per_piece: int, x: int, x_stride: int, width: int, stage: int, transpose: int, tile: int, row_bytes: int, depth: int,
+) -> None:  # fmt: skip
+    first, tokens = work.piece * per_piece, work.stop
+    count = min(per_piece, rows - first)
+    staged, panel, results = work.scratch, work.scratch + STAGING_BYTES, work.scratch + 2 * STAGING_BYTES
+    sums = floats_at(results, tokens, per_piece)
+    sums.fill(0)
+    for start in range(0, width, depth):
+        call(stage, staged, planes.ctypes.data, first, count, start, min(depth, width - start))
+        call(transpose, panel, staged, per_piece, row_bytes)
+        call(
+            tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, min(depth, width - start)
+        )
+    for token in range(tokens):
+        _deliver(out[token], sums[token, :count], places, column + first, add)

@@ -1,0 +1,163 @@
+"""From stored blocks to vector registers. A type's layout says where each bit is; the loads follow from that."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from ..quant import BlockType, StorageType
+from ..quant.layout import Bits, Field
+from .isa import InstructionSet
+from .vectors import F32, I8, I16, I32, I64, Value, join, zeros
+
+FLOAT_TYPES = ("f32", "f16", "bf16")
+PREFETCH_DISTANCE = 4096
+LARGEST_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How a matrix lies in memory: in whole blocks, or with each area of its blocks in a plane of its own."""
+
+    storage: StorageType
+    planar: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.storage.name}_{self.storage.variant}_{'planar' * self.planar}"
+
+    @property
+    def has_kernels(self) -> bool:
+        known = isinstance(self.storage, BlockType) or self.storage.name in FLOAT_TYPES
+        return known and self.storage.block <= LARGEST_BLOCK
+
+
+def load_floats(isa: InstructionSet, name: str, address: Value, lanes: int) -> Value:
+    if name == "f32":
+        return address.load(F32, lanes)
+    bits = address.load(I16, lanes)
+    return isa.widen(bits) if name == "f16" else (bits.to(I32, signed=False) << 16).view(F32)
+
+
+class Row:
+    """A row of a matrix. `planes` is the address of an (address, row stride) pair for each plane."""
+
+    def __init__(self, isa: InstructionSet, weights: Weights, planes: Value) -> None:
+        self.isa, self.weights, self.storage = isa, weights, weights.storage
+        planar = weights.planar and isinstance(self.storage, BlockType)
+        self._sizes = dict(self.storage.layout.areas) if planar else {"": self.storage.size}  # type: ignore[attr-defined]
+        self._planes = {
+            name: ((planes + 16 * n).load(I64), (planes + 16 * n + 8).load(I64))
+            for n, name in enumerate(self._sizes)
+        }
+
+    def span(self, row: Value, column: Value, count: int) -> "Span":
+        block = column // self.storage.block
+        starts = {
+            name: address + row * stride + block * self._sizes[name]
+            for name, (address, stride) in self._planes.items()
+        }
+        return Span(self.isa, self.storage, starts, self._sizes, count)
+
+
+@dataclass
+class Span:
+    """`count` consecutive weights, in whole blocks. No load reaches outside their bytes."""
+
+    isa: InstructionSet
+    storage: StorageType
+    starts: dict[str, Value]  # of each plane
+    strides: dict[str, int]  # from block to block in each plane
+    count: int
+
+    def __post_init__(self) -> None:
+        self.blocks = self.count // self.storage.block
+        if isinstance(self.storage, BlockType):
+            self.layout = self.storage.layout
+
+    def prefetch(self) -> None:
+        for plane, start in self.starts.items():
+            ahead = PREFETCH_DISTANCE * self.strides[plane] // self.storage.size
+            for offset in range(0, self.blocks * self.strides[plane], 64):
+                (start + ahead + offset).prefetch()
+
+    def _place(self, area: str) -> tuple[Value, int, int]:
+        """An area's plane, its offset in a block, and the stride of blocks."""
+        plane = area if area in self.starts else ""
+        return self.starts[plane], 0 if plane else self.layout.offsets[area], self.strides[plane]
+
+    def _gather(self, start: Value, extent: int, offsets: Sequence[int]) -> Value:
+        """The bytes at these offsets: one load and one shuffle if they are close, else by halves."""
+        reach = max(offsets) - min(offsets) + 1
+        window = 1 << (reach - 1).bit_length()
+        if window > min(self.isa.width, extent):
+            half = len(offsets) // 2
+            return join([self._gather(start, extent, part) for part in (offsets[:half], offsets[half:])])
+        first = min(min(offsets), extent - window)
+        return (start + first).load(I8, window).pick(offset - first for offset in offsets)
+
+    def _bits(self, bits: Bits, per_block: int, wanted: range) -> Value:
+        """These bits of the wanted numbers, moved to their place; zero for a number that has none here."""
+        start, offset, stride = self._place(bits.area)
+        index, byte, shift = bits.locate(per_block)
+        block, within = np.divmod(wanted, per_block)
+        entry = np.clip(within - index[0], 0, len(index) - 1)
+        masks = np.where(index[entry] == within, bits.mask, 0)
+        data = self._gather(start, self.blocks * stride, (block * stride + offset + byte[entry]).tolist())
+        if bits.width == 1:
+            return (data & (masks << shift[entry]).tolist()).equals(0).select(data.like(0), 1 << bits.low)
+        return (self.isa.shift_bytes(data, shift[entry].tolist()) & masks.tolist()) << bits.low
+
+    def _field(self, field: Field, per_block: int, wanted: range) -> Value:
+        """Numbers as they are stored, with their bias."""
+        result, *more = (self._bits(bits, per_block, wanted) for bits in field.parts)
+        for part in more:
+            result = result | part
+        return result
+
+    def _factor(self, area: str, field: Field | None) -> Value:
+        """One float for each group: the block's d or m, times the group's own multiple if it has one."""
+        start, offset, stride = self._place(area)
+        size, groups = self.layout.areas[area], self.layout.block // self.layout.group
+        element = F32 if size == 4 else I16
+        if stride == size:
+            values = start.load(element, self.blocks)
+        else:
+            values = join([(start + offset + block * stride).load(element) for block in range(self.blocks)])
+        values = (values if size == 4 else self.isa.widen(values)).pick(np.arange(self.blocks).repeat(groups))
+        if field is None:
+            return values
+        return values * (self._field(field, groups, range(values.lanes)) - field.bias).to(F32)
+
+    def codes(self, lanes: int) -> Iterator[tuple[range, Value]]:
+        """The stored codes in their natural order, and which weights each vector is for."""
+        for first in range(0, self.count, lanes):
+            wanted = range(first, first + lanes)
+            yield wanted, self._field(self.layout.codes, self.layout.block, wanted)
+
+    def affine(self, bias: int) -> tuple[Value, Value]:
+        """Each group's scale and minimum, such that weight = scale * (code + bias) + minimum."""
+        scales = self._factor("d", self.layout.scales)
+        if "m" not in self.layout.areas:
+            return scales, scales * -bias if bias else zeros(scales, F32, scales.lanes)
+        return scales, self._factor("m", self.layout.mins) * (-1 if self.layout.mins else 1)
+
+    def floats(self) -> Iterator[tuple[int, Value]]:
+        """The weights as float32, and where each vector starts."""
+        lanes = gcd(self.count, self.isa.lanes)
+        if not isinstance(self.storage, BlockType):
+            for first in range(0, self.count, lanes):
+                yield (
+                    first,
+                    load_floats(
+                        self.isa, self.storage.name, self.starts[""] + first * self.storage.size, lanes
+                    ),
+                )
+            return
+        scales, minimums = self.affine(0)
+        for wanted, codes in self.codes(lanes):
+            groups = [index // self.layout.group for index in wanted]
+            yield (
+                wanted.start,
+                (codes - self.layout.codes.bias).to(F32) * scales.pick(groups) + minimums.pick(groups),
+            )

@@ -1,0 +1,229 @@
+"""LLVM's vectors with Python's operators, so that a kernel reads as the loop that it emits."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+Element: TypeAlias = Any  # an LLVM scalar type
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+Operand: TypeAlias = "Value | float | Sequence[int]"
+
+
+def size_of(element: Element) -> int:
+    return 4 if element == F32 else 2 if element == F16 else int(element.width) // 8
+
+
+def _operator(
+    integer: str, floating: str = "", *, swapped: bool = False
+) -> Callable[["Value", Operand], "Value"]:
+    def operate(self: "Value", other: Operand) -> "Value":
+        left, right = self.aligned(other)[:: -1 if swapped else 1]
+        return Value(
+            self.builder, getattr(self.builder, floating if self.is_float else integer)(left.raw, right.raw)
+        )
+
+    return operate
+
+
+def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
+    def compare(self: "Value", other: Operand) -> "Value":
+        method = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Value(self.builder, method(symbol, *(side.raw for side in self.aligned(other))))
+
+    return compare
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar or a vector. Addresses are 64-bit integers. A scalar beside a vector fills its lanes."""
+
+    builder: Any
+    raw: Any
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swapped=True)
+    __floordiv__ = _operator("udiv")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
+
+    @property
+    def lanes(self) -> int:
+        """0 for a scalar."""
+        return int(getattr(self.raw.type, "count", 0))
+
+    @property
+    def element(self) -> Element:
+        return self.raw.type.element if self.lanes else self.raw.type
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in (F16, F32)
+
+    def _new(self, raw: Any) -> "Value":
+        return Value(self.builder, raw)
+
+    def like(self, other: Operand) -> "Value":
+        """A number, or one number for each lane, as a constant of this type."""
+        if isinstance(other, Value):
+            return other
+        convert = float if self.is_float else int
+        if not self.lanes and isinstance(other, int | float):
+            return self._new(self.element(convert(other)))
+        numbers = [other] * self.lanes if isinstance(other, int | float) else other
+        return self._new(self.raw.type([convert(number) for number in numbers]))
+
+    def aligned(self, other: Operand) -> tuple["Value", "Value"]:
+        other = self.like(other)
+        lanes = max(self.lanes, other.lanes)
+        return self.splat(lanes), other.splat(lanes)
+
+    def splat(self, lanes: int) -> "Value":
+        if self.lanes or not lanes:
+            return self
+        return self._new(
+            self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))
+        ).pick([0] * lanes)
+
+    def lane(self, index: int) -> "Value":
+        return self._new(self.builder.extract_element(self.raw, I32(index)))
+
+    def pick(self, lanes: Iterable[int], then: "Value | None" = None) -> "Value":
+        """The given lanes of this vector followed by `then`, or followed by zeros."""
+        chosen = [int(lane) for lane in lanes]
+        second = then.raw if then else self.raw.type(None)
+        return self._new(
+            self.builder.shuffle_vector(self.raw, second, ir.VectorType(I32, len(chosen))(chosen))
+        )
+
+    def padded(self, lanes: int) -> "Value":
+        return self.pick(min(lane, self.lanes) for lane in range(lanes))
+
+    def split(self, lanes: int) -> list["Value"]:
+        return [self.pick(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
+    def view(self, element: Element) -> "Value":
+        """The same bits as another element type."""
+        lanes = self.lanes * size_of(self.element) // size_of(element)
+        return self._new(self.builder.bitcast(self.raw, ir.VectorType(element, lanes) if lanes else element))
+
+    def to(self, element: Element, *, signed: bool = True) -> "Value":
+        """The same numbers as another element type."""
+        if element == self.element:
+            return self
+        wider = size_of(element) > size_of(self.element)
+        conversions = {
+            (True, True): "fpext" if wider else "fptrunc",
+            (True, False): "fptosi",
+            (False, True): "sitofp",
+            (False, False): "trunc" if not wider else "sext" if signed else "zext",
+        }
+        convert = getattr(self.builder, conversions[self.is_float, element in (F16, F32)])
+        return self._new(convert(self.raw, ir.VectorType(element, self.lanes) if self.lanes else element))
+
+    def select(self, chosen: "Value", otherwise: Operand) -> "Value":
+        return self._new(self.builder.select(self.raw, *(side.raw for side in chosen.aligned(otherwise))))
+
+    def call(self, name: str, *others: "Value", returns: Any = None) -> "Value":
+        """An LLVM intrinsic of this value and others. It returns this type unless told otherwise."""
+        arguments = [value.raw for value in (self, *others)]
+        kind = ir.FunctionType(returns or self.raw.type, [argument.type for argument in arguments])
+        return self._new(
+            self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+        )
+
+    def apply(self, function: str, *others: Operand) -> "Value":
+        """One of LLVM's elementwise functions, such as fabs, rint, umax or fmuladd."""
+        kind = f"{'f' if self.is_float else 'i'}{8 * size_of(self.element)}"
+        suffix = f"v{self.lanes}{kind}" if self.lanes else kind
+        return self.call(f"llvm.{function}.{suffix}", *(self.aligned(other)[1] for other in others))
+
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """One scalar from a power of two of lanes."""
+        return self.lane(0) if self.lanes == 1 else combine(*self.split(self.lanes // 2)).fold(combine)
+
+    def sum(self) -> "Value":
+        return self.fold(Value.__add__)
+
+    def pointer(self, kind: Any) -> Any:
+        return self.builder.inttoptr(self.raw, kind.as_pointer())
+
+    def load(self, element: Element, lanes: int = 0) -> "Value":
+        return self._new(
+            self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element), align=1)
+        )
+
+    def store(self, value: "Value") -> None:
+        self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
+
+    def prefetch(self) -> None:
+        """A hint, which never faults, so it may point past the end of a mapping."""
+        read, keep, data = (self._new(I32(flag)) for flag in (0, 3, 1))
+        self._new(self.pointer(I8)).call("llvm.prefetch.p0", read, keep, data, returns=ir.VoidType())
+
+
+class Variable:
+    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.raw.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._builder.store(value.raw, self._slot)
+
+    def add_product(self, left: Value, right: Value) -> None:
+        self.value = left.apply("fmuladd", right, self.value)
+
+
+def zeros(beside: Value, element: Element, lanes: int) -> Value:
+    return Value(beside.builder, ir.VectorType(element, lanes)(None))
+
+
+def loop(stop: Value, step: int = 1, start: Value | int = 0) -> Iterator[Value]:
+    """The body of `for index in loop(n)` runs once, to emit the body of a loop."""
+    with cgutils.for_range_slice(stop.builder, stop.like(start).raw, stop.raw, I64(step)) as (index, _):
+        yield Value(stop.builder, index)
+
+
+def sweep(count: Value, sizes: Iterable[int]) -> Iterator[tuple[Value, int]]:
+    """Loops that cover `count` in steps of the first size, then what is left in steps of the next, and so on."""
+    start = count.like(0)
+    for size in sizes:
+        stop = start + (count - start) // size * size
+        for index in loop(stop, size, start):
+            yield index, size
+        start = stop
+
+
+def join(parts: Sequence[Value]) -> Value:
+    """One vector from scalars or vectors."""
+    if len(parts) == 1:
+        return parts[0].splat(1)
+    left, right = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    size = max(left.lanes, right.lanes)
+    return left.padded(size).pick([*range(left.lanes), *range(size, size + right.lanes)], right.padded(size))
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """A square matrix turned about its diagonal: a perfect shuffle of its halves, log2(n) times."""
+    size, result = len(rows), list(rows)
+    riffle = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(result[: size // 2], result[size // 2 :])
+        result = [
+            upper.pick(riffle[half : half + size], lower) for upper, lower in pairs for half in (0, size)
+        ]
+    return result

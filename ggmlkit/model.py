@@ -1,0 +1,214 @@
+"""Running a model: logits, incremental decoding and text."""
+
+import operator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from . import graph
+from .errors import Error, UsageError, listing
+from .graph.backend import Batch
+from .host import thread_count
+from .models import build_graph
+from .quant import Floats
+from .registry import Checkpoint
+from .text.sampling import Sampler, Sampling
+from .text.stopping import StopStrings
+from .text.tokenizer import Tokenizer
+
+DEFAULT_BATCH = 256
+LARGEST_BATCH = 4096
+DEFAULT_STEPS = 256
+
+
+class Model:
+    """A checkpoint bound to a backend: "numpy", "jit", or "auto" for jit wherever Numba is installed."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: str = "auto",
+        *,
+        threads: int | None = None,
+        batch: int | None = None,
+    ) -> None:
+        if not isinstance(checkpoint, Checkpoint):
+            raise UsageError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
+        if batch is not None and batch < 1:
+            raise UsageError(f"a batch needs at least one token, not {batch}.")
+        self.checkpoint = checkpoint
+        self._batch = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
+        self._backend = graph.bind(
+            build_graph(checkpoint), backend.lower(), thread_count(threads), self._batch
+        )
+
+    @property
+    def backend(self) -> str:
+        return self._backend.name
+
+    @property
+    def context_length(self) -> int:
+        return int(self.checkpoint.config["context_length"])
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint.require_vocabulary())
+
+    def start(self) -> "State":
+        """An empty sequence with a cache of its own."""
+        return State(self)
+
+    def logits(self, tokens: Iterable[int]) -> Floats:
+        """float32 [tokens, vocabulary]. Row t is the prediction after tokens 0 to t."""
+        return np.concatenate(list(self.start()._advance(tokens, skip=0)))
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] = "",
+        *,
+        max_tokens: int | None = None,
+        steps: int | None = None,
+        stop: str | Sequence[str] = (),
+        **sampling: float,
+    ) -> "Generation":
+        """The text that follows a prompt, piece by piece. `sampling` takes the fields of `Sampling`.
+
+        `max_tokens` counts new tokens. `steps` counts positions, the prompt's included, as llama2.c does.
+        """
+        vocabulary, sampler = self.checkpoint.require_vocabulary(), self._sampler(sampling)
+        tokens = self.tokenizer.encode(prompt, bos=True) if isinstance(prompt, str) else self._checked(prompt)
+        if not tokens and vocabulary.bos is None:
+            raise UsageError("this model has no BOS token to start from. Give a prompt.")
+        tokens = tokens or [vocabulary.bos or 0]
+        if steps is None and max_tokens is None:
+            steps, max_tokens = (
+                (DEFAULT_STEPS, None) if len(tokens) <= DEFAULT_STEPS else (None, DEFAULT_STEPS)
+            )
+        if steps is not None and steps > 0:
+            tokens = tokens[: steps + 1]
+            max_tokens = min(steps + 1 - len(tokens), steps if max_tokens is None else max_tokens)
+        return Generation(self.start(), tokens, sampler, vocabulary.stop_ids, max_tokens, stop)
+
+    def _sampler(self, settings: dict[str, Any]) -> Sampler:
+        if unknown := settings.keys() - {spec.name for spec in fields(Sampling)}:
+            raise UsageError(f"there is no sampling setting {listing(sorted(unknown))}.")
+        given = {name: value for name, value in settings.items() if value is not None}
+        return Sampler(Sampling(**{**self.checkpoint.sampling, **given}))
+
+    def _checked(self, tokens: Iterable[int]) -> list[int]:
+        ids, size = [operator.index(token) for token in tokens], self.checkpoint.config["vocab_size"]
+        if wrong := [token for token in ids if not 0 <= token < size]:
+            raise Error(
+                f"there is no token {listing(wrong)} in a vocabulary of {size:,}. Use ids from 0 to {size - 1}."
+            )
+        return ids
+
+    def _require_room(self, count: int) -> None:
+        if count > self.context_length:
+            raise Error(
+                f"{count:,} tokens are too long for the model's context of {self.context_length:,}. Shorten the "
+                "text or, if the model was trained on more, say so with --set context_length=N."
+            )
+
+
+class State:
+    """One sequence, fed piece by piece."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._cache = model._backend.new_cache()
+        self._tokens: list[int] = []
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(self._tokens)
+
+    def feed(self, tokens: Iterable[int]) -> Floats:
+        """Append tokens, and return the logits of the next one: float32 [vocabulary]."""
+        ids = list(tokens)
+        logits: Floats = list(self._advance(ids, skip=len(ids) - 1))[-1][0]
+        return logits
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens."""
+        del self._tokens[length:]
+
+    def _advance(self, tokens: Iterable[int], *, skip: int) -> Iterator[Floats]:
+        """Each batch's logits, leaving out those of the first `skip` tokens."""
+        model, ids = self._model, self._model._checked(tokens)
+        if not ids:
+            raise UsageError("there are no tokens to run. Give at least one.")
+        model._require_room(len(self._tokens) + len(ids))
+        self._cache.reserve(len(self._tokens) + len(ids))
+        for start in range(0, len(ids), model._batch):
+            batch = ids[start : start + model._batch]
+            outputs = min(len(batch), max(0, start + len(batch) - skip))
+            previous = self._tokens[-1] if self._tokens else None
+            logits = model._backend.run(Batch(batch, previous, len(self._tokens), outputs, self._cache))
+            if not np.isfinite(logits).all():
+                raise Error(
+                    f"{model.checkpoint.name} computed NaN or infinity. Check its weights with `ggmlkit inspect "
+                    "--verify`; if they are sound, try --backend numpy, which is float32 throughout."
+                )
+            self._tokens += batch
+            yield logits
+
+
+class Generation(Iterator[str]):
+    """Text as it is generated. `tokens` grows with it, and `stopped_by` is set at its end."""
+
+    def __init__(
+        self,
+        state: State,
+        prompt: list[int],
+        sampler: Sampler,
+        stop_ids: Container[int],
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        *,
+        fresh_text: bool = False,
+    ) -> None:
+        if max_tokens is not None and max_tokens < 0:
+            raise UsageError(f"max_tokens cannot be {max_tokens}. Give 0 or more.")
+        model = state._model
+        if max_tokens != 0:
+            model._require_room(len(prompt))
+        self.prompt_tokens = prompt
+        self.tokens: list[int] = []
+        self.text = ""
+        self.stopped_by: str | None = None  # "stop_token", "stop_text", "length" or "context"
+        self._stop = StopStrings(stop)
+        ids = self._sample(state, sampler, stop_ids, max_tokens)
+        at_start = fresh_text or not model.tokenizer.decode(prompt[:8])
+        self._pieces = self._stop.cut(model.tokenizer.stream(ids, at_start=at_start))
+
+    def __next__(self) -> str:
+        try:
+            piece = next(self._pieces)
+        except StopIteration:
+            self.stopped_by = "stop_text" if self._stop.found else self.stopped_by
+            raise
+        self.text += piece
+        return piece
+
+    def _sample(
+        self, state: State, sampler: Sampler, stop_ids: Container[int], limit: int | None
+    ) -> Iterator[int]:
+        # What the cache already holds of the prompt is kept. The last token runs again, for its logits.
+        known = zip(state._tokens, self.prompt_tokens[:-1])
+        state.rewind(next((n for n, (a, b) in enumerate(known) if a != b), len(self.prompt_tokens) - 1))
+        waiting = self.prompt_tokens[len(state._tokens) :]
+        while self.stopped_by is None:
+            if len(self.tokens) == limit:
+                self.stopped_by = "length"
+            elif len(state._tokens) + len(waiting) > state._model.context_length:
+                self.stopped_by = "context"
+            elif (token := sampler(state.feed(waiting), state._tokens)) in stop_ids:
+                self.stopped_by = "stop_token"
+            else:
+                self.tokens.append(token)
+                waiting = [token]
+                yield token

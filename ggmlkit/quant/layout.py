@@ -1,0 +1,131 @@
+"""A quantised block, described as data: which bits of which bytes hold which number.
+
+The NumPy codec below and the vector kernels are both driven by these descriptions.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+class Blocks(NamedTuple):
+    """Unpacked blocks. Every array has the axes (block, group, weight), with length 1 where it is shared."""
+
+    codes: Array
+    d: Array  # the block's scale
+    m: Array | None = None  # the block's minimum; with `mins`, their unit
+    scales: Array | None = None  # each group's multiple of d
+    mins: Array | None = None  # each group's multiple of -m
+
+    def values(self) -> Array:
+        scaled: Array = self.codes * (self.d if self.scales is None else self.d * self.scales)
+        if self.m is not None:
+            scaled = scaled + self.m if self.mins is None else scaled - self.m * self.mins
+        return scaled
+
+
+@dataclass(frozen=True)
+class Bits:
+    """`width` bits of some numbers, from their bit `low` upward."""
+
+    area: str
+    width: int
+    place: Callable[[Any], tuple[Any, Any]]  # a number's index -> its byte in the area, its shift in the byte
+    low: int = 0
+    only: slice = field(default_factory=lambda: slice(None))  # the numbers that keep bits here
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.width) - 1
+
+    def locate(self, count: int) -> tuple[Array, Array, Array]:
+        """The index, byte and shift of each number that keeps bits here."""
+        index = np.arange(count)[self.only]
+        byte, shift = np.broadcast_arrays(*self.place(index))
+        return index, byte, shift.astype(np.uint8)
+
+    def by_shift(self, count: int) -> Iterator[tuple[Array, Array, int]]:
+        """The same in batches of one shift, within which no two numbers share a byte."""
+        index, byte, shifts = self.locate(count)
+        for shift in sorted(set(shifts.tolist())):
+            yield index[shifts == shift], byte[shifts == shift], shift
+
+
+class Field(NamedTuple):
+    """Small integers, each stored with `bias` added. Eight bits without a bias are two's complement."""
+
+    parts: tuple[Bits, ...]
+    bias: int = 0
+
+    @property
+    def width(self) -> int:
+        return max(bits.low + bits.width for bits in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    block: int  # weights per block
+    group: int  # weights that share a scale
+    areas: Mapping[str, int]  # sizes in bytes, in stored order; "d" and "m" are floats
+    codes: Field
+    scales: Field | None = None
+    mins: Field | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.areas.values())
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        sizes = list(self.areas.values())
+        return {area: sum(sizes[:index]) for index, area in enumerate(self.areas)}
+
+    @cached_property
+    def fields(self) -> dict[str, tuple[Field, int]]:
+        """Each integer field under its name in `Blocks`, with its count per block."""
+        groups = self.block // self.group
+        counts = {"codes": self.block, "scales": groups, "mins": groups}
+        return {name: (getattr(self, name), count) for name, count in counts.items() if getattr(self, name)}
+
+    @cached_property
+    def floats(self) -> dict[str, str]:
+        """The dtype of "d", and of "m" if there is one."""
+        return {area: f"<f{self.areas[area]}" for area in ("d", "m") if area in self.areas}
+
+    def area(self, blocks: Bytes, name: str) -> Bytes:
+        return blocks[..., self.offsets[name] : self.offsets[name] + self.areas[name]]
+
+    def unpack(self, data: Bytes) -> Blocks:
+        raw = data.reshape(-1, self.size)
+        found: dict[str, Array] = {}
+        for name, dtype in self.floats.items():
+            found[name] = self.area(raw, name).view(dtype).astype(np.float32).reshape(-1, 1, 1)
+        for name, (spec, count) in self.fields.items():
+            numbers = np.zeros((len(raw), count), np.uint8)
+            for bits in spec.parts:
+                _, byte, shift = bits.locate(count)
+                numbers[:, bits.only] |= (
+                    self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask
+                ) << bits.low
+            groups = self.block // self.group
+            found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
+        return Blocks(**found)
+
+    def pack(self, blocks: Blocks) -> Bytes:
+        raw = np.zeros((len(blocks.codes), self.size), np.uint8)
+        for name, dtype in self.floats.items():
+            self.area(raw, name)[:] = getattr(blocks, name).reshape(-1, 1).astype(dtype).view(np.uint8)
+        for name, (spec, count) in self.fields.items():
+            numbers = getattr(blocks, name).astype(np.int8).view(np.uint8).reshape(-1, count) + spec.bias
+            for bits in spec.parts:
+                for index, byte, shift in bits.by_shift(count):
+                    self.area(raw, bits.area)[:, byte] |= (numbers[:, index] >> bits.low & bits.mask) << shift
+        return raw

@@ -1,0 +1,98 @@
+"""The rules of the K types: fit each group by weighted least squares, then quantise the fits.
+
+Large weights count for more, since they matter more to a model's output. Like `rules`, this is traced.
+"""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+
+from .layout import Array, Blocks
+from .rules import clip, highest, lowest, peak, ratio, total
+
+
+def _best(candidates: Iterable[tuple[Array, ...]]) -> list[Array]:
+    """Of tuples (score, *values), the values with the highest score, for each group by itself."""
+    remaining = iter(candidates)
+    best = list(next(remaining))
+    for candidate in remaining:
+        better = candidate[0] > best[0]
+        best = [np.where(better, new, old) for new, old in zip(candidate, best)]
+    return best[1:]
+
+
+def _as_stored(scale: Array) -> Array:
+    return scale.astype(np.float16).astype(np.float32)
+
+
+def _block_maximum(x: Array) -> Array:
+    largest: Array = np.maximum.reduce(x, axis=1, keepdims=True)
+    return largest
+
+
+def _importance(x: Array) -> Array:
+    weights: Array = np.sqrt(total(x * x) / x.shape[-1]) + abs(x)
+    return weights
+
+
+def with_minimum(x: Array, *, top: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
+    """value = d * scale * code - m * min, with codes up to `top`, and scales and mins up to `steps`."""
+    w = _importance(x)
+    wx = w * x
+    sum_w, sum_x = total(w), total(wx)
+    low = np.minimum(lowest(x), 0.0)
+    spread = (x - low) * ratio(1.0, highest(x) - low)
+
+    def fit(stretch: float) -> tuple[Array, Array, Array]:
+        q = clip(np.rint(spread * (top + stretch)), 0, top)
+        wq = w * q
+        sum_q, sum_qq, sum_qx = total(wq), total(wq * q), total(wx * q)
+        determinant = sum_w * sum_qq - sum_q * sum_q
+        shift = np.maximum(ratio(sum_q * sum_qx - sum_qq * sum_x, determinant), 0.0)
+        shift = np.where(determinant > 1e-6 * sum_w * sum_qq, shift, -low)  # all codes are alike
+        scale = np.maximum(ratio(sum_qx + shift * sum_q, sum_qq), 0.0)
+        return scale * sum_qx - shift * sum_x, scale, shift
+
+    def codes(scale: Array, shift: Array) -> Array:
+        return clip(np.rint((x + shift) * ratio(1.0, scale)), 0, top)
+
+    scale, shift = _best(map(fit, stretches))
+    d, m = _as_stored(_block_maximum(scale) / steps), _as_stored(_block_maximum(shift) / steps)
+
+    def rounded(scale_up: int, min_up: int) -> tuple[Array, Array, Array]:
+        scales = np.minimum(np.trunc(ratio(scale, d)) + scale_up, steps)
+        mins = np.minimum(np.trunc(ratio(shift, m)) + min_up, steps)
+        miss = d * scales * codes(d * scales, m * mins) - m * mins - x
+        return -total(w * miss * miss), scales, mins
+
+    scales, mins = _best(rounded(*ups) for ups in product((0, 1), repeat=2))
+    return Blocks(codes(d * scales, m * mins), d, m, scales, mins)
+
+
+def centred(x: Array, *, half: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
+    """value = d * scale * code, with codes from `-half` and scales from `-steps`."""
+    w = _importance(x)
+    wx = w * x
+    unit = ratio(-1.0, peak(x))
+
+    def codes(multiplier: Array) -> Array:
+        return clip(np.rint(x * multiplier), -half, half - 1)
+
+    def fit(stretch: float) -> tuple[Array, Array]:
+        q = codes(unit * (half + stretch))
+        sum_qx = total(wx * q)
+        scale = ratio(sum_qx, total(w * q * q))
+        return scale * sum_qx, scale
+
+    (scale,) = _best(map(fit, stretches))
+    most, least = _block_maximum(scale), -_block_maximum(-scale)
+    d = _as_stored(np.where(most > -least, most, least) / -steps)
+
+    def rounded(up: int) -> tuple[Array, Array]:
+        scales = clip(np.rint(ratio(scale, d) - 0.5) + up, -steps, steps - 1)
+        miss = d * scales * codes(ratio(1.0, d * scales)) - x
+        return -total(w * miss * miss), scales
+
+    (scales,) = _best(map(rounded, (0, 1)))
+    return Blocks(codes(ratio(1.0, d * scales)), d, scales=scales)

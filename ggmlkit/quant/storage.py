@@ -1,0 +1,153 @@
+"""The kinds of storage type. Each is two sizes and two functions, over rows of weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from .layout import Array, Blocks, Bytes, Floats, Layout
+
+__all__ = ["Array", "BlockType", "Bytes", "Floats", "StorageType"]
+
+
+@dataclass(frozen=True, eq=False)
+class StorageType:
+    name: str
+    block: int  # weights per block
+    size: int  # bytes per block
+    variant: str = ""  # tells an older layout from today's of the same name
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.size / self.block
+
+    @property
+    def quantised(self) -> bool:
+        return self.block > 1
+
+    @property
+    def is_float(self) -> bool:
+        """Whether values are weights, as opposed to integers or flags."""
+        return True
+
+    def bytes_for(self, weights: int) -> int:
+        return weights // self.block * self.size
+
+    def decode(self, rows: Bytes) -> Array:
+        """[rows, bytes] -> [rows, weights]: float32, unless the type is an integer, bool or float64."""
+        raise UnsupportedError(f"ggmlkit lists and copies {self.name} tensors, but cannot decode them.")
+
+    def encode(self, rows: Array) -> Bytes:
+        raise UnsupportedError(f"ggmlkit reads {self.name} but cannot write it. Choose another type.")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NumPyType(StorageType):
+    dtype: np.dtype[np.generic]
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def decode(self, rows: Bytes) -> Array:
+        values = rows.view(self.dtype)
+        return values.astype(np.float32) if self.dtype == np.float16 else values
+
+    def encode(self, rows: Array) -> Bytes:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.ascontiguousarray(rows, self.dtype).view(np.uint8)
+
+
+class BrainFloat(StorageType):
+    """The upper half of a float32."""
+
+    def decode(self, rows: Bytes) -> Floats:
+        return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
+
+    def encode(self, rows: Array) -> Bytes:
+        bits = np.ascontiguousarray(rows, np.float32).view(np.uint32)
+        to_even = bits + 0x7FFF + (bits >> 16 & 1)
+        return (np.where(np.isnan(rows), bits | 0x400000, to_even) >> 16).astype("<u2").view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ByteFloat(StorageType):
+    """The two float8 types. With 5 exponent bits it has infinities; with 4, one NaN and no infinity."""
+
+    exponent_bits: int
+
+    @cached_property
+    def _values(self) -> Floats:
+        fraction_bits, bias = 7 - self.exponent_bits, 2 ** (self.exponent_bits - 1) - 1
+        exponent, fraction = np.divmod(np.arange(128), 2**fraction_bits)
+        values = (fraction / 2**fraction_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+        special = [np.inf, np.nan, np.nan, np.nan] if self.exponent_bits == 5 else [np.nan]
+        values[-len(special) :] = special
+        return np.concatenate([values, -values], dtype=np.float32)
+
+    def decode(self, rows: Bytes) -> Floats:
+        return self._values[rows]
+
+
+class BorrowedType(StorageType):
+    """A type whose decoder is the gguf package's."""
+
+    def decode(self, rows: Bytes) -> Array:
+        import gguf
+
+        try:
+            kind = gguf.GGMLQuantizationType[self.name.upper()]
+            with np.errstate(all="ignore"):
+                return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
+        except (KeyError, NotImplementedError):
+            raise UnsupportedError(
+                f"the installed gguf package cannot decode {self.name}. Try: pip install --upgrade gguf"
+            ) from None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlockType(StorageType):
+    layout: Layout
+    rule: Callable[[Array], Blocks]
+
+    @property
+    def quantised(self) -> bool:
+        return True
+
+    def decode(self, rows: Bytes) -> Floats:
+        with np.errstate(all="ignore"):
+            values = self.layout.unpack(rows).values()
+        return values.reshape(len(rows), rows.shape[1] // self.size * self.block)
+
+    def encode(self, rows: Array) -> Bytes:
+        groups = rows.astype(np.float32, copy=False).reshape(
+            -1, self.block // self.layout.group, self.layout.group
+        )
+        with np.errstate(all="ignore"):  # rules sweep the last axis, so it is made the slowest in memory
+            packed = self.layout.pack(self.rule(np.asfortranarray(groups)))
+        return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
+
+    def holds_codes_of(self, other: StorageType) -> bool:
+        """Whether `repack` applies: the other type's codes fit ours as they are."""
+        if not isinstance(other, BlockType) or self.layout.scales or other.layout.scales:
+            return False
+        return (
+            other.block % self.block == 0
+            and other.layout.codes.width <= self.layout.codes.width
+            and other.layout.floats.keys() == self.layout.floats.keys()
+        )
+
+    def repack(self, rows: Bytes, source: "BlockType") -> Bytes:
+        """Move codes from another layout to this one. Only a narrower scale can change a value."""
+        blocks = source.layout.unpack(rows)
+        floats = {
+            name: getattr(blocks, name).repeat(source.block // self.block) for name in self.layout.floats
+        }
+        with np.errstate(all="ignore"):
+            packed = self.layout.pack(Blocks(blocks.codes.reshape(-1, 1, self.block), **floats))
+        return packed.reshape(len(rows), self.bytes_for(rows.shape[1] // source.size * source.block))

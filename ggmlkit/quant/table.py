@@ -1,0 +1,163 @@
+"""Every storage type. A layout of 2023 is a type of its own, under the name that its tools used."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+
+from .layout import Array, Bits, Blocks, Field, Layout
+from .rules import away, llama2c, lopsided, spanning, symmetric, upward
+from .search import centred, with_minimum
+from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, NumPyType, StorageType
+
+Rule = Callable[[Array], Blocks]
+
+_DTYPES = {"f64": "<f8", "f32": "<f4", "f16": "<f2", "bool": "?"} | {
+    f"{kind}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
+PLAIN: dict[str, StorageType] = {
+    **{
+        name: NumPyType(name, 1, np.dtype(code).itemsize, dtype=np.dtype(code))
+        for name, code in _DTYPES.items()
+    },
+    "bf16": BrainFloat("bf16", 1, 2),
+    "f8_e4m3": ByteFloat("f8_e4m3", 1, 1, exponent_bits=4),
+    "f8_e5m2": ByteFloat("f8_e5m2", 1, 1, exponent_bits=5),
+    "f8_e8m0": StorageType("f8_e8m0", 1, 1),
+    "c64": StorageType("c64", 1, 8),
+    "c128": StorageType("c128", 1, 16),
+}
+F32, F16, BF16 = PLAIN["f32"], PLAIN["f16"], PLAIN["bf16"]
+
+
+def _type(name: str, layout: Layout, rule: Rule, variant: str = "") -> BlockType:
+    return BlockType(name, layout.block, layout.size, variant, layout=layout, rule=rule)
+
+
+def _simple(name: str, areas: dict[str, int], codes: Field, rule: Rule, variant: str = "") -> BlockType:
+    block = areas["q"] * 8 // codes.parts[0].width
+    return _type(name, Layout(block, block, areas, codes), rule, variant)
+
+
+ADJACENT = Bits("q", 4, lambda i: (i // 2, i % 2 * 4))
+SPLIT = Bits("q", 4, lambda i: (i % 16, i // 16 * 4))
+FIFTH = Bits("h", 1, lambda i: (i // 8, i % 8), low=4)
+INT8 = Field((Bits("q", 8, lambda i: (i, 0)),))
+
+_q4_0, _q4_1 = partial(lopsided, half=8, rounding=upward), partial(spanning, top=15, rounding=upward)
+_q5_0, _q5_1 = partial(lopsided, half=16, rounding=upward), partial(spanning, top=31, rounding=upward)
+_q8_0 = partial(symmetric, limit=127)
+
+_GGML = [
+    _simple("q4_0", {"d": 4, "q": 16}, Field((ADJACENT,), 8), partial(symmetric, limit=7), "ggml"),
+    _simple("q4_1", {"d": 4, "m": 4, "q": 16}, Field((ADJACENT,)), partial(_q4_1, rounding=away), "ggml"),
+]
+_GGJT1 = [
+    _simple("q4_0", {"d": 4, "q": 16}, Field((ADJACENT,), 8), partial(_q4_0, rounding=away), "ggjt1"),
+    _GGML[1],
+    _simple("q4_2", {"d": 2, "q": 8}, Field((ADJACENT,), 8), _q4_0, "ggjt1"),
+    _simple("q4_3", {"d": 2, "m": 2, "q": 8}, Field((ADJACENT,)), _q4_1, "ggjt1"),
+    _simple("q5_0", {"d": 2, "h": 4, "q": 16}, Field((ADJACENT, FIFTH), 16), _q5_0, "ggjt1"),
+    _simple("q5_1", {"d": 2, "m": 2, "h": 4, "q": 16}, Field((ADJACENT, FIFTH)), _q5_1, "ggjt1"),
+    _simple("q8_0", {"d": 4, "q": 32}, INT8, _q8_0, "ggjt1"),
+]
+_Q5 = [
+    _simple("q5_0", {"d": 2, "h": 4, "q": 16}, Field((SPLIT, FIFTH), 16), _q5_0),
+    _simple("q5_1", {"d": 2, "m": 2, "h": 4, "q": 16}, Field((SPLIT, FIFTH)), _q5_1),
+]
+_GGJT2 = [
+    _simple("q4_0", {"d": 4, "q": 16}, Field((SPLIT,), 8), _q4_0, "ggjt2"),
+    _simple("q4_1", {"d": 4, "m": 4, "q": 16}, Field((SPLIT,)), _q4_1, "ggjt2"),
+    *_Q5,
+    _GGJT1[-1],
+]
+
+_CRUMBS = Bits("q", 2, lambda i: (i // 128 * 32 + i % 32, i // 32 % 4 * 2))
+_NIBBLES = Bits("q", 4, lambda i: (i // 64 * 32 + i % 32, i // 32 % 2 * 4))
+_top_bit = partial(Bits, "h", 1, lambda i: (i % 32, i // 32))
+
+
+def _six_bits(which: int) -> Field:
+    """Q4_K's and Q5_K's scales (0) or mins (1): four whole, and four in two pieces."""
+    return Field((
+        Bits("s", 6, lambda g: (g + 4 * which, 0), only=slice(0, 4)),
+        Bits("s", 4, lambda g: (g + 4, 4 * which), only=slice(4, 8)),
+        Bits("s", 2, lambda g: (g - 4 + 4 * which, 6), low=4, only=slice(4, 8)),
+    ))  # fmt: skip
+
+
+_Q2_K = Layout(
+    256, 16, {"s": 16, "q": 64, "d": 2, "m": 2}, Field((_CRUMBS,)),
+    scales=Field((Bits("s", 4, lambda g: (g, 0)),)), mins=Field((Bits("s", 4, lambda g: (g, 4)),)),
+)  # fmt: skip
+_Q3_K = Layout(
+    256, 16, {"h": 32, "q": 64, "s": 12, "d": 2}, Field((_CRUMBS, _top_bit(low=2)), 4),
+    scales=Field((Bits("s", 4, lambda g: (g % 8, g // 8 * 4)),
+                  Bits("s", 2, lambda g: (8 + g % 4, g // 4 * 2), low=4)), 32),
+)  # fmt: skip
+_Q4_K = Layout(256, 32, {"d": 2, "m": 2, "s": 12, "q": 128}, Field((_NIBBLES,)), _six_bits(0), _six_bits(1))
+_Q5_K = Layout(
+    256, 32, {"d": 2, "m": 2, "s": 12, "h": 32, "q": 128}, Field((_NIBBLES, _top_bit(low=4))),
+    _six_bits(0), _six_bits(1),
+)  # fmt: skip
+_Q6_K = Layout(
+    256, 16, {"q": 128, "h": 64, "s": 16, "d": 2},
+    Field((Bits("q", 4, lambda i: (i // 128 * 64 + i % 64, i // 64 % 2 * 4)),
+           Bits("h", 2, _CRUMBS.place, low=4)), 32),
+    scales=Field((Bits("s", 8, lambda g: (g, 0)),)),
+)  # fmt: skip
+
+
+def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
+    """How far to stretch a group's range beyond the codes' range, in codes."""
+    return tuple(np.linspace(first, last, count).tolist())
+
+
+_TODAY = [
+    _simple("q4_0", {"d": 2, "q": 16}, Field((SPLIT,), 8), _q4_0),
+    _simple("q4_1", {"d": 2, "m": 2, "q": 16}, Field((SPLIT,)), _q4_1),
+    *_Q5,
+    _simple("q8_0", {"d": 2, "q": 32}, INT8, _q8_0),
+    _type("q2_k", _Q2_K, partial(with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7))),
+    _type("q3_k", _Q3_K, partial(centred, half=4, steps=32, stretches=_tries(-1, 1, 9))),
+    _type("q4_k", _Q4_K, partial(with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9))),
+    _type("q5_k", _Q5_K, partial(with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7))),
+    _type("q6_k", _Q6_K, partial(centred, half=32, steps=128, stretches=_tries(-5, 0.5, 12))),
+]
+
+# The types that can be written, by the container that introduced their layout. GGUF uses ggjt3's.
+LAYOUTS: dict[str, dict[str, StorageType]] = {
+    era: {kind.name: kind for kind in (F32, F16, *kinds)}
+    for era, kinds in {"ggml": _GGML, "ggjt1": _GGJT1, "ggjt2": _GGJT2, "ggjt3": _TODAY}.items()
+}
+
+_BORROWED = {
+    name: BorrowedType(name, block, size)
+    for name, block, size in [
+        ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq3_xxs", 256, 98), ("iq1_s", 256, 50),
+        ("iq4_nl", 32, 18), ("iq3_s", 256, 110), ("iq2_s", 256, 82), ("iq4_xs", 256, 136),
+        ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66), ("mxfp4", 32, 17),
+        ("nvfp4", 64, 36), ("q1_0", 128, 18),
+    ]
+}  # fmt: skip
+
+GGML_IDS = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q4_2": 4, "q4_3": 5, "q5_0": 6, "q5_1": 7, "q8_0": 8,
+    "q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17, "iq3_xxs": 18,
+    "iq1_s": 19, "iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "i8": 24, "i16": 25, "i32": 26,
+    "i64": 27, "f64": 28, "iq1_m": 29, "bf16": 30, "tq1_0": 34, "tq2_0": 35, "mxfp4": 39, "nvfp4": 40,
+    "q1_0": 41,
+}  # fmt: skip
+_NAMES = {number: name for name, number in GGML_IDS.items()}
+_GGUF = PLAIN | _BORROWED | LAYOUTS["ggjt3"]
+
+
+def ggml_type(number: int, era: str = "gguf") -> StorageType | None:
+    """The type that a tensor's type id means in a container of that era."""
+    return (_GGUF if era == "gguf" else LAYOUTS[era]).get(_NAMES.get(number, ""))
+
+
+@cache
+def int8_groups(size: int) -> BlockType:
+    """llama2.c's type: int8 codes with a float32 scale for each `size` of them."""
+    return _simple("q8_0", {"q": size, "d": 4}, INT8, llama2c, f"llama2c-g{size}")

@@ -1,0 +1,82 @@
+"""A model as data: config, vocabulary and lazy tensors, with a note for whatever was assumed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ..errors import Error, UnsupportedError
+from .tensor import Tensor
+from .vocabulary import Vocabulary
+
+
+def assumed(key: str, value: object, reason: str) -> str:
+    """The note for a config value that the file does not store."""
+    return f"assumed {key} = {value}: {reason}. Change it with --set {key}=VALUE."
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    format: str
+    architecture: str | None
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    vocabulary: Vocabulary | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    files: tuple[Path, ...] = ()
+    # The format and its version in plain words.
+    description: str = field(default="", repr=False)
+    # What the source says in its own terms, for a writer of the same format to keep.
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # The model's own defaults for `Sampling`.
+    sampling: Mapping[str, float] = field(default_factory=dict, repr=False)
+    # Ways in which the model departs from its architecture. With any, it is neither run nor translated.
+    obstacles: tuple[str, ...] = field(default=(), repr=False)
+    # Why a tokenizer that was found could not be used.
+    tokenizer_fault: str | None = field(default=None, repr=False)
+    # Each reads stored checksums and raises on a mismatch.
+    checks: Sequence[Callable[[], None]] = field(default=(), repr=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.files[0]) if self.files else "the checkpoint"
+
+    def replace(
+        self,
+        *,
+        tensors: Mapping[str, ArrayLike | Tensor | None] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> "Checkpoint":
+        """A new checkpoint with some tensors or config values changed. None removes a tensor."""
+        changed = dict(self.tensors)
+        for name, value in (tensors or {}).items():
+            if value is None:
+                changed.pop(name, None)
+            else:
+                changed[name] = value if isinstance(value, Tensor) else Tensor.of(value, name)
+        settled = tuple(f"assumed {key} = " for key in config or {})
+        notes = tuple(note for note in self.notes if not note.startswith(settled))
+        return dataclasses.replace(
+            self, tensors=changed, config={**self.config, **(config or {})}, notes=notes
+        )
+
+    def noting(self, *notes: str) -> "Checkpoint":
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def require_vocabulary(self) -> Vocabulary:
+        if self.vocabulary is None:
+            raise Error(
+                self.tokenizer_fault
+                or f"{self.name} holds no vocabulary, and none was found beside it. Name one with --tokenizer."
+            )
+        return self.vocabulary
+
+    def require_no_obstacles(self, action: str) -> None:
+        if self.obstacles:
+            raise UnsupportedError(
+                f"cannot {action} {self.name} as {self.architecture}: {'; '.join(self.obstacles)}. "
+                "It can still be inspected, and converted within its own format."
+            )

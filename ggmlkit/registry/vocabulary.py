@@ -1,0 +1,124 @@
+"""A vocabulary, in one form whichever file it came from."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal
+
+SPACE = "\u2581"  # how SentencePiece spells a space
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# GPT-2 spells each byte as a visible character: itself where it is one, else the next from U+0100.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_SPELL = {byte: 256 + index for index, byte in enumerate(_HIDDEN)}
+_UNSPELL = {_SPELL.get(byte, byte): byte for byte in range(256)}
+
+
+def spell(data: bytes) -> str:
+    return data.decode("latin-1").translate(_SPELL)
+
+
+def unspell(token: str) -> bytes:
+    try:
+        return token.translate(_UNSPELL).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode(errors="surrogateescape")
+
+
+class TokenType(IntEnum):
+    """Numbered as SentencePiece and GGUF number them."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Tokens are spelled as in GGUF: SentencePiece's pieces, or bytes in GPT-2's visible characters.
+
+    sentencepiece merges by `scores`, bpe by the order of `merges`, and ranks (tiktoken) by the lowest id.
+    Any other kind can be listed and copied, but cannot encode.
+    """
+
+    kind: Literal["sentencepiece", "bpe", "ranks", "other"]
+    tokens: tuple[str, ...] = field(repr=False)
+    types: tuple[int, ...] = field(repr=False)
+    scores: tuple[float, ...] = field(default=(), repr=False)
+    merges: tuple[str, ...] = field(default=(), repr=False)  # "left right"
+    splits: tuple[str, ...] = ()  # patterns that cut text into words, applied in turn
+    whole_words: bool = False  # a word that is a token is taken without merging
+    bos: int | None = None
+    eos: int | None = None
+    unk: int | None = None
+    pad: int | None = None
+    stops: tuple[int, ...] = ()  # ids besides BOS and EOS that end a reply
+    add_bos: bool = True
+    add_space: bool = True  # sentencepiece: a space goes before the text
+    space_after_special: bool = True  # and before text that follows a special token
+    chat_template: str | None = field(default=None, repr=False)
+    # Rules of the original that the fields above cannot hold, in words. Only `originals` keeps them.
+    quirks: tuple[str, ...] = ()
+    originals: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    origin: str = field(default="", compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in reversed(list(enumerate(self.tokens)))}
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset(index for index in (self.bos, self.eos, *self.stops) if index is not None)
+
+    def of_type(self, *types: TokenType) -> dict[str, int]:
+        return {self.tokens[index]: index for index, kind in enumerate(self.types) if kind in types}
+
+    def token_bytes(self, index: int) -> bytes:
+        """What a token adds to the text."""
+        token, kind = self.tokens[index], self.types[index]
+        if kind == TokenType.BYTE and (byte := BYTE_PIECE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        if self.kind == "sentencepiece":
+            token = token.replace(SPACE, " ")
+        elif kind == TokenType.NORMAL and self.kind != "other":
+            return unspell(token)
+        return token.encode(errors="surrogateescape")
+
+    def noting(self, *notes: str) -> "Vocabulary":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def resized(self, size: int) -> "Vocabulary":
+        """Cut, or padded with unused tokens."""
+        padding = range(len(self), size)
+        special = {name: getattr(self, name) for name in ("bos", "eos", "unk", "pad")}
+        return replace(
+            self,
+            tokens=(*self.tokens[:size], *(f"[PAD{index}]" for index in padding)),
+            types=(*self.types[:size], *(TokenType.UNUSED for _ in padding)),
+            scores=(*self.scores[:size], *(-1000.0 for _ in padding)) if self.scores else (),
+            stops=tuple(index for index in self.stops if index < size),
+            **{name: None if index is None or index >= size else index for name, index in special.items()},
+        )
+
+    def merge_list(self) -> tuple[str, ...]:
+        """Merges that give the same ids as the scores or ranks do: every way to make a token, best first."""
+        if self.kind == "bpe":
+            return self.merges
+        normal = self.of_type(TokenType.NORMAL)
+        order = sorted(normal.values(), key=lambda index: -self.scores[index] if self.scores else index)
+        merges = []
+        for token in (self.tokens[index] for index in order):
+            pairs = [(token[:cut], token[cut:]) for cut in range(1, len(token))]
+            known = sorted((normal[a], f"{a} {b}") for a, b in pairs if a in normal and b in normal)
+            merges += [merge for _, merge in known if merge.count(" ") == 1]
+        return tuple(merges)

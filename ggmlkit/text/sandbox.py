@@ -1,0 +1,56 @@
+"""A program that renders one chat template: JSON on standard input, JSON on standard output.
+
+Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can be given
+a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
+"""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False} | options)
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    sys.path[:] = job["path"]
+    from jinja2.ext import Extension
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """transformers' {% generation %} block, which only marks text for training."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    with suppress(ImportError, ValueError, OSError):  # not every system has these limits
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CPU, (job["seconds"] + 1,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (job["memory"],) * 2)
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+    try:
+        text = environment.from_string(job["template"]).render(job["variables"])
+        result = {"text": text} if len(text) <= job["characters"] else {"error": "its output is too long"}
+    except Exception as error:
+        result = {"error": f"{type(error).__name__}: {error}"[:300]}
+    json.dump(result, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

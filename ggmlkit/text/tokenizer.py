@@ -1,0 +1,95 @@
+"""Text to ids and back. The library that made a kind of vocabulary also runs it, so the ids are its ids."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from ..errors import DamagedError, UsageError
+from ..registry import TokenType, Vocabulary
+from ..registry.vocabulary import SPACE, unspell
+from . import pipeline, sentencepiece
+
+Encoder = Callable[[str], list[int]]
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def _tiktoken(vocabulary: Vocabulary) -> Encoder:
+    import tiktoken
+
+    ranks = {unspell(token): rank for token, rank in vocabulary.of_type(TokenType.NORMAL).items()}
+    if not all(bytes([byte]) in ranks for byte in range(256)):
+        raise DamagedError(f"{vocabulary.origin} lacks tokens for some bytes. Download it again.")
+    try:
+        encoding = tiktoken.Encoding(
+            "", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={}
+        )
+    except ValueError as error:
+        raise DamagedError(f"tiktoken rejects {vocabulary.origin}: {error}. Download it again.") from None
+    return lambda text: encoding.encode(text, disallowed_special=())
+
+
+_ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def __len__(self) -> int:
+        return len(self._vocabulary)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return _ENGINES.get(self._vocabulary.kind, pipeline.encoder)(self._vocabulary)
+
+    @cached_property
+    def _continuation(self) -> Encoder:
+        """For text that follows a special token."""
+        if self._vocabulary.kind != "sentencepiece" or self._vocabulary.space_after_special:
+            return self._encoder
+        return sentencepiece.encoder(replace(self._vocabulary, add_space=False))
+
+    def encode(self, text: str, *, bos: bool = False) -> list[int]:
+        """Ids for text, in which `<s>` and the like are only text. `bos` puts BOS first if the model uses one."""
+        first = self._vocabulary.bos
+        return self.encode_parts(
+            [first] if bos and self._vocabulary.add_bos and first is not None else []
+        ) + (self.encode_parts([text]))
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Ids for stretches of text and the special ids between them."""
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                try:
+                    ids += (self._continuation if ids else self._encoder)(_SURROGATES.sub("\ufffd", part))
+                except ValueError as error:  # as when a split pattern backtracks too far
+                    raise UsageError(f"the tokenizer cannot encode this text: {error}.") from None
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of ids. Control tokens have none."""
+        return "".join(self.stream(ids))
+
+    def stream(self, ids: Iterable[int], *, at_start: bool = True) -> Iterator[str]:
+        """The same, as it comes, in whole characters. At the start of a text SentencePiece's space is dropped."""
+        vocabulary, decoder = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
+        for index in ids:
+            if not 0 <= index < len(vocabulary):
+                raise UsageError(f"there is no token {index}: ids run from 0 to {len(vocabulary) - 1}.")
+            if vocabulary.types[index] == TokenType.CONTROL:
+                continue
+            spaced = (
+                vocabulary.kind == "sentencepiece"
+                and vocabulary.add_space
+                and vocabulary.tokens[index][:1] == SPACE
+            )
+            if text := decoder.decode(vocabulary.token_bytes(index)[at_start and spaced :]):
+                yield text
+            at_start = False
+        if text := decoder.decode(b"", final=True):
+            yield text
