@@ -6,6 +6,7 @@ from functools import cache
 
 from llvmlite import binding, ir
 from numba import config
+from numba.core import cgutils
 
 from .vectors import F16, F32, I8, I16, I32, Value
 
@@ -113,4 +114,5 @@ def host() -> InstructionSet:
 def relax(beside: Value) -> None:
     """Tell the processor that this loop is only waiting."""
     if binding.get_process_triple().startswith("x86_64"):
-        beside.builder.asm(ir.FunctionType(ir.VoidType(), []), "pause", "", [], side_effect=True)
+        pause = ir.FunctionType(ir.VoidType(), [])
+        beside.builder.call(cgutils.get_or_insert_function(beside.builder.module, pause, "llvm.x86.sse2.pause"), [])

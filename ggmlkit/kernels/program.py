@@ -68,7 +68,10 @@ def run_steps(
             taken = finished + (owner + 1) * LINE * 8
             if turn and tasks == 1 and thread:  # the data of a lone task is best left on the first core
                 continue
-            while _peek(taken) < stop - first and (task := first + _fetch_add(taken, 1)) < stop:
+            while _peek(taken) < stop - first:
+                task = first + _fetch_add(taken, 1)
+                if task >= stop:
+                    break
                 work[0], work[1] = task // slices, task % slices * per_task
                 work[2] = min(tokens, work[1] + per_task)
                 call_step(routine, arguments, work.ctypes.data)
