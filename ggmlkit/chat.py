@@ -21,12 +21,7 @@ class Chat:
         return self._messages + ([{"role": "assistant", "content": self._reply.text}] if self._reply else [])
 
     def say(
-        self,
-        text: str,
-        *,
-        max_tokens: int | None = None,
-        steps: int | None = None,
-        stop: str | Sequence[str] = (),
+        self, text: str, *, max_tokens: int | None = None, steps: int | None = None, stop: str | Sequence[str] = ()
     ) -> Generation:
         """The model's reply, piece by piece. `steps` limits the positions of the whole conversation."""
         messages = [*self.messages, {"role": "user", "content": text}]

@@ -63,8 +63,7 @@ def _require_same_tokens(model: Model, reference: Model, text: str) -> None:
     sizes = [each.checkpoint.config["vocab_size"] for each in (model, reference)]
     sample = text[:10000]
     if sizes[0] != sizes[1] or (
-        reference.checkpoint.vocabulary
-        and model.tokenizer.encode(sample) != reference.tokenizer.encode(sample)
+        reference.checkpoint.vocabulary and model.tokenizer.encode(sample) != reference.tokenizer.encode(sample)
     ):
         raise Error(
             f"the two models have different vocabularies ({sizes[0]:,} and {sizes[1]:,} tokens), so their "
@@ -89,23 +88,14 @@ def perplexity(
         _require_same_tokens(model, against, text)
     rows = []
     for done, window in enumerate(windows, 1):
-        for target, ours, *others in zip(
-            window[length // 2 + 1 :], *(_predictions(each, window) for each in models)
-        ):
-            compared = [
-                (-other[target], divergence(other, ours), other.argmax() == ours.argmax()) for other in others
-            ]
+        for target, ours, *others in zip(window[length // 2 + 1 :], *(_predictions(each, window) for each in models)):
+            compared = [(-other[target], divergence(other, ours), other.argmax() == ours.argmax()) for other in others]
             rows.append([-ours[target], *(figure for figures in compared for figure in figures)])
         if progress:
             progress(done, len(windows))
     surprise, *comparison = np.array(rows).T
     value = math.exp(min(700, surprise.mean()))
-    figures = (
-        value,
-        value * float(surprise.std()) / math.sqrt(max(1, len(rows) - 1)),
-        len(rows),
-        len(windows),
-    )
+    figures = (value, value * float(surprise.std()) / math.sqrt(max(1, len(rows) - 1)), len(rows), len(windows))
     if not comparison:
         return Perplexity(*figures)
     theirs, kl, agreed = comparison

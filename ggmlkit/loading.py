@@ -17,9 +17,7 @@ Location = str | os.PathLike[str]
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def load(
-    path: Location, *, tokenizer: Location | None = None, config: Mapping[str, Any] | None = None
-) -> Checkpoint:
+def load(path: Location, *, tokenizer: Location | None = None, config: Mapping[str, Any] | None = None) -> Checkpoint:
     """Open a model without reading its weights.
 
     `path` is a file, a folder, any piece of a split model, or `hf:OWNER/NAME[@REVISION][/FILE]`.
@@ -34,9 +32,7 @@ def load(
         elif checkpoint.vocabulary and checkpoint.architecture in SCHEMAS:
             checkpoint = _with_own_vocabulary(checkpoint, checkpoint.vocabulary)
     except OSError as error:
-        raise Error(
-            f"cannot read {error.filename or path}: {error.strerror or error}. Check the path."
-        ) from None
+        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
     if checkpoint.vocabulary:
         checkpoint = checkpoint.noting(*checkpoint.vocabulary.notes)
     if checkpoint.tokenizer_fault:
@@ -49,11 +45,7 @@ def as_checkpoint(model: Location | Checkpoint) -> Checkpoint:
 
 
 def _locate(location: Location) -> Path:
-    return (
-        hub.fetch(location)
-        if isinstance(location, str) and location.startswith(hub.PREFIX)
-        else Path(location)
-    )
+    return hub.fetch(location) if isinstance(location, str) and location.startswith(hub.PREFIX) else Path(location)
 
 
 def _checked(checkpoint: Checkpoint) -> Checkpoint:
@@ -80,8 +72,7 @@ def _with_tokenizer(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint:
         vocabulary = replace(
             vocabulary,
             chat_template=vocabulary.chat_template or own.chat_template,
-            stops=vocabulary.stops
-            or tuple(n for n in (own.eos, *own.stops) if n not in (None, vocabulary.eos)),  # type: ignore[misc]
+            stops=vocabulary.stops or tuple(n for n in (own.eos, *own.stops) if n not in (None, vocabulary.eos)),  # type: ignore[misc]
         )
     return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))
 
@@ -96,13 +87,9 @@ def _with_own_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Chec
 def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     schema = SCHEMAS.get(checkpoint.architecture)
     if schema is None or checkpoint.config.keys() != {spec.name for spec in fields(schema)}:
-        raise UsageError(
-            f"{checkpoint.name} is no model whose config can be set. For a GGUF key, use convert --meta."
-        )
+        raise UsageError(f"{checkpoint.name} is no model whose config can be set. For a GGUF key, use convert --meta.")
     kinds = {spec.name: get_args(spec.type) or (spec.type,) for spec in fields(schema)}
-    changed = checkpoint.replace(
-        config={key: _parsed(value, kinds.get(key, ())) for key, value in overrides.items()}
-    )
+    changed = checkpoint.replace(config={key: _parsed(value, kinds.get(key, ())) for key, value in overrides.items()})
     try:
         checked = schema.of(changed)
     except DamagedError as error:

@@ -28,12 +28,7 @@ class Model:
     """A checkpoint bound to a backend: "numpy", "jit", or "auto" for jit wherever Numba is installed."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        backend: str = "auto",
-        *,
-        threads: int | None = None,
-        batch: int | None = None,
+        self, checkpoint: Checkpoint, backend: str = "auto", *, threads: int | None = None, batch: int | None = None
     ) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise UsageError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
@@ -41,9 +36,7 @@ class Model:
             raise UsageError(f"a batch needs at least one token, not {batch}.")
         self.checkpoint = checkpoint
         self._batch = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
-        self._backend = graph.bind(
-            build_graph(checkpoint), backend.lower(), thread_count(threads), self._batch
-        )
+        self._backend = graph.bind(build_graph(checkpoint), backend.lower(), thread_count(threads), self._batch)
 
     @property
     def backend(self) -> str:
@@ -84,9 +77,7 @@ class Model:
             raise UsageError("this model has no BOS token to start from. Give a prompt.")
         tokens = tokens or [vocabulary.bos or 0]
         if steps is None and max_tokens is None:
-            steps, max_tokens = (
-                (DEFAULT_STEPS, None) if len(tokens) <= DEFAULT_STEPS else (None, DEFAULT_STEPS)
-            )
+            steps, max_tokens = (DEFAULT_STEPS, None) if len(tokens) <= DEFAULT_STEPS else (None, DEFAULT_STEPS)
         if steps is not None and steps > 0:
             tokens = tokens[: steps + 1]
             max_tokens = min(steps + 1 - len(tokens), steps if max_tokens is None else max_tokens)
@@ -194,9 +185,7 @@ class Generation(Iterator[str]):
         self.text += piece
         return piece
 
-    def _sample(
-        self, state: State, sampler: Sampler, stop_ids: Container[int], limit: int | None
-    ) -> Iterator[int]:
+    def _sample(self, state: State, sampler: Sampler, stop_ids: Container[int], limit: int | None) -> Iterator[int]:
         # What the cache already holds of the prompt is kept. The last token runs again, for its logits.
         known = zip(state._tokens, self.prompt_tokens[:-1])
         state.rewind(next((n for n, (a, b) in enumerate(known) if a != b), len(self.prompt_tokens) - 1))

@@ -38,9 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ggmlkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         add_common_options(command)
         module.add_options(command)
     return parser
@@ -57,9 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             COMMANDS[options.command].run(options, console)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
     except (KeyboardInterrupt, Terminated) as stop:
         print("interrupted", file=sys.stderr)
         return 130 if isinstance(stop, KeyboardInterrupt) else 143
@@ -80,4 +76,6 @@ def _explained(error: Exception) -> str:
         return "there is not enough memory. Close other programs, or try a smaller --batch."
     if isinstance(error, OSError):
         return f"{error.filename or 'input or output failed'}: {error.strerror or error}."
-    return f"{type(error).__name__}: {error}. This is a fault in ggmlkit. GGMLKIT_DEBUG=1 shows where; please report it."
+    return (
+        f"{type(error).__name__}: {error}. This is a fault in ggmlkit. GGMLKIT_DEBUG=1 shows where; please report it."
+    )

@@ -66,9 +66,7 @@ def print_fields(fields: Iterable[tuple[str, str]]) -> None:
     """Labelled paragraphs that fit the terminal, or 80 columns in a pipe."""
     width = min(110, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 80
     for label, value in fields:
-        lines = textwrap.wrap(
-            printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False
-        )
+        lines = textwrap.wrap(printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False)
         print(f"{label:<14}" + ("\n" + " " * 14).join(lines))
 
 
@@ -78,17 +76,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left
     widths = [min(64, max(map(len, column))) for column in zip(*cells)]
     for row in cells:
         padded = (
-            cell.ljust(width) if n < left else cell.rjust(width)
-            for n, (cell, width) in enumerate(zip(row, widths))
+            cell.ljust(width) if n < left else cell.rjust(width) for n, (cell, width) in enumerate(zip(row, widths))
         )
         print("  ".join(padded).rstrip())
 
 
 def in_units(count: float, units: Sequence[str] = (" bytes", " kB", " MB", " GB", " TB")) -> str:
     power = min(len(units) - 1, int(math.log10(max(1, count)) // 3))
-    return (
-        f"{count / 1000**power:.{0 if power == 0 else 1 if count >= 10 * 1000**power else 2}f}{units[power]}"
-    )
+    return f"{count / 1000**power:.{0 if power == 0 else 1 if count >= 10 * 1000**power else 2}f}{units[power]}"
 
 
 def shape_text(shape: Sequence[int]) -> str:

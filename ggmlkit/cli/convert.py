@@ -18,14 +18,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the file to write; for torch and hf, the folder")
     add("--to", metavar="FORMAT", help=f"{', '.join(TARGETS)}. Not needed if OUT ends in .gguf")
-    add(
-        "--outtype",
-        metavar="TYPE",
-        help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible",
-    )
-    add(
-        "--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix"
-    )
+    add("--outtype", metavar="TYPE", help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible")
+    add("--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix")
     add(
         "--tensor-type",
         type=pair,
@@ -47,19 +41,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the plan and the exact size, and write nothing")
     add("--force", action="store_true", help="replace an existing output")
     add("--lossy", action="store_true", help="write even if the format cannot express the model")
-    add(
-        "--check",
-        action="store_true",
-        help="reopen the result, run it beside the source, and report the distance",
-    )
+    add("--check", action="store_true", help="reopen the result, run it beside the source, and report the distance")
     add("--threads", type=positive, metavar="N", help="by default, all the cores that this process may use")
 
 
 def run(options: argparse.Namespace, console: Console) -> None:
-    meta = {
-        key: read_text(Path(value[1:])) if value.startswith("@") else text(value)
-        for key, value in options.meta
-    }
+    meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
     checkpoint = open_model(options)
     console.tell("note", checkpoint.notes)
     flags = ("to", "outtype", "pure", "parts", "group_size", "dry_run", "force", "lossy", "check", "threads")
@@ -79,17 +66,12 @@ def run(options: argparse.Namespace, console: Console) -> None:
         _print(result, dry_run=options.dry_run)
     if result.check and not result.check.passed:
         cause = "computes other logits" if result.check.same_tokens else "splits text differently"
-        raise Error(
-            f"the check failed: the result was written, but it {cause}. See the warnings, or choose gguf."
-        )
+        raise Error(f"the check failed: the result was written, but it {cause}. See the warnings, or choose gguf.")
 
 
 def _print(result: Conversion, *, dry_run: bool) -> None:
     if dry_run and result.tensors:
-        rows = [
-            (t.name, shape_text(t.shape), t.source_type, t.type, t.method, f"{t.bytes:,}")
-            for t in result.tensors
-        ]
+        rows = [(t.name, shape_text(t.shape), t.source_type, t.type, t.method, f"{t.bytes:,}") for t in result.tensors]
         print_table(("tensor", "shape", "from", "to", "how", "bytes"), rows, left=5)
         print()
     fields = [
@@ -99,19 +81,13 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
     if result.bits_per_weight:
         types = Counter(tensor.type for tensor in result.tensors).most_common()
         fields.append(
-            (
-                "weights",
-                f"{result.bits_per_weight:.2f} bits per weight; " + ", ".join(f"{n} {t}" for t, n in types),
-            )
+            ("weights", f"{result.bits_per_weight:.2f} bits per weight; " + ", ".join(f"{n} {t}" for t, n in types))
         )
     if result.tensors and not dry_run:
         worst = max(result.tensors, key=lambda tensor: tensor.error or 0)
         kept = "none: every value is kept exactly"
         fields.append(
-            (
-                "worst error",
-                f"{100 * worst.error:.3g}% in {worst.name} (relative RMS)" if worst.error else kept,
-            )
+            ("worst error", f"{100 * worst.error:.3g}% in {worst.name} (relative RMS)" if worst.error else kept)
         )
     if (check := result.check) and check.kl_mean is not None:
         figures = f"largest logit difference {check.max_logit_difference:.3g}, mean KL {check.kl_mean:.3g}"

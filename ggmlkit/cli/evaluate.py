@@ -30,9 +30,7 @@ def _ids(argument: str) -> list[int]:
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("generating (llama2.c's flags work as they stand)")
     add, one_prompt = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    one_prompt(
-        "-i", "--prompt", type=text, metavar="TEXT", help="the text to continue; in a chat, the first message"
-    )
+    one_prompt("-i", "--prompt", type=text, metavar="TEXT", help="the text to continue; in a chat, the first message")
     one_prompt("-f", "--file", type=Path, metavar="PATH", help="read the prompt from a file")
     one_prompt("--tokens", type=_ids, metavar="1,2,3", help="the prompt as token ids")
     add("--max-tokens", type=int, metavar="N", help="stop after N new tokens")
@@ -44,13 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="stop after N positions, the prompt's included (256; 0 is the context)",
     )
     add("--stop", type=text, action="append", default=[], metavar="TEXT", help="stop at this text")
-    add(
-        "--chat",
-        dest="mode",
-        action="store_const",
-        const="chat",
-        help="talk with the model, in its chat template",
-    )
+    add("--chat", dest="mode", action="store_const", const="chat", help="talk with the model, in its chat template")
     add("-m", "--mode", choices=("generate", "chat"), help="-m chat is --chat")
     add("-y", "--system", type=text, metavar="TEXT", help="the chat's system prompt")
     add = parser.add_argument_group("sampling (a model's own defaults come before these)").add_argument
@@ -82,19 +74,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--bench", action="store_true", help="time a 256-token prompt and 64 decode steps")
     add = parser.add_argument_group("running").add_argument
-    add(
-        "--backend",
-        type=str.lower,
-        choices=BACKENDS,
-        default="auto",
-        help="numpy is the reference, and jit is fast",
-    )
-    add(
-        "--threads",
-        type=positive,
-        metavar="N",
-        help="for jit; by default, all the cores that this process may use",
-    )
+    add("--backend", type=str.lower, choices=BACKENDS, default="auto", help="numpy is the reference, and jit is fast")
+    add("--threads", type=positive, metavar="N", help="for jit; by default, all the cores that this process may use")
     add("--batch", type=positive, metavar="N", help="tokens in each forward pass (256)")
 
 
@@ -154,9 +135,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
     tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": talking.chat}
     asked = [name for name in tasks if getattr(options, name)]
     if len(asked) > 1:
-        raise UsageError(
-            f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-")
-        )
+        raise UsageError(f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-"))
     for flag in ("against", "chunks", "ctx"):
         if getattr(options, flag) and not options.perplexity:
             remedy = "To change the context, use --set context_length=N" if flag == "ctx" else "Add that"

@@ -17,9 +17,7 @@ def saving(path: Path, checkpoint: Checkpoint) -> Iterator[BinaryIO]:
     if path.exists():
         is_input = any(path.samefile(source) for source in checkpoint.files)
         if is_input or not path.is_file() or (path.suffix != ".npz" and formats.is_model(path)):
-            raise Error(
-                f"{path} is a model's file or a folder, and is never overwritten. Choose another name."
-            )
+            raise Error(f"{path} is a model's file or a folder, and is never overwritten. Choose another name.")
     partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
     try:
         with partial.open("wb") as out:

@@ -27,18 +27,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--tensor", metavar="GLOB", help="values and a histogram of the tensors that match")
     add("--dump", type=Path, metavar="OUT.npz", help="save the tensors that --tensor matches as NumPy arrays")
     add("--verify", action="store_true", help="read every byte, and exit with 1 unless the model is whole")
-    add(
-        "--diff",
-        metavar="OTHER",
-        help="compare tensors, config and vocabulary with another model, in any format",
-    )
+    add("--diff", metavar="OTHER", help="compare tensors, config and vocabulary with another model, in any format")
     add("--graph", type=Path, metavar="OUT.dot", help="save the compute graph for Graphviz")
-    add(
-        "--plot",
-        type=Path,
-        metavar="OUT.png",
-        help="plot histograms of the weights or, with --diff, error by layer",
-    )
+    add("--plot", type=Path, metavar="OUT.png", help="plot histograms of the weights or, with --diff, error by layer")
 
 
 def run(options: argparse.Namespace, console: Console) -> None:
@@ -49,9 +40,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
     report = inspect(checkpoint, stats=options.stats and not chosen)
     if chosen:
         report["tensors"] = [
-            entry | statistics(chosen[entry["name"]])
-            for entry in report["tensors"]
-            if entry["name"] in chosen
+            entry | statistics(chosen[entry["name"]]) for entry in report["tensors"] if entry["name"] in chosen
         ]
     if not options.json and not chosen:
         reports.print_summary(report)  # before any verdict, since it says what the file is
@@ -108,7 +97,5 @@ def _save_files(
         kind = options.plot.suffix[1:].lower() or "png"
         with saving(options.plot, checkpoint) as out:
             out.write(
-                drawing.plot_errors(report["diff"], kind)
-                if options.diff
-                else drawing.plot_weights(checkpoint, kind)
+                drawing.plot_errors(report["diff"], kind) if options.diff else drawing.plot_weights(checkpoint, kind)
             )

@@ -7,21 +7,13 @@ from collections.abc import Sequence
 from ..loading import load
 from ..registry import Checkpoint
 
-_FREE_TEXT = {
-    "-i": "--prompt",
-    "--prompt": "--prompt",
-    "-y": "--system",
-    "--system": "--system",
-    "--stop": "--stop",
-}
+_FREE_TEXT = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--system": "--system", "--stop": "--stop"}
 
 
 def add_common_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "model",
-        metavar="MODEL",
-        help="a file, a folder, any part of a split model, or hf:OWNER/NAME[@REVISION][/FILE]",
+        "model", metavar="MODEL", help="a file, a folder, any part of a split model, or hf:OWNER/NAME[@REVISION][/FILE]"
     )
     add("-z", "--tokenizer", metavar="PATH", help="use this tokenizer, or this other model's")
     add(

@@ -38,24 +38,16 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         )
     if report["bits_per_weight"]:
         types = ", ".join(f"{count} {name}" for name, count in report["types"].items())
-        yield (
-            "size",
-            f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})",
-        )
+        yield ("size", f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})")
     if tokenizer:
         template = ", with a chat template" if tokenizer["chat_template"] else ""
-        yield (
-            "tokenizer",
-            f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {tokenizer['source']}",
-        )
+        yield ("tokenizer", f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {tokenizer['source']}")
     else:
         yield "tokenizer", "none"
     if report["tensors"]:
         yield "runs with", "; ".join(report["runs_with"]) or "no program that ggmlkit knows of, as it stands"
     hidden = set() if config.get("rope_scaling") else _USUALLY_OFF
-    if shown := [
-        f"{key}={value!s:.60}" for key, value in config.items() if value is not None and key not in hidden
-    ]:
+    if shown := [f"{key}={value!s:.60}" for key, value in config.items() if value is not None and key not in hidden]:
         yield "config", " ".join(shown)
     yield from (("note", note) for note in report["notes"])
 
@@ -67,10 +59,7 @@ def print_summary(report: Report) -> None:
 def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) -> None:
     if report.get("verified"):
         print_fields(
-            [
-                ("verified", "every byte was read, and nothing is wrong"),
-                *(("note", r) for r in report["remarks"]),
-            ]
+            [("verified", "every byte was read, and nothing is wrong"), *(("note", r) for r in report["remarks"])]
         )
     if chosen:
         for entry in report["tensors"]:
@@ -92,9 +81,7 @@ def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) 
 
 def _print_tensors(entries: list[dict[str, Any]]) -> None:
     if "mean" in entries[0]:
-        rows = [
-            (e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries
-        ]
+        rows = [(e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries]
         print_table(("tensor", *_FIGURES, "NaN/inf"), rows, left=1)
     else:
         rows = [(e["name"], shape_text(e["shape"]), e["type"], f"{e['bytes']:,}") for e in entries]
@@ -118,18 +105,14 @@ def _print_values(entry: Report, tensor: Tensor) -> None:
     if entry["min"] is not None and tensor.size > BINS:
         counts, edges = histogram(tensor, entry["min"], entry["max"], BINS)
         for low, high, hits in zip(edges, edges[1:], counts):
-            print(
-                f"  {low:>10.3g} to {high:<10.3g} {'#' * int(np.ceil(BAR * hits / counts.max())):<{BAR}} {hits:,}"
-            )
+            print(f"  {low:>10.3g} to {high:<10.3g} {'#' * int(np.ceil(BAR * hits / counts.max())):<{BAR}} {hits:,}")
     print()
 
 
 def _print_difference(difference: Report) -> None:
     def change(key: str, value: Any) -> str:
         if isinstance(value, dict):
-            return f"{value['count']:,} {key} differ, first at {value['first_id']}: " + change(
-                "", value["first"]
-            )
+            return f"{value['count']:,} {key} differ, first at {value['first_id']}: " + change("", value["first"])
         return f"{key} {value[0]!r:.40} here, {value[1]!r:.40} there".strip()
 
     fields = []

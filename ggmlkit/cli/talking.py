@@ -43,9 +43,7 @@ def _stream(generation: Generation, model: Model, options: argparse.Namespace, c
         console.tell("note", [f"stopped because the context of {model.context_length:,} tokens is full."])
     if len(marks) > 1 and not options.chat:
         (start, first), (end, last) = marks[0], marks[-1]
-        console.tell(
-            "speed", [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"]
-        )
+        console.tell("speed", [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"])
 
 
 def _result(generation: Generation) -> dict[str, Any]:
@@ -55,9 +53,7 @@ def _result(generation: Generation) -> dict[str, Any]:
 def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     if options.system:
         console.tell("warning", ["--system is ignored without --chat."])
-    generation = model.generate(
-        options.tokens or options.prompt or "", **_limits(options), **_sampling(options)
-    )
+    generation = model.generate(options.tokens or options.prompt or "", **_limits(options), **_sampling(options))
     model.start().feed(generation.prompt_tokens[:1])  # any note on compiling comes before the text
     _show(model.tokenizer.decode(generation.prompt_tokens), options)
     _stream(generation, model, options, console)

@@ -35,13 +35,9 @@ class Check:
 
 def check_result(source: Checkpoint, path: Path, *, quantised: bool) -> Check:
     result = load(path)
-    vocabularies = [
-        each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"
-    ]
+    vocabularies = [each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"]
     runs = source.architecture in BUILDERS and not source.obstacles and source.tensors and result.tensors
-    encodings = [
-        Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores
-    ]
+    encodings = [Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores]
     same_tokens = all(ids == encodings[0] for ids in encodings)
     if not runs:
         return Check(same_tokens, same_tokens)

@@ -68,9 +68,7 @@ def convert(
     """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`."""
     checkpoint, threads = as_checkpoint(source), thread_count(threads)
     outtype = ALIASES.get(outtype.lower(), outtype.lower()) if outtype else None
-    request = Request(
-        Path(out), _target_name(to, Path(out), checkpoint), outtype, parts, group_size, meta or {}, lossy
-    )
+    request = Request(Path(out), _target_name(to, Path(out), checkpoint), outtype, parts, group_size, meta or {}, lossy)
     target = TARGETS[request.to]
     _check_options(target, request)
     original = _admitted(checkpoint, target, request)
@@ -84,13 +82,9 @@ def convert(
         publish(delivery, threads, progress or (lambda done, total: None), force=force)
     elif delivery.replaced and not force:
         request.warn(f"{listing(delivery.replaced)} already exists, so the real run will need --force.")
-    tensors = tuple(
-        _report(name, old, recoded.tensors[name], dry_run) for name, old in original.tensors.items()
-    )
+    tensors = tuple(_report(name, old, recoded.tensors[name], dry_run) for name, old in original.tensors.items())
     if rounding := max((each.error or 0 for each in tensors if each.method == "repack"), default=0):
-        request.warn(
-            f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}."
-        )
+        request.warn(f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}.")
     weights = sum(tensor.size for tensor in original.tensors.values())
     paths = tuple(file.path for file in delivery.files)
     quantised = any(each.method == "quantise" for each in tensors)
@@ -128,9 +122,7 @@ def _check_options(target: Target, request: Request) -> None:
 def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Checkpoint:
     """What of the checkpoint the target is to hold, if it can."""
     architecture = checkpoint.architecture
-    if not target.architectures or (
-        request.to == "gguf" and not checkpoint.tensors and checkpoint.format != "gguf"
-    ):
+    if not target.architectures or (request.to == "gguf" and not checkpoint.tensors and checkpoint.format != "gguf"):
         checkpoint.require_vocabulary()
         return replace(checkpoint, tensors={})
     if checkpoint.tokenizer_fault and not request.lossy:
@@ -150,14 +142,10 @@ def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Check
             else "no model that ggmlkit recognises"
         )
         remedy = f"It can become: {', '.join(able)}" if able else "It can be inspected"
-        raise UnsupportedError(
-            f"{checkpoint.name} holds {what}, which cannot be written as {request.to}. {remedy}."
-        )
+        raise UnsupportedError(f"{checkpoint.name} holds {what}, which cannot be written as {request.to}. {remedy}.")
     SCHEMAS[architecture].of_whole(checkpoint, "convert")
     if checkpoint.vocabulary is None and architecture != "whisper":
-        request.warn(
-            "the model has no tokenizer, so the result cannot read or write text. Name one with --tokenizer."
-        )
+        request.warn("the model has no tokenizer, so the result cannot read or write text. Name one with --tokenizer.")
     if not target.ties and architecture == "llama" and OUTPUT not in checkpoint.tensors:
         request.warn(f"{request.to} cannot tie the output to the embedding, so that matrix is stored twice.")
         return checkpoint.replace(tensors={OUTPUT: checkpoint.tensors[EMBEDDING]})
@@ -165,9 +153,7 @@ def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Check
 
 
 def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: Request) -> Checkpoint:
-    changed = {
-        name: tensor for name, tensor in checkpoint.tensors.items() if tensor.storage is not types[name]
-    }
+    changed = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.storage is not types[name]}
     twice = [
         name
         for name, old in changed.items()
@@ -181,9 +167,7 @@ def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: 
     compiled = sum(tensor.size for tensor in changed.values()) >= WORTH_COMPILING and has_numba()
     return checkpoint.replace(
         tensors={
-            name: Tensor(
-                old.shape, types[name], Recoded(name, old, types[name], compiled=compiled), old.source_name
-            )
+            name: Tensor(old.shape, types[name], Recoded(name, old, types[name], compiled=compiled), old.source_name)
             for name, old in changed.items()
         }
     )
@@ -191,6 +175,4 @@ def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: 
 
 def _report(name: str, old: Tensor, new: Tensor, dry_run: bool) -> ConvertedTensor:
     error = None if dry_run else new.source.error if isinstance(new.source, Recoded) else 0.0
-    return ConvertedTensor(
-        name, old.shape, old.type, new.type, new.nbytes, method(old.storage, new.storage), error
-    )
+    return ConvertedTensor(name, old.shape, old.type, new.type, new.nbytes, method(old.storage, new.storage), error)

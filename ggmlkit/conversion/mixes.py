@@ -60,9 +60,7 @@ MIXES: dict[str, dict[str, Mix]] = {
 }
 # Each name of a mix, and the type of the tensors that it leaves alone.
 PLAIN_TYPES = {
-    f"q{bits}_k_{size}": f"q{bits}_k"
-    for bits, sizes in {2: "s", 3: "sml", 4: "sm", 5: "sm"}.items()
-    for size in sizes
+    f"q{bits}_k_{size}": f"q{bits}_k" for bits, sizes in {2: "s", 3: "sml", 4: "sm", 5: "sm"}.items() for size in sizes
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "fp16": "f16", "fp32": "f32"}
 # For rows that are not whole blocks of 256. Rows that are not whole blocks of 32 become f16.

@@ -62,17 +62,12 @@ class Planner:
                 f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
                 f"back to a larger one: {listing(self.fallen_back, 3)}."
             )
-        return {
-            name: chosen.get(name) or self._other_type(name, tensor, plain)
-            for name, tensor in tensors.items()
-        }
+        return {name: chosen.get(name) or self._other_type(name, tensor, plain) for name, tensor in tensors.items()}
 
     def _named(self, name: str) -> StorageType:
         offered = [outtype for outtype in OUTTYPES if PLAIN_TYPES.get(outtype, outtype) in self.types]
         if name not in OUTTYPES:
-            raise UsageError(
-                f"{name} is no type that ggmlkit writes. For {self.request.to}: {', '.join(offered)}."
-            )
+            raise UsageError(f"{name} is no type that ggmlkit writes. For {self.request.to}: {', '.join(offered)}.")
         if name not in self.types:
             raise UnsupportedError(f"{self.request.to} has no {name}. Choose one of: {', '.join(offered)}.")
         return self.types[name]
@@ -87,19 +82,13 @@ class Planner:
     def _other_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
         if self.checkpoint.architecture == "whisper" and len(tensor.shape) == 3 and self.target.f32_vectors:
             return F16  # whisper.cpp's convolutions
-        return (
-            F32
-            if tensor.storage.is_float and tensor.size and (self.known or plain is F32)
-            else tensor.storage
-        )
+        return F32 if tensor.storage.is_float and tensor.size and (self.known or plain is F32) else tensor.storage
 
     def _common_type(self, matrices: Mapping[str, Tensor], plain: StorageType | None) -> StorageType:
         options = {nearest(tensor.storage, tensor.width, self.types) for tensor in matrices.values()}
         if plain is None and len(options) > 1:
             return nearest(
-                F32 if F32 in options else F16 if F16 in options else self.types.get("q8_0", F16),
-                32,
-                self.types,
+                F32 if F32 in options else F16 if F16 in options else self.types.get("q8_0", F16), 32, self.types
             )
         common = plain or options.pop()
         for name, tensor in matrices.items():
@@ -129,13 +118,9 @@ class Planner:
             value if type(value := config.get(key)) is int and value > 0 else 1
             for key in ("layer_count", "head_count", "kv_head_count")
         )
-        return Place(
-            int(layer[1]) if layer else 0, layers, heads // kv_heads if "kv_head_count" in config else 1
-        )
+        return Place(int(layer[1]) if layer else 0, layers, heads // kv_heads if "kv_head_count" in config else 1)
 
-    def _fitting(
-        self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False
-    ) -> StorageType:
+    def _fitting(self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False) -> StorageType:
         options = (wanted, self.types.get(FALLBACKS.get(wanted.name, ""), F16), F16)
         chosen = next(kind for kind in options if tensor.width % kind.block == 0)
         if chosen is not wanted and not quietly:
@@ -144,9 +129,7 @@ class Planner:
 
     def _overridden(self, matrices: Mapping[str, Tensor]) -> dict[str, StorageType]:
         if self.overrides and self.target.one_type:
-            raise UnsupportedError(
-                f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf."
-            )
+            raise UnsupportedError(f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf.")
         chosen: dict[str, StorageType] = {}
         for glob, type_name in self.overrides.items():
             wanted = self._named(type_name.lower())
@@ -159,8 +142,6 @@ class Planner:
                 )
             ]
             if not matches:
-                raise UsageError(
-                    f"--tensor-type {glob} matches no matrix. Names are like {listing(matrices, 3)}."
-                )
+                raise UsageError(f"--tensor-type {glob} matches no matrix. Names are like {listing(matrices, 3)}.")
             chosen = {name: self._fitting(name, matrices[name], wanted) for name in matches} | chosen
         return chosen

@@ -25,9 +25,7 @@ class Recoded(Source):
         self.count = tensor.source.count
         self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
         self._method = method(tensor.storage, target)
-        self._sums: list[
-            Array
-        ] = []  # of squared errors and of squared values; appending is safe from any thread
+        self._sums: list[Array] = []  # of squared errors and of squared values; appending is safe from any thread
 
     @property
     def error(self) -> float:

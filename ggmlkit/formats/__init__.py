@@ -43,9 +43,7 @@ def read(path: Path) -> Checkpoint:
             return reader(file)
     if kind := vocabularies.kind_of(file):
         vocabulary = finding.with_side_files(kind.read(file), path)
-        return Checkpoint(
-            kind.format, None, {}, {}, vocabulary, files=file.paths, description=kind.description
-        )
+        return Checkpoint(kind.format, None, {}, {}, vocabulary, files=file.paths, description=kind.description)
     if file.size < SHORTEST_HEADER:
         raise DamagedError(f"{path} has only {file.size} bytes, too few for any model. Download it again.")
     raise Error(
@@ -75,9 +73,7 @@ def _read_folder(folder: Path) -> Checkpoint:
         first = read(models[0])
         if set(models) <= set(first.files):
             return first
-        raise Error(
-            f"{folder} holds several models: {listing((path.name for path in models), 20)}. Name one."
-        )
+        raise Error(f"{folder} holds several models: {listing((path.name for path in models), 20)}. Name one.")
     for group in finding.candidates(folder):
         return read(group[0])
     raise Error(f"{folder} holds no model weights. Give the folder or the file that does.")

@@ -48,13 +48,7 @@ class Cursor:
         self.position += -self.position % boundary
 
     def strings(
-        self,
-        count: int,
-        *,
-        length: str = "I",
-        before: int = 0,
-        after: int = 0,
-        longest: int = MAX_HEADER_BYTES,
+        self, count: int, *, length: str = "I", before: int = 0, after: int = 0, longest: int = MAX_HEADER_BYTES
     ) -> tuple[list[bytes], bytes]:
         """Length-prefixed strings, and the bytes that stand before or after each, joined.
 

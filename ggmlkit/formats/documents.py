@@ -67,9 +67,7 @@ class Document:
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise DamagedError(
-                f"{origin} is not valid JSON: {error}. Repair it or download it again."
-            ) from None
+            raise DamagedError(f"{origin} is not valid JSON: {error}. Repair it or download it again.") from None
         if not isinstance(values, dict):
             raise DamagedError(f"{origin} holds no JSON object. Download it again.")
         return cls(values, origin)

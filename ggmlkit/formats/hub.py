@@ -13,9 +13,7 @@ PREFIX = "hf:"
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
 _COMPANIONS = re.compile(rf"{CLAIMS}|config\.json|params\.json|tok\w*\.(bin|model)")
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
-_PART_MARK = re.compile(
-    r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)"
-)
+_PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 
 
 def fetch(name: str) -> Path:
@@ -56,9 +54,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
     except Exception as error:
         try:
             root = Path(
-                huggingface_hub.snapshot_download(
-                    repo, revision=revision, local_files_only=True, allow_patterns=[]
-                )
+                huggingface_hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
             )
         except Exception:
             raise _unreachable(repo, error) from None
@@ -87,9 +83,7 @@ def choose(name: str, files: list[str], wanted: str) -> str:
     for standard in WEIGHTS:
         if (path := str(PurePosixPath(wanted, standard))) in inside:
             return path
-    weights = [
-        f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)
-    ]
+    weights = [f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)]
     weights = [file for file in weights if file.endswith(".gguf")] or weights
     models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
     if len(models) == 1:
@@ -109,9 +103,5 @@ def needed(files: list[str], entry: str) -> list[str]:
         and (_COMPANIONS.fullmatch(path.name) or (path.parent == folder and path.name in WEIGHTS[::2]))
     ]
     if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
-        companions = [
-            file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")
-        ]
-    return [file for file in files if _model_of(file) == _model_of(entry)] + (
-        [] if ".gguf" in entry else companions
-    )
+        companions = [file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")]
+    return [file for file in files if _model_of(file) == _model_of(entry)] + ([] if ".gguf" in entry else companions)

@@ -54,9 +54,7 @@ def zipped(file: File) -> Error:
 
 def open_part(path: Path, number: int, count: int, *, zip_expected: bool = False) -> File:
     if not path.exists():
-        raise DamagedError(
-            f"{path} is missing: it is part {number} of {count}. Download it into that folder."
-        )
+        raise DamagedError(f"{path} is missing: it is part {number} of {count}. Download it into that folder.")
     return open_file(path, zip_expected=zip_expected)
 
 

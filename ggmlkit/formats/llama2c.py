@@ -65,9 +65,7 @@ def read(file: File) -> Checkpoint:
     cursor, group = Cursor(file), 0
     version = cursor.unpack("4xi")[0] if file.head(4) == MAGIC else 0
     if cursor.position and version not in (1, 2):
-        raise UnsupportedError(
-            f"{file.path} is llama2.c version {version}; ggmlkit reads 0 to 2. Export it again."
-        )
+        raise UnsupportedError(f"{file.path} is llama2.c version {version}; ggmlkit reads 0 to 2. Export it again.")
     sizes = cursor.unpack("7i")
     llama, tied = _config(sizes), sizes[5] > 0
     if version:
@@ -84,10 +82,7 @@ def read(file: File) -> Checkpoint:
     if not cursor.at_end:
         raise file.damaged(f"its llama2.c header accounts for {cursor.position:,} bytes of {file.size:,}")
     tensors.pop(ROPE_TABLES, None)
-    notes = [
-        assumed("norm_eps", NORM_EPS, "llama2.c fixes it"),
-        assumed("rope_base", 10000, "llama2.c fixes it"),
-    ]
+    notes = [assumed("norm_eps", NORM_EPS, "llama2.c fixes it"), assumed("rope_base", 10000, "llama2.c fixes it")]
     if version == 2 and llama.feed_forward_length % group:
         notes.append(
             f"the group size {group} does not divide the hidden width {llama.feed_forward_length}. ggmlkit reads "
@@ -122,13 +117,8 @@ def _read_groups(cursor: Cursor, name: str, shape: tuple[int, ...], group: int) 
         return scales
 
     scales: Source = Stored(file, flat.offset, rows, width // group * 4)
-    areas = {
-        "q": Stored(file, start, rows, width),
-        "d": scales if common == group else Computed(rows, repeated),
-    }
-    return Tensor(
-        shape, int8_groups(common), Planes(areas, rows, width // common), name, cursor.position - start
-    )
+    areas = {"q": Stored(file, start, rows, width), "d": scales if common == group else Computed(rows, repeated)}
+    return Tensor(shape, int8_groups(common), Planes(areas, rows, width // common), name, cursor.position - start)
 
 
 def _types(version: int, checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType]:
@@ -137,9 +127,7 @@ def _types(version: int, checkpoint: Checkpoint, request: Request) -> Mapping[st
     llama = Llama.of(checkpoint)
     widths = math.gcd(llama.embedding_length, llama.feed_forward_length)
     stored = checkpoint.tensors["blk.0.attn_q.weight"].storage
-    group = request.group_size or math.gcd(
-        widths, stored.block if int8_groups(1).holds_codes_of(stored) else 64
-    )
+    group = request.group_size or math.gcd(widths, stored.block if int8_groups(1).holds_codes_of(stored) else 64)
     if widths % group:
         raise UnsupportedError(
             f"a group size of {group} does not divide both widths, {llama.embedding_length} and "

@@ -21,9 +21,7 @@ def with_named_scaling(checkpoint: Checkpoint, request: Request) -> Llama:
     if not llama.rope_scaling and np.all((divisors >= 1) & (divisors < 1e6)):
         factors = dict.fromkeys([float(f"{divisors.max():.6g}"), 8.0, 32.0])
         contexts = [8192, llama.context_length, *(1 << power for power in range(4, 21))]
-        for factor, context, high in (
-            (f, c, h) for h in (4.0, 2.0, 8.0, 32.0) for c in contexts for f in factors
-        ):
+        for factor, context, high in ((f, c, h) for h in (4.0, 2.0, 8.0, 32.0) for c in contexts for f in factors):
             scaled = replace(
                 llama,
                 rope_scaling="llama3",
@@ -33,9 +31,7 @@ def with_named_scaling(checkpoint: Checkpoint, request: Request) -> Llama:
             )
             if np.allclose(scaled.rope_divisors(), divisors, rtol=1e-5, atol=0):
                 return scaled
-    request.cannot_store(
-        f"the rope scaling in {ROPE_DIVISORS}, which follows no known formula", "Choose gguf"
-    )
+    request.cannot_store(f"the rope scaling in {ROPE_DIVISORS}, which follows no known formula", "Choose gguf")
     return llama
 
 
@@ -55,9 +51,7 @@ def require_first_generation(checkpoint: Checkpoint, request: Request) -> Llama:
 
 def require_usual_head_size(llama: Llama, request: Request) -> None:
     if llama.head_size * llama.head_count != llama.embedding_length:
-        request.cannot_store(
-            f"a head size (head_dim) of {llama.head_size}, which is not the width over the heads"
-        )
+        request.cannot_store(f"a head size (head_dim) of {llama.head_size}, which is not the width over the heads")
 
 
 def warn_of_changes(config: Schema, request: Request, **assumed: object) -> None:

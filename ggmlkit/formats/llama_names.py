@@ -43,17 +43,13 @@ def meta_order(layer_count: int, *, norm_before_feed_forward: bool = False) -> l
     return [EMBEDDING, "output_norm.weight", OUTPUT, *in_layers]
 
 
-def join_shards(
-    shards: Sequence[Mapping[str, Tensor]], paths: Sequence[Path], width: int
-) -> dict[str, Tensor]:
+def join_shards(shards: Sequence[Mapping[str, Tensor]], paths: Sequence[Path], width: int) -> dict[str, Tensor]:
     """Llama 3 splits its embedding by rows, which shows in that each shard has the model's whole width."""
     joined = {}
     for name in dict.fromkeys(name for shard in shards for name in shard):
         for shard, path in zip(shards, paths):
             if name not in shard:
-                raise DamagedError(
-                    f"{path} lacks {META.theirs(name)}, which another part has. Download it again."
-                )
+                raise DamagedError(f"{path} lacks {META.theirs(name)}, which another part has. Download it again.")
         parts = [shard[name] for shard in shards]
         axis = 0 if name == EMBEDDING and parts[0].width == width else _AXES.get(role(name))
         joined[name] = parts[0] if axis is None else Tensor.join(parts, axis)

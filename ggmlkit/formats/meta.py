@@ -11,12 +11,7 @@ from ..schemas import Llama
 from . import state_dicts
 from .documents import Document, to_json
 from .impostors import open_part
-from .llama_limits import (
-    require_first_generation,
-    require_usual_head_size,
-    warn_of_changes,
-    with_named_scaling,
-)
+from .llama_limits import require_first_generation, require_usual_head_size, warn_of_changes, with_named_scaling
 from .llama_names import EMBEDDING, META, OUTPUT, join_shards, meta_order, sizes_from, split_shard
 from .output import OutputFile
 from .state_dicts import StateDict
@@ -49,14 +44,10 @@ def _all_shards(state: StateDict, width: int) -> list[StateDict]:
         return [state]
     present = [int(found[1]) for other in path.parent.iterdir() if (found := SHARD.fullmatch(other.name))]
     queries = state_dicts.dimension(state.unwrapped(ANCHOR), "layers.0.attention.wq.weight", 0, path)
-    count = (
-        width // queries if queries and width % queries == 0 and width // queries <= 100 else max(present) + 1
-    )
+    count = width // queries if queries and width % queries == 0 and width // queries <= 100 else max(present) + 1
     paths = [path.with_name(f"consolidated.{number:02}.pth") for number in range(count)]
     if path not in paths:
-        raise DamagedError(
-            f"{path} belongs to no model of {count} shards, as {PARAMS} implies. Check the folder."
-        )
+        raise DamagedError(f"{path} belongs to no model of {count} shards, as {PARAMS} implies. Check the folder.")
     return [
         state if other == path else state_dicts.read(open_part(other, number + 1, count, zip_expected=True))
         for number, other in enumerate(paths)
@@ -88,27 +79,19 @@ def _model(source: Checkpoint, shards: list[StateDict], params: Document) -> Che
         rope_factor=params.get("rope_scaling_factor", 8.0) if scaled else 1.0,
     )
     unstored = {"max_seq_len": ("context_length", context), "norm_eps": ("norm_eps", norm_eps)}
-    notes = [
-        assumed(*value, f"{PARAMS} does not give it") for key, value in unstored.items() if key not in params
-    ]
+    notes = [assumed(*value, f"{PARAMS} does not give it") for key, value in unstored.items() if key not in params]
     if scaled and "rope_scaling_factor" not in params:
-        notes.append(
-            assumed("rope_factor", 8, "Meta's code uses it; transformers uses 32 for Llama 3.2 1B and 3B")
-        )
+        notes.append(assumed("rope_factor", 8, "Meta's code uses it; transformers uses 32 for Llama 3.2 1B and 3B"))
     if OUTPUT not in tensors and META.theirs(OUTPUT) not in shards[0].unwrapped(ANCHOR):
         raise DamagedError(f"{source.name} lacks {META.theirs(OUTPUT)}. Download or save it again.")
     metadata = {"multiple_of": params.get("multiple_of", 256)}
-    found = replace(
-        source, architecture="llama", config=llama.as_config(), tensors=tensors, metadata=metadata
-    )
+    found = replace(source, architecture="llama", config=llama.as_config(), tensors=tensors, metadata=metadata)
     return found.noting(*notes)
 
 
 def _state_dict(checkpoint: Checkpoint, llama: Llama, index: int = 0, parts: int = 1) -> dict[str, Tensor]:
     tensors = {OUTPUT: checkpoint.tensors[EMBEDDING], **checkpoint.tensors}
-    axis = (
-        0 if checkpoint.vocabulary and checkpoint.vocabulary.kind != "sentencepiece" else 1
-    )  # as Llama 3 does
+    axis = 0 if checkpoint.vocabulary and checkpoint.vocabulary.kind != "sentencepiece" else 1  # as Llama 3 does
     names = meta_order(llama.layer_count)
     shard = {name: split_shard(name, tensors[name], index, parts, embedding_axis=axis) for name in names}
     if OUTPUT not in checkpoint.tensors and shard[OUTPUT].shape == shard[EMBEDDING].shape:
@@ -146,15 +129,11 @@ def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
             request.cannot_store(f"{llama.rope_scaling} rope scaling with settings other than Llama 3.1's")
     if llama.context_length != _usual_context(llama.rope_base, bool(llama.rope_scaling), llama.norm_eps):
         params["max_seq_len"] = llama.context_length
-        request.warn(
-            f"{PARAMS} holds max_seq_len. Meta's own loader takes that as an argument: remove it there."
-        )
+        request.warn(f"{PARAMS} holds max_seq_len. Meta's own loader takes that as an argument: remove it there.")
     request.claims = rf"{SHARD.pattern}|{vocabularies.CLAIMS}"
     files = [OutputFile(folder / PARAMS, to_json(params))]
     for index in range(parts):
-        files.append(
-            write_saved(folder / f"consolidated.{index:02}.pth", _state_dict(checkpoint, llama, index, parts))
-        )
+        files.append(write_saved(folder / f"consolidated.{index:02}.pth", _state_dict(checkpoint, llama, index, parts)))
     return files + _tokenizer(folder, checkpoint, request)
 
 
@@ -166,8 +145,6 @@ def write_training_checkpoint(checkpoint: Checkpoint, request: Request) -> list[
     return [saved, *_tokenizer(request.path.parent, checkpoint, request, shared=True)]
 
 
-def _tokenizer(
-    folder: Path, checkpoint: Checkpoint, request: Request, *, shared: bool = False
-) -> list[OutputFile]:
+def _tokenizer(folder: Path, checkpoint: Checkpoint, request: Request, *, shared: bool = False) -> list[OutputFile]:
     vocabulary = checkpoint.vocabulary
     return vocabularies.for_meta(folder, vocabulary, request, shared=shared) if vocabulary else []

@@ -50,19 +50,13 @@ def _generation(tensors: Mapping[str, Tensor], length: int) -> tuple[str, dict[s
         "residual_scalars": scalars,
         "value_gate_channels": gate,
         "value_gate_range": 2.0,
-        "smear_channels": tensors["smear_gate.weight"].width
-        if smear and "smear_gate.weight" in tensors
-        else 0,
+        "smear_channels": tensors["smear_gate.weight"].width if smear and "smear_gate.weight" in tensors else 0,
     }
     second = first | {"short_window": length // 2, "long_window": length}
     third = second | {"rope_base": 100000.0, "rope_bf16": False, "value_gate_range": 3.0}
     generations = [
         (smear, "14 March 2026 on", third | {"qk_multiplier": 1.2, "short_window": 128 * -(-length // 512)}),
-        (
-            gate == 12,
-            "9 to 14 March 2026",
-            third | {"qk_multiplier": 1.15, "short_window": 128 * -(-length // 384)},
-        ),
+        (gate == 12, "9 to 14 March 2026", third | {"qk_multiplier": 1.15, "short_window": 128 * -(-length // 384)}),
         (gate or scalars, "January to March 2026", second),
         (True, "October 2025 to January 2026", first),
     ]
@@ -93,9 +87,7 @@ def read(state: StateDict) -> Checkpoint | None:
     if nanochat.value_gate_channels == 32:
         notes.append(assumed("logit_cap", 15, "it was 20 only from 2 to 9 March 2026"))
     if nanochat.long_window and "window_pattern" not in stated:
-        notes.append(
-            assumed("window_pattern", "L", "the config omits it, though the model may have had SSSL")
-        )
+        notes.append(assumed("window_pattern", "L", "the config omits it, though the model may have had SSSL"))
     unknown = sorted(stated.values.keys() - {*_SIZES, "window_pattern"})
     found = replace(
         state.checkpoint,
@@ -123,7 +115,5 @@ def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         OutputFile(folder / f"meta_{step:06}.json", to_json({"step": step, "model_config": config})),
     ]
     if checkpoint.vocabulary:
-        files.append(
-            OutputFile(folder / "tokenizer.pkl", ranks.encode_pickle(checkpoint.vocabulary, request))
-        )
+        files.append(OutputFile(folder / "tokenizer.pkl", ranks.encode_pickle(checkpoint.vocabulary, request)))
     return files

@@ -156,9 +156,7 @@ class _Machine:
             list.extend(target, values)
 
     def assign(self, flat: Any, target: Any) -> Any:
-        dict.update(
-            target.items if isinstance(target, Call) else target, zip(map(_key, flat[::2]), flat[1::2])
-        )
+        dict.update(target.items if isinstance(target, Call) else target, zip(map(_key, flat[::2]), flat[1::2]))
         return target
 
     def build(self, _: None) -> None:
@@ -201,11 +199,7 @@ def _encode(value: Any) -> bytes:
             return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
         case int():
             small = -(2**31) <= value < 2**31
-            return (
-                pickle.BININT + struct.pack("<i", value)
-                if small
-                else pickle.LONG1 + struct.pack("<Bq", 8, value)
-            )
+            return pickle.BININT + struct.pack("<i", value) if small else pickle.LONG1 + struct.pack("<Bq", 8, value)
         case float():
             return pickle.BINFLOAT + struct.pack(">d", value)
         case str():

@@ -32,9 +32,7 @@ class Delivery:
 
     @property
     def replaced(self) -> list[Path]:
-        return [
-            path for path in (*(file.path for file in self.files), *self.obsolete) if os.path.lexists(path)
-        ]
+        return [path for path in (*(file.path for file in self.files), *self.obsolete) if os.path.lexists(path)]
 
 
 def _already_there(file: OutputFile) -> bool:
@@ -50,18 +48,14 @@ def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Pa
     """Check that the files could be written, without touching anything."""
     folder = files[0].path.parent
     if not _nearest_existing(folder).is_dir():
-        raise Error(
-            f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name."
-        )
+        raise Error(f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
     names = {file.path.name for file in files}
     present = sorted(folder.iterdir()) if claims and folder.exists() else []
     obsolete = [path for path in present if re.fullmatch(claims or "", path.name) and path.name not in names]
     delivery = Delivery([file for file in files if not (file.shared and _already_there(file))], obsolete)
     for path in delivery.replaced:
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-            raise Error(
-                f"{path} is an input of this conversion, and is never overwritten. Write somewhere else."
-            )
+            raise Error(f"{path} is an input of this conversion, and is never overwritten. Write somewhere else.")
         if path.exists() and not path.is_file():
             raise Error(f"{path} exists and is not a regular file. Choose another name.")
     return delivery
@@ -69,9 +63,7 @@ def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Pa
 
 def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], object], *, force: bool) -> None:
     if delivery.replaced and not force:
-        raise Error(
-            f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it."
-        )
+        raise Error(f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it.")
     home = _nearest_existing(delivery.folder)
     if (free := shutil.disk_usage(home).free) < delivery.size:
         raise Error(
@@ -94,9 +86,7 @@ def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], obj
 def _write(delivery: Delivery, staged: Path, threads: int, progress: Callable[[int, int], object]) -> None:
     workers = ThreadPoolExecutor(threads)
     try:
-        for file, before in zip(
-            delivery.files, accumulate((file.size for file in delivery.files), initial=0)
-        ):
+        for file, before in zip(delivery.files, accumulate((file.size for file in delivery.files), initial=0)):
             with (staged / file.path.name).open("wb") as out:
                 stream = Stream(
                     out, workers, lambda position, before=before: progress(before + position, delivery.size)

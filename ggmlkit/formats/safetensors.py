@@ -34,16 +34,10 @@ def read_tensors(file: File) -> dict[str, Tensor]:
     for start, stop, name, entry in sorted(entries):  # in file order, so that a cut names its first victim
         dtype = entry.need("dtype", str)
         if dtype.lower() not in PLAIN:
-            raise UnsupportedError(
-                f"{file.path}: {name} has the unknown dtype {dtype}. Save it as BF16 or F16."
-            )
-        tensors[name] = Tensor.stored(
-            file, 8 + size + start, entry.items("shape", int), PLAIN[dtype.lower()], name
-        )
+            raise UnsupportedError(f"{file.path}: {name} has the unknown dtype {dtype}. Save it as BF16 or F16.")
+        tensors[name] = Tensor.stored(file, 8 + size + start, entry.items("shape", int), PLAIN[dtype.lower()], name)
         if tensors[name].nbytes != stop - start:
-            raise file.damaged(
-                f"{name} has {stop - start:,} bytes, and its shape needs {tensors[name].nbytes:,}"
-            )
+            raise file.damaged(f"{name} has {stop - start:,} bytes, and its shape needs {tensors[name].nbytes:,}")
     refuse_overlaps(file, ((start, stop - start, name) for start, stop, name, _ in entries))
     return tensors
 

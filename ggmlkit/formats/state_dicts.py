@@ -24,9 +24,7 @@ class StateDict(NamedTuple):
     def unwrapped(self, anchor: str | None = None) -> dict[str, Tensor]:
         """The tensors of the dict that holds `anchor`, or of the outermost one, less wrappers and buffers."""
         tensors = self.checkpoint.tensors
-        splits = [
-            (name[: name.rfind("/") + 1], _WRAPPERS.sub("", name.rpartition("/")[2])) for name in tensors
-        ]
+        splits = [(name[: name.rfind("/") + 1], _WRAPPERS.sub("", name.rpartition("/")[2])) for name in tensors]
         holders = [path for path, name in splits if anchor in (None, name) and _CONTAINERS.fullmatch(path)]
         holder = min(holders, key=len, default=None)
         return {
@@ -43,9 +41,7 @@ def sniff(file: File) -> bool:
 def read(file: File) -> StateDict:
     if safetensors.sniff(file):
         tensors = safetensors.read_tensors(file)
-        return StateDict(
-            Checkpoint("safetensors", None, {}, tensors, files=file.paths, description="safetensors"), {}
-        )
+        return StateDict(Checkpoint("safetensors", None, {}, tensors, files=file.paths, description="safetensors"), {})
     if not torch.sniff(file):
         file.require(32, "the header")
         raise file.damaged("it is neither a safetensors nor a torch file")
@@ -70,9 +66,7 @@ def merged(shards: list[StateDict]) -> Checkpoint:
 
 def tied_if_shared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Torch saves tied weights as one storage under two names."""
-    shared = (
-        OUTPUT in tensors and EMBEDDING in tensors and tensors[OUTPUT].source is tensors[EMBEDDING].source
-    )
+    shared = OUTPUT in tensors and EMBEDDING in tensors and tensors[OUTPUT].source is tensors[EMBEDDING].source
     return {name: tensor for name, tensor in tensors.items() if not (shared and name == OUTPUT)}
 
 

@@ -29,9 +29,7 @@ class Request:
     def cannot_store(self, what: str, remedy: str = "Choose gguf or hf") -> None:
         """Refuse a loss that changes what the model computes, unless it was allowed."""
         if not self.lossy:
-            raise UnsupportedError(
-                f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway."
-            )
+            raise UnsupportedError(f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway.")
         self.warn(f"{self.to} cannot store {what}, so the result will not behave as the source does.")
 
     def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
@@ -42,14 +40,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Target:
-    write: Callable[
-        [Checkpoint, Request], list[OutputFile]
-    ]  # the file that makes the model visible comes first
+    write: Callable[[Checkpoint, Request], list[OutputFile]]  # the file that makes the model visible comes first
     types: Callable[[Checkpoint, Request], Mapping[str, StorageType]]
     architectures: frozenset[str] = frozenset({"llama"})
-    copies_from: frozenset[str] = (
-        frozenset()
-    )  # formats whose tensors it takes as they are, whatever the model
+    copies_from: frozenset[str] = frozenset()  # formats whose tensors it takes as they are, whatever the model
     options: frozenset[str] = frozenset()  # of parts, group_size and meta
     mixes: str | None = None  # the table by which a requested type varies from tensor to tensor
     one_type: bool = False  # all matrices have the same type

@@ -50,9 +50,7 @@ class _Binding:
         self.outputs_only: set[ops.Node] = set()
         self._free: dict[object, list[Array]] = defaultdict(list)
         self._quantised: dict[ops.Node, dict[object, Array]] = defaultdict(dict)
-        for node in sorted(
-            graph.nodes, key=lambda node: bool(node.inputs)
-        ):  # inputs first, to leave one program
+        for node in sorted(graph.nodes, key=lambda node: bool(node.inputs)):  # inputs first, to leave one program
             self._bind(node)
 
     def _buffer(self, width: int, dtype: Any = np.float32) -> Array:
@@ -92,21 +90,13 @@ class _Binding:
         rectangles, places = patches(node.weight)
         for weights, planes, row, column, width in rectangles:
             arithmetic = matmul.Arithmetic.of(weights, width)
-            operand = (
-                self._int8(node, x, column, width, arithmetic.int8.group)
-                if arithmetic.int8
-                else x[:, column:]
-            )
+            operand = self._int8(node, x, column, width, arithmetic.int8.group) if arithmetic.int8 else x[:, column:]
             table, rows = (
                 np.array([(plane.ctypes.data, plane.strides[0]) for plane in planes], np.int64),
                 len(planes[0]),
             )
             if self.rows > FEW:
-                function, per_piece, kernels = (
-                    matmul.multiply_many,
-                    arithmetic.panel_rows,
-                    arithmetic.for_many(),
-                )
+                function, per_piece, kernels = (matmul.multiply_many, arithmetic.panel_rows, arithmetic.for_many())
             else:
                 per_piece = 16 * max(1, BYTES_PER_TASK // weights.storage.bytes_for(16 * width))
                 function, kernels = matmul.multiply_few, arithmetic.for_few()  # type: ignore[assignment]
@@ -121,18 +111,11 @@ class _Binding:
         made = self._quantised[node.x]
         if (key := (column, width, group)) not in made:
             made[key] = self._buffer(width + 8 * width // group, np.uint8)
-            self._add(
-                node, matmul.quantise, made[key], x, column, width, kernel(products.quantise, group).address
-            )
+            self._add(node, matmul.quantise, made[key], x, column, width, kernel(products.quantise, group).address)
         return made[key]
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
-        cache = (
-            self.graph.layers[node],
-            node.head_size,
-            _panel_lanes(),
-            4 if self.cache_type == "f32" else 2,
-        )
+        cache = (self.graph.layers[node], node.head_size, _panel_lanes(), 4 if self.cache_type == "f32" else 2)
         tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
         self._add(node, attention.remember, k, v, *cache, tokens_per_task=_panel_lanes())
         self._add(
@@ -147,9 +130,7 @@ class JitBackend:
     def __init__(self, graph: ops.Graph, threads: int, batch: int) -> None:
         self._graph, self._batch = graph, batch
         # Beside int8 activations a float16 cache loses nothing. Float models keep all their precision.
-        quantised = any(
-            isinstance(node, ops.MatMul) and node.weight.storage.quantised for node in graph.nodes
-        )
+        quantised = any(isinstance(node, ops.MatMul) and node.weight.storage.quantised for node in graph.nodes)
         self._cache_type = "f16" if quantised else "f32"
         self._head_size = max(node.head_size for node in graph.layers)
         self._lanes = _panel_lanes()
@@ -160,21 +141,16 @@ class JitBackend:
     def new_cache(self) -> Cache:
         def shapes(capacity: int) -> list[tuple[int, ...]]:
             layers = (
-                attention.cache_shapes(n.kv_heads, n.head_size, self._lanes, capacity)
-                for n in self._graph.layers
+                attention.cache_shapes(n.kv_heads, n.head_size, self._lanes, capacity) for n in self._graph.layers
             )
             return [shape for layer in layers for shape in layer]
 
-        return Cache(
-            shapes, partial(aligned_zeros, dtype=np.float32 if self._cache_type == "f32" else np.float16)
-        )
+        return Cache(shapes, partial(aligned_zeros, dtype=np.float32 if self._cache_type == "f32" else np.float16))
 
     def run(self, batch: Batch) -> Floats:
         count, cache = len(batch.tokens), batch.cache
         rows = FEW if count <= FEW else self._batch
-        work = Work(
-            0, 0, 0, batch.position, count, batch.outputs, 0, cache.addresses.ctypes.data, cache.capacity
-        )
+        work = Work(0, 0, 0, batch.position, count, batch.outputs, 0, cache.addresses.ctypes.data, cache.capacity)
         scratch = max(
             2 * matmul.STAGING_BYTES + 4 * rows * self._lanes,
             attention.scratch_bytes(self._head_size, self._lanes, cache.capacity),

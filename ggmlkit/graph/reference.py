@@ -57,9 +57,7 @@ def attention(node: ops.Attention, batch: Batch, q: Array, k: Array, v: Array, *
     oldest = max(0, batch.position + 1 - window)
     age = np.arange(batch.position, stop)[:, None] - np.arange(oldest, stop)
     mask = np.where((age >= 0) & (age < window), np.float32(0), np.float32(-np.inf))
-    queries = q.reshape(count, node.kv_heads, -1, size).transpose(
-        1, 2, 0, 3
-    )  # [kv head, query head, token, size]
+    queries = q.reshape(count, node.kv_heads, -1, size).transpose(1, 2, 0, 3)  # [kv head, query head, token, size]
     out = np.empty_like(queries)
     for head in range(node.kv_heads):
         scores = queries[head] @ keys[head, oldest:stop].T * size**-0.5 + mask

@@ -21,16 +21,11 @@ def _distance(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
         a, b = (tensor.rows(*tile).astype(np.float64) for tensor in (ours, theirs))
         with np.errstate(all="ignore"):
             miss = np.where(
-                (a == b) | (np.isnan(a) & np.isnan(b)),
-                0,
-                np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf),
+                (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)
             )
             error, energy = error + float((miss * miss).sum()), energy + float((a * a)[np.isfinite(a)].sum())
         largest = max(largest, float(miss.max()))
-    return {
-        "error": math.sqrt(error / energy) if energy else math.inf if error else 0.0,
-        "max_difference": largest,
-    }
+    return {"error": math.sqrt(error / energy) if energy else math.inf if error else 0.0, "max_difference": largest}
 
 
 def _changes(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -40,18 +35,13 @@ def _changes(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, li
 
 def _vocabulary_changes(ours: Vocabulary | None, theirs: Vocabulary | None) -> dict[str, Any]:
     settings = (
-        {"size": len(each)} | {key: getattr(each, key) for key in _SETTINGS} if each else {}
-        for each in (ours, theirs)
+        {"size": len(each)} | {key: getattr(each, key) for key in _SETTINGS} if each else {} for each in (ours, theirs)
     )
     changes: dict[str, Any] = _changes(*settings)
     for field in ("tokens", "types", "scores", "merges") if ours and theirs else ():
         pairs = enumerate(zip(getattr(ours, field), getattr(theirs, field)))
         if differing := [(index, pair) for index, pair in pairs if pair[0] != pair[1]]:
-            changes[field] = {
-                "count": len(differing),
-                "first_id": differing[0][0],
-                "first": list(differing[0][1]),
-            }
+            changes[field] = {"count": len(differing), "first_id": differing[0][0], "first": list(differing[0][1])}
     return changes
 
 

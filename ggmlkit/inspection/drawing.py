@@ -21,14 +21,9 @@ _LAYER = re.compile(r"(?<=[./])\d+(?=[./])")
 def graph_as_dot(checkpoint: Checkpoint) -> str:
     graph, names = build_graph(checkpoint), {tensor: name for name, tensor in checkpoint.tensors.items()}
     numbers = {node: number for number, node in enumerate(graph.nodes)}
-    lines = [
-        "digraph model {",
-        '  node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];',
-    ]
+    lines = ["digraph model {", '  node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];']
     for node, number in numbers.items():
-        weights = [
-            f"{names[t]}\n{t.type} {list(t.shape)}" for t in vars(node).values() if isinstance(t, Tensor)
-        ]
+        weights = [f"{names[t]}\n{t.type} {list(t.shape)}" for t in vars(node).values() if isinstance(t, Tensor)]
         rows = "\n".join([type(node).__name__, *weights]).split("\n")
         label = "\\n".join(printable(row).replace("\\", "\\\\").replace('"', '\\"') for row in rows)
         lines.append(f'  n{number} [label="{label}"{", fillcolor=lightblue" if weights else ""}];')
@@ -62,9 +57,7 @@ def plot_weights(checkpoint: Checkpoint, kind: str) -> bytes:
     kinds: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in checkpoint.tensors.items():
         kinds[_kind_and_layer(name)[0]] += [tensor] * bool(tensor.size)
-    shown = sorted(filter(kinds.get, kinds), key=lambda key: -sum(tensor.size for tensor in kinds[key]))[
-        :MOST_PANELS
-    ]
+    shown = sorted(filter(kinds.get, kinds), key=lambda key: -sum(tensor.size for tensor in kinds[key]))[:MOST_PANELS]
     if not shown:
         raise UnsupportedError(f"{checkpoint.name} holds no values to plot. Give a model.")
     rows = math.ceil(len(shown) / 4)
@@ -75,9 +68,7 @@ def plot_weights(checkpoint: Checkpoint, kind: str) -> bytes:
         axes = figure.add_subplot(rows, 4, number, title=key, yscale="log")
         for layer, tensor in enumerate(kinds[key]):
             stride = max(1, tensor.size // SAMPLE) | 1  # odd, so that it does not keep to some columns
-            sample = np.concatenate([finite[::stride] for finite, _ in finite_tiles(tensor)]).clip(
-                -1e30, 1e30
-            )
+            sample = np.concatenate([finite[::stride] for finite, _ in finite_tiles(tensor)]).clip(-1e30, 1e30)
             counts, edges = np.histogram(sample, min(80, 1 + len(sample) // 8))
             colour = colormaps["viridis"](0.9 * layer / max(1, len(kinds[key]) - 1))
             axes.stairs(counts / max(1, len(sample)), edges, color=colour, linewidth=0.8, baseline=None)
@@ -105,7 +96,5 @@ def plot_errors(difference: dict[str, Any], kind: str) -> bytes:
     if series:
         figure.legend(loc="outside right upper")
     else:
-        axes.text(
-            0.5, 0.5, "no tensor of the same name and shape differs", ha="center", transform=axes.transAxes
-        )
+        axes.text(0.5, 0.5, "no tensor of the same name and shape differs", ha="center", transform=axes.transAxes)
     return _image(figure, kind)

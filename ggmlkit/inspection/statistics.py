@@ -39,12 +39,6 @@ def statistics(tensor: Tensor) -> dict[str, Any]:
 
 def histogram(tensor: Tensor, low: float, high: float, bins: int) -> tuple[Array, Array]:
     """Counts, and the edges of their bins."""
-    edges = (
-        np.linspace(low, high, bins + 1)
-        if math.isfinite(high - low) and high > low
-        else np.array([low, high])
-    )
-    counts = sum(
-        (np.histogram(finite, edges)[0] for finite, _ in finite_tiles(tensor)), np.zeros(len(edges) - 1, int)
-    )
+    edges = np.linspace(low, high, bins + 1) if math.isfinite(high - low) and high > low else np.array([low, high])
+    counts = sum((np.histogram(finite, edges)[0] for finite, _ in finite_tiles(tensor)), np.zeros(len(edges) - 1, int))
     return counts, edges

@@ -17,10 +17,7 @@ _PROGRAMS = {
     ("ggjt1", "llama"): [_OLD.format("30 March to 12 May 2023")],
     ("ggjt2", "llama"): [_OLD.format("12 to 19 May 2023")],
     ("ggjt3", "llama"): [_OLD.format("19 May to 21 August 2023")],
-    **{
-        ("ggml", name): [f"ggml's {name} example of 2023"]
-        for name in ("gpt2", "gptj", "gptneox", "mpt", "replit")
-    },
+    **{("ggml", name): [f"ggml's {name} example of 2023"] for name in ("gpt2", "gptj", "gptneox", "mpt", "replit")},
     ("llama2c-v0", "llama"): ["llama2.c's run.c"],
     ("llama2c-v2", "llama"): ["llama2.c's runq.c"],
     ("torch", "llama"): ["Meta's or llama2.c's PyTorch code"],
@@ -28,35 +25,21 @@ _PROGRAMS = {
     ("torch", "whisper"): ["OpenAI's whisper"],
 }
 _FOR_ANY_ARCHITECTURE = {"gguf": "llama.cpp", "hf": "transformers"}
-_TOKENIZERS = {
-    "sentencepiece": "SentencePiece",
-    "bpe": "byte-level BPE",
-    "ranks": "tiktoken",
-    "other": "token list",
-}
+_TOKENIZERS = {"sentencepiece": "SentencePiece", "bpe": "byte-level BPE", "ranks": "tiktoken", "other": "token list"}
 
 
 def _programs(checkpoint: Checkpoint) -> list[str]:
-    architecture, runs = (
-        checkpoint.architecture,
-        checkpoint.architecture in BUILDERS and not checkpoint.obstacles,
-    )
+    architecture, runs = (checkpoint.architecture, checkpoint.architecture in BUILDERS and not checkpoint.obstacles)
     if not (architecture and checkpoint.tensors):
         return []
     general = _FOR_ANY_ARCHITECTURE.get(checkpoint.format)
     others = (
-        [general + ("" if runs or architecture == "whisper" else ", if it knows this architecture")]
-        if general
-        else []
+        [general + ("" if runs or architecture == "whisper" else ", if it knows this architecture")] if general else []
     )
     others = _PROGRAMS.get((checkpoint.format, architecture), others)
     if checkpoint.description == "GGUF version 1":
         others = [_OLD.format("August to October 2023")]
-    if (
-        (group := checkpoint.metadata.get("group_size"))
-        and runs
-        and checkpoint.config["feed_forward_length"] % group
-    ):
+    if (group := checkpoint.metadata.get("group_size")) and runs and checkpoint.config["feed_forward_length"] % group:
         others = []
     return ["ggmlkit"] * runs + others
 
@@ -88,14 +71,10 @@ def describe_tensor(name: str, tensor: Tensor) -> dict[str, Any]:
 def inspect(model: Location | Checkpoint, *, stats: bool = False) -> dict[str, Any]:
     """What `ggmlkit inspect --json` prints. Only `stats` reads the weights."""
     checkpoint = as_checkpoint(model)
-    tensors = [
-        describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()
-    ]
+    tensors = [describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()]
     parameters = sum(tensor.size for tensor in checkpoint.tensors.values())
     size = sum(entry["bytes"] for entry in tensors)
-    obstacles = [
-        f"this is not plain {checkpoint.architecture}: {obstacle}." for obstacle in checkpoint.obstacles
-    ]
+    obstacles = [f"this is not plain {checkpoint.architecture}: {obstacle}." for obstacle in checkpoint.obstacles]
     return {
         "format": checkpoint.format,
         "description": checkpoint.description,

@@ -40,9 +40,7 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
             unread.append(label)
             continue
         broken += [f"{label} has {bad:,} NaN or infinite values"] * bool(bad)
-        empty += [f"{label} is all zeros"] * (
-            zero and len(tensor.shape) > 1 and tensor.size >= SMALLEST_SUSPECT
-        )
+        empty += [f"{label} is all zeros"] * (zero and len(tensor.shape) > 1 and tensor.size >= SMALLEST_SUSPECT)
         if progress:
             progress(done, len(checkpoint.tensors))
     # Adapters and optimiser states start as zeros, but a model's own matrices never end so.
@@ -50,9 +48,7 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
         raise DamagedError(
             f"{checkpoint.name} is damaged: {listing(faults)}. Download it again, or remake it from its source."
         )
-    remarks = [f"{listing(empty)}."] * bool(empty) + [
-        f"values were not checked in {listing(unread)}."
-    ] * bool(unread)
+    remarks = [f"{listing(empty)}."] * bool(empty) + [f"values were not checked in {listing(unread)}."] * bool(unread)
     if checkpoint.architecture not in SCHEMAS or checkpoint.obstacles:
         remarks += ["ggmlkit does not know which tensors this model should have."] * bool(checkpoint.tensors)
     return remarks

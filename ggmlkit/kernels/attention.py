@@ -107,18 +107,7 @@ def attend(
                 queries[n, d] = query[d] * scale
         for start in range(0, span, lanes):
             panel = keys + (oldest + start) * size * item
-            call(
-                tile,
-                scores[0, start:].ctypes.data,
-                4 * span,
-                panel,
-                queries.ctypes.data,
-                4 * size,
-                count,
-                0,
-                0,
-                size,
-            )
+            call(tile, scores[0, start:].ctypes.data, 4 * span, panel, queries.ctypes.data, 4 * size, count, 0, 0, size)
         for n in range(count):
             stop = work.position + (batch + n) // sharing + 1 - oldest
             totals[n] = _softmax(scores[n], max(0, stop - window), stop)

@@ -149,9 +149,7 @@ def _compile(name: str, body: Any) -> Routine:
     return Routine(compiled.address, compiled)
 
 
-def emit_kernel(
-    emit: Callable[..., None], isa: InstructionSet, settings: Sequence[Any], table: Value
-) -> None:
+def emit_kernel(emit: Callable[..., None], isa: InstructionSet, settings: Sequence[Any], table: Value) -> None:
     """A kernel takes an instruction set, its settings, and then the integers in a table."""
     count = len(inspect.signature(emit).parameters) - 1 - len(settings)
     emit(isa, *settings, *((table + 8 * index).load(I64) for index in range(count)))
@@ -177,9 +175,7 @@ def step(function: Callable[..., None]) -> Routine:
         Work: numba.types.NamedUniTuple(numba.int64, len(Work._fields), Work),
     }
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    kinds = [
-        get_args(annotation)[1] if get_args(annotation) else scalars[annotation] for annotation in annotations
-    ]
+    kinds = [get_args(annotation)[1] if get_args(annotation) else scalars[annotation] for annotation in annotations]
 
     def define(_: Any, arguments: Any, work: Any) -> Any:
         _announce()
@@ -196,9 +192,7 @@ def _unpack_arguments(context: Any, builder: Any, signature: Any, addresses: Any
 
     def read(kind: Any) -> Any:
         if isinstance(kind, numba.types.NamedUniTuple):
-            return context.make_tuple(
-                builder, kind, [(work + 8 * n).load(I64).raw for n in range(kind.count)]
-            )
+            return context.make_tuple(builder, kind, [(work + 8 * n).load(I64).raw for n in range(kind.count)])
         if not isinstance(kind, numba.types.Array):
             return next(places).load(context.get_value_type(kind)).raw
         address, *shape = (next(places).load(I64) for _ in range(1 + kind.ndim))

@@ -26,9 +26,7 @@ def batch_size(target: StorageType) -> int | None:
 def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int) -> Array:
     """Encode the first `count` weights. Returns the sums of their squared errors and of their squares."""
     sums = np.zeros(2, np.float32)
-    routine = kernel(
-        encode_blocks if isinstance(target, BlockType) else encode_floats, Weights(target), source.name
-    )
+    routine = kernel(encode_blocks if isinstance(target, BlockType) else encode_floats, Weights(target), source.name)
     routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
     return sums
 
@@ -68,10 +66,7 @@ def encode_blocks(
                 vectors += transposed([load_floats(isa, source, place, LANES) for place in places])
             x: Any = Traced(isa, layout.block // layout.group, vectors)
             blocks: Any = storage.rule(x)
-            stored = {
-                name: getattr(blocks, name).astype(np.dtype(code).type)
-                for name, code in layout.floats.items()
-            }
+            stored = {name: getattr(blocks, name).astype(np.dtype(code).type) for name, code in layout.floats.items()}
             miss: Any = blocks._replace(**stored).values() - x
             for variable, term in ((error, miss), (energy, x)):
                 squares: Any = total(term * term)
@@ -94,9 +89,7 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
     groups = layout.block // layout.group
     numbers = {name: _in_order(getattr(blocks, name)) for name in layout.fields}
     floats = {name: getattr(blocks, name).vectors[0] for name in layout.floats}
-    floats = {
-        name: isa.narrow(vector) if layout.areas[name] == 2 else vector for name, vector in floats.items()
-    }
+    floats = {name: isa.narrow(vector) if layout.areas[name] == 2 else vector for name, vector in floats.items()}
     for block in range(LANES // groups):
         areas = {name: [vector.lane(block * groups)] for name, vector in floats.items()}
         for name, (field, count) in layout.fields.items():

@@ -3,18 +3,7 @@
 from dataclasses import dataclass
 
 from . import products
-from .compiler import (
-    ByteMatrix,
-    IntegerMatrix,
-    Integers,
-    Matrix,
-    Vector,
-    Work,
-    call,
-    floats_at,
-    inline,
-    kernel,
-)
+from .compiler import ByteMatrix, IntegerMatrix, Integers, Matrix, Vector, Work, call, floats_at, inline, kernel
 from .isa import host
 from .products import DEPTH, Int8
 from .unpacking import Weights
@@ -49,13 +38,7 @@ class Arithmetic:
         else:
             stage, tile = products.stage_float, kernel(products.tile_float, "f32")
             row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % self.weights.storage.block
-        return (
-            kernel(stage, self.weights).address,
-            kernel(products.transpose).address,
-            tile.address,
-            row_bytes,
-            depth,
-        )
+        return (kernel(stage, self.weights).address, kernel(products.transpose).address, tile.address, row_bytes, depth)
 
 
 def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, routine: int) -> None:
@@ -99,8 +82,6 @@ def multiply_many(
     for start in range(0, width, depth):
         call(stage, staged, planes.ctypes.data, first, count, start, min(depth, width - start))
         call(transpose, panel, staged, per_piece, row_bytes)
-        call(
-            tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, min(depth, width - start)
-        )
+        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, min(depth, width - start))
     for token in range(tokens):
         _deliver(out[token], sums[token, :count], places, column + first, add)

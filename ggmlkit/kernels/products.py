@@ -33,9 +33,7 @@ class Int8:
         assert isinstance(weights.storage, BlockType)
         layout = weights.storage.layout
         flip = 128 if layout.codes.width == 8 and isa.offset_bytes else 0
-        return cls(
-            min(32, layout.group), layout.codes.width == 8 and not flip, flip, layout.codes.bias + flip
-        )
+        return cls(min(32, layout.group), layout.codes.width == 8 and not flip, flip, layout.codes.bias + flip)
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:
@@ -56,9 +54,7 @@ def _int8_steps(weights: Weights) -> list[int]:
 
 def _float_steps(isa: InstructionSet, weights: Weights) -> list[int]:
     block = weights.storage.block
-    return sorted(
-        {max(1, size // block) * block for size in (CHAINS * isa.lanes, isa.lanes, 1)}, reverse=True
-    )
+    return sorted({max(1, size // block) * block for size in (CHAINS * isa.lanes, isa.lanes, 1)}, reverse=True)
 
 
 def quantise(isa: InstructionSet, group: int, out: Value, x: Value, width: Value) -> None:
@@ -75,14 +71,7 @@ def quantise(isa: InstructionSet, group: int, out: Value, x: Value, width: Value
 
 
 def dot_int8(
-    isa: InstructionSet,
-    weights: Weights,
-    out: Value,
-    planes: Value,
-    first: Value,
-    rows: Value,
-    x: Value,
-    width: Value,
+    isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value, x: Value, width: Value
 ) -> None:
     matrix, int8 = Row(isa, weights, planes), Int8.of(isa, weights)
     for row in loop(rows):
@@ -98,25 +87,14 @@ def dot_int8(
             shifts.value = shifts.value + (minimums * x_sums).padded(shifts.value.lanes)
             for n, (wanted, codes) in enumerate(span.codes(min(count, isa.width))):
                 activations = (x + column + wanted.start).load(I8, len(wanted))
-                products = isa.dot(
-                    zeros(x, I32, len(wanted) // 4), codes ^ int8.flip, activations, int8.signed
-                )
+                products = isa.dot(zeros(x, I32, len(wanted) // 4), codes ^ int8.flip, activations, int8.signed)
                 lane_scales = scales.pick(index // int8.group for index in wanted[::4])
-                sums[n % CHAINS].add_product(
-                    products.to(F32).padded(isa.lanes), lane_scales.padded(isa.lanes)
-                )
+                sums[n % CHAINS].add_product(products.to(F32).padded(isa.lanes), lane_scales.padded(isa.lanes))
         (out + row * 4).store(join([chain.value for chain in sums]).sum() + shifts.value.sum())
 
 
 def dot_float(
-    isa: InstructionSet,
-    weights: Weights,
-    out: Value,
-    planes: Value,
-    first: Value,
-    rows: Value,
-    x: Value,
-    width: Value,
+    isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value, x: Value, width: Value
 ) -> None:
     matrix = Row(isa, weights, planes)
     for row in loop(rows):
@@ -177,9 +155,7 @@ def transpose(isa: InstructionSet, panel: Value, staged: Value, rows: Value, row
     """Four bytes move as one, be they a float or four codes."""
     for row in loop(rows, isa.lanes):
         for offset in loop(row_bytes, isa.width):
-            square = [
-                (staged + (row + n) * row_bytes + offset).load(I32, isa.lanes) for n in range(isa.lanes)
-            ]
+            square = [(staged + (row + n) * row_bytes + offset).load(I32, isa.lanes) for n in range(isa.lanes)]
             for n, vector in enumerate(transposed(square)):
                 (panel + (offset + 4 * n) * rows + row * 4).store(vector)
 
@@ -200,8 +176,7 @@ def tile_int8(
 
     def panel_row(offset: Value, element: object) -> list[Value]:
         return [
-            (panel + offset * (vectors * isa.lanes) + v * isa.width).load(element, isa.lanes)
-            for v in range(vectors)
+            (panel + offset * (vectors * isa.lanes) + v * isa.width).load(element, isa.lanes) for v in range(vectors)
         ]
 
     for token, count in sweep(tokens, (most, 2, 1)):

@@ -28,9 +28,7 @@ SPINS_BEFORE_YIELDING = 2000
 
 @primitive(numba.int64)
 def _fetch_add(address: Value, amount: Value) -> Value:
-    return Value(
-        address.builder, address.builder.atomic_rmw("add", address.pointer(I64), amount.raw, "acq_rel")
-    )
+    return Value(address.builder, address.builder.atomic_rmw("add", address.pointer(I64), amount.raw, "acq_rel"))
 
 
 @primitive(numba.int64)
@@ -82,9 +80,7 @@ def run_steps(
 
 
 def _yield_core() -> int:
-    function = (
-        ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    )
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

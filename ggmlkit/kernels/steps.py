@@ -81,9 +81,7 @@ def relu_squared(work: Work, out: Matrix, x: Matrix) -> None:
             out[token, n] = np.float32(0) if x[token, n] < 0 else x[token, n] * x[token, n]
 
 
-def gated_add(
-    work: Work, out: Matrix, x: Matrix, y: Matrix, control: Matrix, gates: Matrix, gain: float
-) -> None:
+def gated_add(work: Work, out: Matrix, x: Matrix, y: Matrix, control: Matrix, gates: Matrix, gain: float) -> None:
     size = out.shape[1] // len(gates)
     for token in range(work.first, work.stop):
         for head in range(len(gates)):

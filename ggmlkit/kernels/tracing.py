@@ -53,19 +53,13 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def astype(self, dtype: type) -> "Traced":
         """Values stay float32, rounded as the dtype would round them."""
-        return (
-            self._with([self.isa.widen(self.isa.narrow(v)) for v in self.vectors])
-            if dtype is np.float16
-            else self
-        )
+        return self._with([self.isa.widen(self.isa.narrow(v)) for v in self.vectors]) if dtype is np.float16 else self
 
     def _elementwise(self, function: Any, operands: tuple[Any, ...]) -> "Traced":
         constant = zeros(self.vectors[0], F32, LANES).like
         lists = [o.vectors if isinstance(o, Traced) else [constant(float(np.float32(o)))] for o in operands]
         count = max(map(len, lists))
-        return self._with(
-            [_UFUNCS[function](*(vectors[n % len(vectors)] for vectors in lists)) for n in range(count)]
-        )
+        return self._with([_UFUNCS[function](*(vectors[n % len(vectors)] for vectors in lists)) for n in range(count)])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> "Traced":
         if method == "__call__":
@@ -76,7 +70,5 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             vector = _UFUNCS[ufunc](vector, vector.pick(lane ^ 1 << bit for lane in range(LANES)))
         return self._with([vector])
 
-    def __array_function__(
-        self, function: Any, types: Any, operands: tuple[Any, ...], options: Any
-    ) -> "Traced":
+    def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: Any) -> "Traced":
         return self._elementwise(function, operands)

@@ -47,15 +47,13 @@ class Row:
         planar = weights.planar and isinstance(self.storage, BlockType)
         self._sizes = dict(self.storage.layout.areas) if planar else {"": self.storage.size}  # type: ignore[attr-defined]
         self._planes = {
-            name: ((planes + 16 * n).load(I64), (planes + 16 * n + 8).load(I64))
-            for n, name in enumerate(self._sizes)
+            name: ((planes + 16 * n).load(I64), (planes + 16 * n + 8).load(I64)) for n, name in enumerate(self._sizes)
         }
 
     def span(self, row: Value, column: Value, count: int) -> "Span":
         block = column // self.storage.block
         starts = {
-            name: address + row * stride + block * self._sizes[name]
-            for name, (address, stride) in self._planes.items()
+            name: address + row * stride + block * self._sizes[name] for name, (address, stride) in self._planes.items()
         }
         return Span(self.isa, self.storage, starts, self._sizes, count)
 
@@ -102,11 +100,12 @@ class Span:
         index, byte, shift = bits.locate(per_block)
         block, within = np.divmod(wanted, per_block)
         entry = np.clip(within - index[0], 0, len(index) - 1)
-        masks = np.where(index[entry] == within, bits.mask, 0)
+        masks: list[int] = np.where(index[entry] == within, bits.mask, 0).tolist()
+        shifts: list[int] = shift[entry].tolist()
         data = self._gather(start, self.blocks * stride, (block * stride + offset + byte[entry]).tolist())
         if bits.width == 1:
-            return (data & (masks << shift[entry]).tolist()).equals(0).select(data.like(0), 1 << bits.low)
-        return (self.isa.shift_bytes(data, shift[entry].tolist()) & masks.tolist()) << bits.low
+            return (data & [mask << n for mask, n in zip(masks, shifts)]).equals(0).select(data.like(0), 1 << bits.low)
+        return (self.isa.shift_bytes(data, shifts) & masks) << bits.low
 
     def _field(self, field: Field, per_block: int, wanted: range) -> Value:
         """Numbers as they are stored, with their bias."""
@@ -149,15 +148,10 @@ class Span:
             for first in range(0, self.count, lanes):
                 yield (
                     first,
-                    load_floats(
-                        self.isa, self.storage.name, self.starts[""] + first * self.storage.size, lanes
-                    ),
+                    load_floats(self.isa, self.storage.name, self.starts[""] + first * self.storage.size, lanes),
                 )
             return
         scales, minimums = self.affine(0)
         for wanted, codes in self.codes(lanes):
             groups = [index // self.layout.group for index in wanted]
-            yield (
-                wanted.start,
-                (codes - self.layout.codes.bias).to(F32) * scales.pick(groups) + minimums.pick(groups),
-            )
+            yield (wanted.start, (codes - self.layout.codes.bias).to(F32) * scales.pick(groups) + minimums.pick(groups))

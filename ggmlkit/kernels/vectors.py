@@ -17,14 +17,10 @@ def size_of(element: Element) -> int:
     return 4 if element == F32 else 2 if element == F16 else int(element.width) // 8
 
 
-def _operator(
-    integer: str, floating: str = "", *, swapped: bool = False
-) -> Callable[["Value", Operand], "Value"]:
+def _operator(integer: str, floating: str = "", *, swapped: bool = False) -> Callable[["Value", Operand], "Value"]:
     def operate(self: "Value", other: Operand) -> "Value":
         left, right = self.aligned(other)[:: -1 if swapped else 1]
-        return Value(
-            self.builder, getattr(self.builder, floating if self.is_float else integer)(left.raw, right.raw)
-        )
+        return Value(self.builder, getattr(self.builder, floating if self.is_float else integer)(left.raw, right.raw))
 
     return operate
 
@@ -87,9 +83,9 @@ class Value:
     def splat(self, lanes: int) -> "Value":
         if self.lanes or not lanes:
             return self
-        return self._new(
-            self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))
-        ).pick([0] * lanes)
+        return self._new(self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))).pick(
+            [0] * lanes
+        )
 
     def lane(self, index: int) -> "Value":
         return self._new(self.builder.extract_element(self.raw, I32(index)))
@@ -98,9 +94,7 @@ class Value:
         """The given lanes of this vector followed by `then`, or followed by zeros."""
         chosen = [int(lane) for lane in lanes]
         second = then.raw if then else self.raw.type(None)
-        return self._new(
-            self.builder.shuffle_vector(self.raw, second, ir.VectorType(I32, len(chosen))(chosen))
-        )
+        return self._new(self.builder.shuffle_vector(self.raw, second, ir.VectorType(I32, len(chosen))(chosen)))
 
     def padded(self, lanes: int) -> "Value":
         return self.pick(min(lane, self.lanes) for lane in range(lanes))
@@ -134,9 +128,7 @@ class Value:
         """An LLVM intrinsic of this value and others. It returns this type unless told otherwise."""
         arguments = [value.raw for value in (self, *others)]
         kind = ir.FunctionType(returns or self.raw.type, [argument.type for argument in arguments])
-        return self._new(
-            self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
-        )
+        return self._new(self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments))
 
     def apply(self, function: str, *others: Operand) -> "Value":
         """One of LLVM's elementwise functions, such as fabs, rint, umax or fmuladd."""
@@ -155,9 +147,7 @@ class Value:
         return self.builder.inttoptr(self.raw, kind.as_pointer())
 
     def load(self, element: Element, lanes: int = 0) -> "Value":
-        return self._new(
-            self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element), align=1)
-        )
+        return self._new(self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element), align=1))
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
@@ -223,7 +213,5 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     riffle = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
     for _ in range(size.bit_length() - 1):
         pairs = zip(result[: size // 2], result[size // 2 :])
-        result = [
-            upper.pick(riffle[half : half + size], lower) for upper, lower in pairs for half in (0, size)
-        ]
+        result = [upper.pick(riffle[half : half + size], lower) for upper, lower in pairs for half in (0, size)]
     return result

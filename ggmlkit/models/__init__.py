@@ -25,10 +25,6 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
     if not checkpoint.tensors:
         raise UnsupportedError(f"{name} holds no weights. Give the model, and a tokenizer with --tokenizer.")
     if architecture not in BUILDERS:
-        what = (
-            f"has the architecture {architecture}" if architecture else "is no model that ggmlkit recognises"
-        )
-        raise UnsupportedError(
-            f"{name} {what}, and only {' and '.join(map(str, BUILDERS))} run. It can be inspected."
-        )
+        what = f"has the architecture {architecture}" if architecture else "is no model that ggmlkit recognises"
+        raise UnsupportedError(f"{name} {what}, and only {' and '.join(map(str, BUILDERS))} run. It can be inspected.")
     return BUILDERS[architecture](SCHEMAS[architecture].of_whole(checkpoint, "run"), checkpoint.tensors)

@@ -31,9 +31,7 @@ def build(config: Llama, tensors: Mapping[str, Tensor]) -> Graph:
         x += Attention(q, k, v, config.head_size, config.sliding_window) @ weight(f"{layer}.attn_output")
 
         h = norm(x, f"{layer}.ffn_norm")
-        x += SwiGlu(h @ weight(f"{layer}.ffn_gate"), h @ weight(f"{layer}.ffn_up")) @ weight(
-            f"{layer}.ffn_down"
-        )
+        x += SwiGlu(h @ weight(f"{layer}.ffn_gate"), h @ weight(f"{layer}.ffn_up")) @ weight(f"{layer}.ffn_down")
 
     output = weight("output" if "output.weight" in tensors else "token_embd")
     return Graph(norm(Outputs(x), "output_norm") @ output)

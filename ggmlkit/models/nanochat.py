@@ -7,20 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..graph.ops import (
-    Angles,
-    Attention,
-    Embed,
-    GatedAdd,
-    Graph,
-    Mix,
-    Node,
-    Norm,
-    Outputs,
-    ReluSquared,
-    Rope,
-    SoftCap,
-)
+from ..graph.ops import Angles, Attention, Embed, GatedAdd, Graph, Mix, Node, Norm, Outputs, ReluSquared, Rope, SoftCap
 from ..quant import Floats
 from ..registry import Tensor
 from ..schemas import Nanochat
@@ -39,9 +26,7 @@ def build(config: Nanochat, tensors: Mapping[str, Tensor]) -> Graph:
     def norm(x: Node) -> Node:
         return Norm(x, np.ones(x.width, np.float32), config.norm_eps)
 
-    angles = Angles(
-        -np.array(config.rope_frequencies()), config.rope_bf16
-    )  # it turns the other way than LLaMA
+    angles = Angles(-np.array(config.rope_frequencies()), config.rope_bf16)  # it turns the other way than LLaMA
 
     def positioned(x: Node) -> Node:
         gain = np.full(config.head_size, config.qk_multiplier, np.float32)

@@ -112,9 +112,7 @@ class Layout:
             numbers = np.zeros((len(raw), count), np.uint8)
             for bits in spec.parts:
                 _, byte, shift = bits.locate(count)
-                numbers[:, bits.only] |= (
-                    self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask
-                ) << bits.low
+                numbers[:, bits.only] |= (self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask) << bits.low
             groups = self.block // self.group
             found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
         return Blocks(**found)

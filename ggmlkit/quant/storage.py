@@ -125,9 +125,7 @@ class BlockType(StorageType):
         return values.reshape(len(rows), rows.shape[1] // self.size * self.block)
 
     def encode(self, rows: Array) -> Bytes:
-        groups = rows.astype(np.float32, copy=False).reshape(
-            -1, self.block // self.layout.group, self.layout.group
-        )
+        groups = rows.astype(np.float32, copy=False).reshape(-1, self.block // self.layout.group, self.layout.group)
         with np.errstate(all="ignore"):  # rules sweep the last axis, so it is made the slowest in memory
             packed = self.layout.pack(self.rule(np.asfortranarray(groups)))
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
@@ -145,9 +143,7 @@ class BlockType(StorageType):
     def repack(self, rows: Bytes, source: "BlockType") -> Bytes:
         """Move codes from another layout to this one. Only a narrower scale can change a value."""
         blocks = source.layout.unpack(rows)
-        floats = {
-            name: getattr(blocks, name).repeat(source.block // self.block) for name in self.layout.floats
-        }
+        floats = {name: getattr(blocks, name).repeat(source.block // self.block) for name in self.layout.floats}
         with np.errstate(all="ignore"):
             packed = self.layout.pack(Blocks(blocks.codes.reshape(-1, 1, self.block), **floats))
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1] // source.size * source.block))

@@ -16,10 +16,7 @@ _DTYPES = {"f64": "<f8", "f32": "<f4", "f16": "<f2", "bool": "?"} | {
     f"{kind}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
 PLAIN: dict[str, StorageType] = {
-    **{
-        name: NumPyType(name, 1, np.dtype(code).itemsize, dtype=np.dtype(code))
-        for name, code in _DTYPES.items()
-    },
+    **{name: NumPyType(name, 1, np.dtype(code).itemsize, dtype=np.dtype(code)) for name, code in _DTYPES.items()},
     "bf16": BrainFloat("bf16", 1, 2),
     "f8_e4m3": ByteFloat("f8_e4m3", 1, 1, exponent_bits=4),
     "f8_e5m2": ByteFloat("f8_e5m2", 1, 1, exponent_bits=5),

@@ -45,10 +45,7 @@ class Checkpoint:
         return str(self.files[0]) if self.files else "the checkpoint"
 
     def replace(
-        self,
-        *,
-        tensors: Mapping[str, ArrayLike | Tensor | None] | None = None,
-        config: Mapping[str, Any] | None = None,
+        self, *, tensors: Mapping[str, ArrayLike | Tensor | None] | None = None, config: Mapping[str, Any] | None = None
     ) -> "Checkpoint":
         """A new checkpoint with some tensors or config values changed. None removes a tensor."""
         changed = dict(self.tensors)
@@ -59,9 +56,7 @@ class Checkpoint:
                 changed[name] = value if isinstance(value, Tensor) else Tensor.of(value, name)
         settled = tuple(f"assumed {key} = " for key in config or {})
         notes = tuple(note for note in self.notes if not note.startswith(settled))
-        return dataclasses.replace(
-            self, tensors=changed, config={**self.config, **(config or {})}, notes=notes
-        )
+        return dataclasses.replace(self, tensors=changed, config={**self.config, **(config or {})}, notes=notes)
 
     def noting(self, *notes: str) -> "Checkpoint":
         return dataclasses.replace(self, notes=(*self.notes, *notes))

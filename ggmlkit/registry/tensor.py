@@ -29,16 +29,12 @@ class Tensor:
     file_bytes: int | None = field(default=None, repr=False)  # where the file needs fewer than `nbytes`
 
     @classmethod
-    def stored(
-        cls, file: File, offset: int, shape: Sequence[int], storage: StorageType, name: str
-    ) -> "Tensor":
+    def stored(cls, file: File, offset: int, shape: Sequence[int], storage: StorageType, name: str) -> "Tensor":
         """The tensor whose rows lie back to back at `offset`, once it is known to fit in the file."""
         check_shape(file, shape, name)
         *leading, width = shape or (1,)
         if width % storage.block:
-            raise file.damaged(
-                f"the rows of {name} have {width} weights, which is not whole {storage} blocks"
-            )
+            raise file.damaged(f"the rows of {name} have {width} weights, which is not whole {storage} blocks")
         source = Stored(file, offset, math.prod(leading), storage.bytes_for(width))
         file.require(offset + source.count * source.row_bytes, name)
         return cls(tuple(shape), storage, source, name)
@@ -49,9 +45,7 @@ class Tensor:
         array = np.asarray(values)
         storage = F32 if array.dtype == np.float64 else _BY_DTYPE.get(array.dtype.newbyteorder("="))
         if storage is None:
-            raise UsageError(
-                f"{name} has dtype {array.dtype}. Give an array of floats, integers or booleans."
-            )
+            raise UsageError(f"{name} has dtype {array.dtype}. Give an array of floats, integers or booleans.")
         *leading, width = array.shape or (1,)
         rows = storage.encode(array.reshape(math.prod(leading), width)).copy()
         return cls(array.shape, storage, Computed(len(rows), lambda start, stop: rows[start:stop]), name)

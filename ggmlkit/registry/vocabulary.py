@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 SPACE = "\u2581"  # how SentencePiece spells a space
+ROLES = ("bos", "eos", "unk", "pad")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # GPT-2 spells each byte as a visible character: itself where it is one, else the next from U+0100.
@@ -100,14 +101,16 @@ class Vocabulary:
     def resized(self, size: int) -> "Vocabulary":
         """Cut, or padded with unused tokens."""
         padding = range(len(self), size)
-        special = {name: getattr(self, name) for name in ("bos", "eos", "unk", "pad")}
+        kept: dict[str, Any] = {
+            role: None if (getattr(self, role) or 0) >= size else getattr(self, role) for role in ROLES
+        }
         return replace(
             self,
             tokens=(*self.tokens[:size], *(f"[PAD{index}]" for index in padding)),
             types=(*self.types[:size], *(TokenType.UNUSED for _ in padding)),
             scores=(*self.scores[:size], *(-1000.0 for _ in padding)) if self.scores else (),
             stops=tuple(index for index in self.stops if index < size),
-            **{name: None if index is None or index >= size else index for name, index in special.items()},
+            **kept,
         )
 
     def merge_list(self) -> tuple[str, ...]:

@@ -28,9 +28,7 @@ class Schema:
                 limit = MAX_LAYERS if "layer" in spec.name else MAX_SIZE if type(value) is int else 1e38
                 sound = (value > 0 or (value == 0 and spec.name in self.may_be_zero)) and value <= limit
             if not sound:
-                raise DamagedError(
-                    f"the config's {spec.name} cannot be {value!r:.40}. Correct it at its source."
-                )
+                raise DamagedError(f"the config's {spec.name} cannot be {value!r:.40}. Correct it at its source.")
 
     def shapes(self) -> Shapes:
         raise NotImplementedError

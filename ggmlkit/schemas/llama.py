@@ -24,9 +24,7 @@ class Llama(Transformer):
         if self.rope_scaling not in (None, "linear", "llama3"):
             raise DamagedError(f"rope_scaling cannot be {self.rope_scaling!r}. Use linear, llama3 or none.")
         if self.rope_high_frequency_factor <= self.rope_low_frequency_factor:
-            raise DamagedError(
-                "rope scaling needs its high frequency factor above the low one. Correct the config."
-            )
+            raise DamagedError("rope scaling needs its high frequency factor above the low one. Correct the config.")
 
     def shapes(self) -> Shapes:
         width, hidden = self.embedding_length, self.feed_forward_length
@@ -40,11 +38,7 @@ class Llama(Transformer):
         }
         return {
             "token_embd.weight": (self.vocab_size, width),
-            **{
-                f"blk.{n}.{name}.weight": shape
-                for n in range(self.layer_count)
-                for name, shape in layer.items()
-            },
+            **{f"blk.{n}.{name}.weight": shape for n in range(self.layer_count) for name, shape in layer.items()},
             "output_norm.weight": (width,),
             "output.weight": (self.vocab_size, width),
             "rope_freqs.weight": (self.head_size // 2,),
@@ -55,8 +49,6 @@ class Llama(Transformer):
         if self.rope_scaling != "llama3":
             return [self.rope_factor if self.rope_scaling else 1.0] * (self.head_size // 2)
         low, high = self.rope_low_frequency_factor, self.rope_high_frequency_factor
-        turns = [
-            self.rope_original_context_length * frequency / math.tau for frequency in self.rope_frequencies()
-        ]
+        turns = [self.rope_original_context_length * frequency / math.tau for frequency in self.rope_frequencies()]
         kept = [min(1.0, max(0.0, (count - low) / (high - low))) for count in turns]
         return [1 / (share + (1 - share) / self.rope_factor) for share in kept]

@@ -29,9 +29,7 @@ class Nanochat(Transformer):
             raise DamagedError(f"window_pattern cannot be {self.window_pattern!r}. Use the letters S and L.")
         channels = max(self.value_gate_channels, self.smear_channels)
         if self.vocab_size > self.padded_vocab_size or channels > self.embedding_length:
-            raise DamagedError(
-                "the config's vocabulary or gates are larger than the tensors. Correct the config."
-            )
+            raise DamagedError("the config's vocabulary or gates are larger than the tensors. Correct the config.")
 
     def has_value_embedding(self, layer: int) -> bool:
         return self.value_gate_channels > 0 and (self.layer_count - 1 - layer) % 2 == 0
@@ -54,9 +52,5 @@ class Nanochat(Transformer):
         if self.residual_scalars:
             shapes |= {"resid_lambdas": (self.layer_count,), "x0_lambdas": (self.layer_count,)}
         if self.smear_channels:
-            shapes |= {
-                "smear_gate.weight": (1, self.smear_channels),
-                "smear_lambda": (1,),
-                "backout_lambda": (1,),
-            }
+            shapes |= {"smear_gate.weight": (1, self.smear_channels), "smear_lambda": (1,), "backout_lambda": (1,)}
         return shapes | {"output.weight": (rows, width)}

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..registry import TokenType, Vocabulary
+from ..registry.vocabulary import ROLES
 from . import templates
 
 Message = Mapping[str, str]
@@ -26,9 +27,7 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
     job["characters"] = TEMPLATE_GROWTH + 2 * len(json.dumps(variables))
     command = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))]
     try:
-        done = subprocess.run(
-            command, input=json.dumps(job).encode(), capture_output=True, timeout=TEMPLATE_SECONDS
-        )
+        done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, timeout=TEMPLATE_SECONDS)
         result = json.loads(done.stdout)
     except (subprocess.TimeoutExpired, ValueError):
         result = {"error": f"it did not finish within {TEMPLATE_SECONDS} s and {TEMPLATE_MEMORY >> 20} MiB"}
@@ -43,23 +42,16 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
 def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[str | int]:
     """Text and special ids, ready for the assistant's reply. Only the template can make a special token."""
     specials = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    roles = {role: getattr(vocabulary, role) for role in ("bos", "eos", "unk", "pad")}
-    named = {
-        f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()
-    }
+    roles = {role: getattr(vocabulary, role) for role in ROLES}
+    named = {f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()}
     specials |= {vocabulary.tokens[index]: index for index in vocabulary.stop_ids}
     pattern = "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
     # A character that occurs nowhere goes inside each look-alike, and comes out again after the split.
-    used = set(
-        "".join([*(message["content"] for message in messages), vocabulary.chat_template or "", *specials])
-    )
+    used = set("".join([*(message["content"] for message in messages), vocabulary.chat_template or "", *specials]))
     guard = next(mark for code in range(0xF0000, 0x110000) if (mark := chr(code)) not in used)
-    guarded = [
-        {**m, "content": re.sub(pattern, lambda found: guard.join(found[0]), m["content"])} for m in messages
-    ]
+    guarded = [{**m, "content": re.sub(pattern, lambda found: guard.join(found[0]), m["content"])} for m in messages]
     text = render(
-        vocabulary.chat_template or templates.LLAMA2,
-        {"messages": guarded, "add_generation_prompt": True, **named},
+        vocabulary.chat_template or templates.LLAMA2, {"messages": guarded, "add_generation_prompt": True, **named}
     )
     pieces = re.split(f"({pattern})", text)
     return [specials[piece] if n % 2 else piece.replace(guard, "") for n, piece in enumerate(pieces) if piece]

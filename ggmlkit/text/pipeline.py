@@ -14,11 +14,7 @@ ORIGINAL = "tokenizer.json"
 
 def added_token(vocabulary: Vocabulary, index: int) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "content": vocabulary.tokens[index],
-        **flags,
-        "special": vocabulary.types[index] != TokenType.USER_DEFINED,
-    }
+    return {"content": vocabulary.tokens[index], **flags, "special": vocabulary.types[index] != TokenType.USER_DEFINED}
 
 
 def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
@@ -28,9 +24,7 @@ def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
 def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     prefix = [{"type": "Prepend", "prepend": SPACE}] * vocabulary.add_space
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
-    hide, show = (
-        {"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in (" " + SPACE, SPACE + " ")
-    )
+    hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in (" " + SPACE, SPACE + " "))
     return {
         "normalizer": _sequence("normalizers", *prefix, hide),
         "decoder": _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip),
@@ -40,17 +34,14 @@ def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
 def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     built_in = vocabulary.splits[-1:] == (GPT2,)
     patterns = vocabulary.splits[:-1] if built_in else vocabulary.splits
-    splits = [
-        {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns
-    ]
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": built_in}
     return {"pre_tokenizer": _sequence("pretokenizers", *splits, byte_level), "decoder": byte_level}
 
 
 def _bos_first(token: str, index: int) -> dict[str, Any]:
     first, second = (
-        [{"SpecialToken": {"id": token, "type_id": n}}, {"Sequence": {"id": "AB"[n], "type_id": n}}]
-        for n in (0, 1)
+        [{"SpecialToken": {"id": token, "type_id": n}}, {"Sequence": {"id": "AB"[n], "type_id": n}}] for n in (0, 1)
     )
     specials = {token: {"id": token, "ids": [index], "tokens": [token]}}
     return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": specials}
@@ -59,9 +50,7 @@ def _bos_first(token: str, index: int) -> dict[str, Any]:
 def serialise(vocabulary: Vocabulary) -> bytes:
     if ORIGINAL in vocabulary.originals and vocabulary.kind != "sentencepiece":
         return vocabulary.originals[ORIGINAL]
-    if vocabulary.kind == "other" or (
-        vocabulary.kind == "bpe" and vocabulary.quirks and not vocabulary.splits
-    ):
+    if vocabulary.kind == "other" or (vocabulary.kind == "bpe" and vocabulary.quirks and not vocabulary.splits):
         what = vocabulary.quirks[0] if vocabulary.quirks else "kind"
         raise UnsupportedError(
             f"text cannot be encoded with this tokenizer's {what}. Give the original with --tokenizer."
@@ -72,9 +61,7 @@ def serialise(vocabulary: Vocabulary) -> bytes:
         "version": "1.0",
         "added_tokens": [{"id": index, **added_token(vocabulary, index)} for index in added.values()],
         **(_sentencepiece_stages if scored else _byte_level_stages)(vocabulary),
-        "post_processor": _bos_first(vocabulary.tokens[bos], bos)
-        if vocabulary.add_bos and bos is not None
-        else None,
+        "post_processor": _bos_first(vocabulary.tokens[bos], bos) if vocabulary.add_bos and bos is not None else None,
         "model": {
             "type": "BPE",
             "unk_token": vocabulary.tokens[unk] if scored and unk is not None else None,

@@ -101,11 +101,7 @@ class Sampler:
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
         settings = self._settings
-        recent = (
-            history
-            if settings.repeat_last_n < 0
-            else history[max(0, len(history) - settings.repeat_last_n) :]
-        )
+        recent = history if settings.repeat_last_n < 0 else history[max(0, len(history) - settings.repeat_last_n) :]
         logits = penalised(logits, recent, settings.repeat_penalty)
         if settings.temperature <= 0:
             return int(logits.argmax())

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import DamagedError
 from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import BYTE_PIECE
+from ..registry.vocabulary import BYTE_PIECE, ROLES
 
 ORIGINAL = "tokenizer.model"
 
@@ -28,9 +28,7 @@ def _acceptable(vocabulary: Vocabulary) -> dict[str, int]:
             kind = TokenType.BYTE
         elif kind in (TokenType.UNKNOWN, TokenType.BYTE, 0):
             kind = TokenType.CONTROL
-        while (
-            not token or token in pieces or "\0" in token or token.encode(errors="ignore").decode() != token
-        ):
+        while not token or token in pieces or "\0" in token or token.encode(errors="ignore").decode() != token:
             token, kind = (
                 f"[UNUSED{index}{token if token in pieces else ''}]",
                 kind if index == unknown else TokenType.UNUSED,
@@ -53,7 +51,7 @@ def serialise(vocabulary: Vocabulary) -> bytes:
     model.normalizer_spec.add_dummy_prefix = vocabulary.add_space
     model.trainer_spec.vocab_size = len(pieces)
     model.trainer_spec.byte_fallback = TokenType.BYTE in pieces.values()
-    for role in ("bos", "eos", "unk", "pad"):
+    for role in ROLES:
         index = getattr(vocabulary, role)
         setattr(model.trainer_spec, f"{role}_id", -1 if index is None else index)
         if index is not None:
@@ -70,8 +68,6 @@ def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     try:
         processor = sentencepiece.SentencePieceProcessor(model_proto=serialise(vocabulary))
     except (RuntimeError, ValueError) as error:
-        raise DamagedError(
-            f"SentencePiece rejects the vocabulary: {error}. Give another with --tokenizer."
-        ) from None
+        raise DamagedError(f"SentencePiece rejects the vocabulary: {error}. Give another with --tokenizer.") from None
     encode: Callable[[str], list[int]] = processor.encode
     return encode

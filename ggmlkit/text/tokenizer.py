@@ -22,9 +22,7 @@ def _tiktoken(vocabulary: Vocabulary) -> Encoder:
     if not all(bytes([byte]) in ranks for byte in range(256)):
         raise DamagedError(f"{vocabulary.origin} lacks tokens for some bytes. Download it again.")
     try:
-        encoding = tiktoken.Encoding(
-            "", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={}
-        )
+        encoding = tiktoken.Encoding("", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={})
     except ValueError as error:
         raise DamagedError(f"tiktoken rejects {vocabulary.origin}: {error}. Download it again.") from None
     return lambda text: encoding.encode(text, disallowed_special=())
@@ -54,9 +52,9 @@ class Tokenizer:
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Ids for text, in which `<s>` and the like are only text. `bos` puts BOS first if the model uses one."""
         first = self._vocabulary.bos
-        return self.encode_parts(
-            [first] if bos and self._vocabulary.add_bos and first is not None else []
-        ) + (self.encode_parts([text]))
+        return self.encode_parts([first] if bos and self._vocabulary.add_bos and first is not None else []) + (
+            self.encode_parts([text])
+        )
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Ids for stretches of text and the special ids between them."""
@@ -84,9 +82,7 @@ class Tokenizer:
             if vocabulary.types[index] == TokenType.CONTROL:
                 continue
             spaced = (
-                vocabulary.kind == "sentencepiece"
-                and vocabulary.add_space
-                and vocabulary.tokens[index][:1] == SPACE
+                vocabulary.kind == "sentencepiece" and vocabulary.add_space and vocabulary.tokens[index][:1] == SPACE
             )
             if text := decoder.decode(vocabulary.token_bytes(index)[at_start and spaced :]):
                 yield text

@@ -52,10 +52,7 @@ class _Reader:
         return self.cursor.limited(self.cursor.integer(self.length), most, things)
 
     def strings(self, count: int) -> list[str]:
-        return [
-            data.decode(errors="surrogateescape")
-            for data in self.cursor.strings(count, length=self.length)[0]
-        ]
+        return [data.decode(errors="surrogateescape") for data in self.cursor.strings(count, length=self.length)[0]]
 
     def string(self) -> str:
         return self.cursor.take(self.cursor.integer(self.length)).decode(errors="surrogateescape")
@@ -121,13 +118,7 @@ def read_contents(file: File) -> Contents:
 
 
 def _kind(value: Any) -> int:
-    return (
-        STRING
-        if isinstance(value, str)
-        else _NUMBERS[value.dtype]
-        if isinstance(value, np.generic)
-        else ARRAY
-    )
+    return STRING if isinstance(value, str) else _NUMBERS[value.dtype] if isinstance(value, np.generic) else ARRAY
 
 
 def encode(value: Any) -> bytes:
@@ -138,9 +129,7 @@ def encode(value: Any) -> bytes:
         return value.tobytes()
     if isinstance(value, np.ndarray):
         return struct.pack("<IQ", _NUMBERS[value.dtype], len(value)) + value.tobytes()
-    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(
-        map(encode, value)
-    )
+    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(map(encode, value))
 
 
 def write_contents(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> OutputFile:
@@ -150,10 +139,7 @@ def write_contents(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str
         header += [encode(key), struct.pack("<I", _kind(value)), encode(value)]
     for name, tensor in tensors.items():
         shape = tensor.shape[::-1]
-        header += [
-            encode(name),
-            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, GGML_IDS[tensor.type], offset),
-        ]
+        header += [encode(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, GGML_IDS[tensor.type], offset)]
         offset += tensor.nbytes + -tensor.nbytes % alignment
     out = OutputFile(path, b"".join(header))
     out.align(alignment)

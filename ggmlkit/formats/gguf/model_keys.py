@@ -31,9 +31,7 @@ _SAMPLING = {
 def read_model(plain: Checkpoint, keys: Document) -> Checkpoint:
     """The checkpoint with its config filled in. For an unknown architecture that is its keys as they are."""
     prefix, ours = f"{plain.architecture}.", {key: name for name, key in _KEYS.items()}
-    own = Document(
-        {k.removeprefix(prefix): v for k, v in keys.values.items() if k.startswith(prefix)}, keys.origin
-    )
+    own = Document({k.removeprefix(prefix): v for k, v in keys.values.items() if k.startswith(prefix)}, keys.origin)
     stated = {name: keys.maybe(f"general.sampling.{key}", float) for name, key in _SAMPLING.items()}
     plain = replace(
         plain,
@@ -74,19 +72,13 @@ def _read_llama(plain: Checkpoint, keys: Document) -> Checkpoint:
         obstacles.append("its keys and values differ in size")
     if keys.get("rope.scaling.attn_factor", 1.0) != 1 or not keys.get("attention.causal", True):
         obstacles.append("its attention is scaled or not causal")
-    notes = [
-        assumed(n, v, "the file has no key for it")
-        for n, v in unstored.items()
-        if _KEYS.get(n, n) not in keys
-    ]
+    notes = [assumed(n, v, "the file has no key for it") for n, v in unstored.items() if _KEYS.get(n, n) not in keys]
     return replace(plain, config=llama.as_config(), obstacles=tuple(obstacles)).noting(*notes)
 
 
 def _read_nanochat(plain: Checkpoint, keys: Document) -> Checkpoint:
     if "format_version" not in keys:
-        return replace(
-            plain, obstacles=("another program wrote it, and its constants may mean other things",)
-        )
+        return replace(plain, obstacles=("another program wrote it, and its constants may mean other things",))
     if keys.need("format_version", int) > NANOCHAT_VERSION:
         raise UnsupportedError(f"{plain.name} was written by a newer ggmlkit. Upgrade to read it.")
     values: dict[str, Any] = {
@@ -106,11 +98,7 @@ def model_keys(checkpoint: Checkpoint) -> dict[str, Any]:
         extra = dict.fromkeys(("attention.value_length", "rope.dimension_count"), config["head_size"])
         if config.get("rope_scaling") == "linear":
             extra |= {"rope.scaling.type": "linear", "rope.scaling.factor": config["rope_factor"]}
-        config = {
-            name: value
-            for name, value in config.items()
-            if name == "rope_base" or not name.startswith("rope_")
-        }
+        config = {name: value for name, value in config.items() if name == "rope_base" or not name.startswith("rope_")}
     own = {_KEYS.get(name, name): value for name, value in config.items() if value is not None} | extra
     return {
         "general.architecture": checkpoint.architecture or "llama",

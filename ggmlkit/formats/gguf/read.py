@@ -68,10 +68,7 @@ def _read_shards(path: Path, count: int) -> tuple[Contents, tuple[Path, ...]]:
     for number in range(count):
         paths.append(shard_path(path, named[1], number, count))
         shards.append(read_contents(open_part(paths[-1], number + 1, count)))
-        if (
-            _split_key(shards[-1], "split.no", paths[-1]) != number
-            or tensors.keys() & shards[-1].tensors.keys()
-        ):
+        if _split_key(shards[-1], "split.no", paths[-1]) != number or tensors.keys() & shards[-1].tensors.keys():
             raise DamagedError(f"{paths[-1]} is not shard {number + 1} of this model. Download it again.")
         tensors |= shards[-1].tensors
     expected = _split_key(shards[0], "split.tensors.count", paths[0])

@@ -38,14 +38,10 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
     types = tuple(keys.items("tokenizer.ggml.token_type", int)) or (TokenType.NORMAL,) * len(tokens)
     scores = tuple(keys.items("tokenizer.ggml.scores", float))
     if len(types) != len(tokens) or len(scores) not in (0, len(tokens)) or not set(types) <= set(range(7)):
-        raise DamagedError(
-            f"{keys.origin} is damaged: its tokens, scores and types disagree. Download it again."
-        )
+        raise DamagedError(f"{keys.origin} is damaged: its tokens, scores and types disagree. Download it again.")
     model = keys.get("tokenizer.ggml.model", "")
     defaults = {"bos": 1, "eos": 2, "unk": 0} if model == "llama" else {}
-    ids = {
-        role: keys.get(f"tokenizer.ggml.{key}_token_id", defaults.get(role, -1)) for role, key in _IDS.items()
-    }
+    ids = {role: keys.get(f"tokenizer.ggml.{key}_token_id", defaults.get(role, -1)) for role, key in _IDS.items()}
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
     usually_bos = model == "llama" or _BY_NAME.get(keys.get(PRE, ""), ((), False))[1]
@@ -76,9 +72,7 @@ def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
     if name in _BY_NAME:
         return replace(vocabulary, splits=_BY_NAME[name][0], whole_words=_BY_NAME[name][1])
     if SPLITS in keys:
-        return replace(
-            vocabulary, splits=tuple(keys.items(SPLITS, str)), whole_words=keys.get(WHOLE_WORDS, False)
-        )
+        return replace(vocabulary, splits=tuple(keys.items(SPLITS, str)), whole_words=keys.get(WHOLE_WORDS, False))
     if name == "default":
         return replace(vocabulary, splits=(splits.GPT2,)).noting(
             f"{PRE} does not say how text is split, so GPT-2's rule is assumed. Give the original "

@@ -20,9 +20,7 @@ from .model_keys import model_keys
 from .read import describe, shard_path
 from .vocabulary_keys import PREFIXES, STOPS, vocabulary_keys
 
-_TEXT_KEYS = re.compile(
-    r".*(chat_template.*|\.pre|\.model)|general\.(name|version|description|license|size_label)"
-)
+_TEXT_KEYS = re.compile(r".*(chat_template.*|\.pre|\.model)|general\.(name|version|description|license|size_label)")
 _FLOAT_KEYS = re.compile(r".*(epsilon|freq_base|factor|\.temp|_p|penalty_repeat)")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
@@ -47,10 +45,7 @@ def _metadata(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
     elif vocabulary is None:
         keys["tokenizer.ggml.model"] = "no_vocab"
     if checkpoint.tensors and (checkpoint.format != "gguf" or request.outtype):
-        keys |= {
-            "general.file_type": FILE_TYPES[label(checkpoint, request)],
-            "general.quantization_version": 2,
-        }
+        keys |= {"general.file_type": FILE_TYPES[label(checkpoint, request)], "general.quantization_version": 2}
     if vocabulary:
         keys |= vocabulary_keys(vocabulary, checkpoint.architecture, request)
     return metadata | {key: typed(value) for key, value in keys.items()}
@@ -84,9 +79,7 @@ def _repaired(metadata: dict[str, Any], checkpoint: Checkpoint, request: Request
     for key, text in request.meta.items():
         try:
             metadata[key] = value = _parse(key, text, metadata.get(key))
-            beyond = key.endswith("_token_id") and not 0 <= value < len(
-                metadata.get("tokenizer.ggml.tokens", ())
-            )
+            beyond = key.endswith("_token_id") and not 0 <= value < len(metadata.get("tokenizer.ggml.tokens", ()))
         except (ValueError, KeyError, TypeError, OverflowError):
             raise UsageError(f"{text!r:.40} is no value for {key}. Give one of that key's type.") from None
         if beyond or key.startswith("split.") or alignment_of(metadata) is None:
@@ -103,20 +96,14 @@ def _with_rope_divisors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = dict(checkpoint.tensors)
     if checkpoint.architecture == "llama" and checkpoint.config.get("rope_scaling") == "llama3":
         earlier = tensors[ROPE_DIVISORS].numpy() if ROPE_DIVISORS in tensors else 1
-        tensors[ROPE_DIVISORS] = Tensor.of(
-            np.array(Llama.of(checkpoint).rope_divisors()) * earlier, ROPE_DIVISORS
-        )
+        tensors[ROPE_DIVISORS] = Tensor.of(np.array(Llama.of(checkpoint).rope_divisors()) * earlier, ROPE_DIVISORS)
     return tensors
 
 
 def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     if checkpoint.architecture == "nanochat":
         request.warn("llama.cpp does not run the nanochat architecture. This file runs with ggmlkit eval.")
-    if (
-        checkpoint.architecture == "llama"
-        and checkpoint.format != "gguf"
-        and checkpoint.config.get("sliding_window")
-    ):
+    if checkpoint.architecture == "llama" and checkpoint.format != "gguf" and checkpoint.config.get("sliding_window"):
         request.warn("the sliding window is stored, but llama.cpp's llama architecture does not apply it.")
     metadata, path = _repaired(_metadata(checkpoint, request), checkpoint, request), request.path
     tensors = _with_rope_divisors(checkpoint)
@@ -125,16 +112,8 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         return [write_contents(path, metadata, tensors)]
     files = []
     for number, shard in enumerate(shards):
-        keys = (
-            metadata
-            if number == 0
-            else {key: metadata[key] for key in metadata.keys() & {"general.alignment"}}
-        )
-        split = {
-            "no": np.uint16(number),
-            "count": np.uint16(len(shards)),
-            "tensors.count": np.int32(len(tensors)),
-        }
+        keys = metadata if number == 0 else {key: metadata[key] for key in metadata.keys() & {"general.alignment"}}
+        split = {"no": np.uint16(number), "count": np.uint16(len(shards)), "tensors.count": np.int32(len(tensors))}
         keys = keys | {f"split.{key}": value for key, value in split.items()}
         files.append(write_contents(shard_path(path, path.stem, number, len(shards)), keys, shard))
     return files

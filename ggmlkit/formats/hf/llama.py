@@ -62,9 +62,7 @@ def read(plain: Checkpoint, state: StateDict, config: Document) -> Checkpoint:
     if obstacles := [*_obstacles(config, rope, scaling), *llama.obstacles(tensors)]:
         return replace(found, obstacles=tuple(obstacles))  # under its own names, so that it can be copied
     if misfit := llama.misfit(tensors):
-        raise DamagedError(
-            f"{plain.name} does not match its config.json: {misfit}. Take both from one download."
-        )
+        raise DamagedError(f"{plain.name} does not match its config.json: {misfit}. Take both from one download.")
     tensors = _tied(tensors, config, stored=HF.theirs(OUTPUT) in state.unwrapped(HF.theirs(EMBEDDING)))
     return replace(found, tensors=reorder_heads(tensors, llama.head_size, to_hf=False))
 

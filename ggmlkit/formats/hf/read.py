@@ -14,12 +14,7 @@ from . import llama, whisper
 
 CONFIG = "config.json"
 # In order of preference. An index is followed, whatever else lies in the folder.
-WEIGHTS = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
 SAMPLING_KEYS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
@@ -49,17 +44,11 @@ def belongs_to_folder(path: Path) -> bool:
 def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
     entry = _entry(folder, chosen)
     if entry is None:
-        raise DamagedError(
-            f"{folder} has shards but not their index, {WEIGHTS[0]}. Download it into that folder."
-        )
+        raise DamagedError(f"{folder} has shards but not their index, {WEIGHTS[0]}. Download it into that folder.")
     state = (
-        _read_shards(entry)
-        if entry.suffix == ".json"
-        else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
+        _read_shards(entry) if entry.suffix == ".json" else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
     )
-    return read_beside(state) or state.checkpoint.noting(
-        f"{folder} has no {CONFIG}, so only tensors are listed."
-    )
+    return read_beside(state) or state.checkpoint.noting(f"{folder} has no {CONFIG}, so only tensors are listed.")
 
 
 def _read_shards(path: Path) -> StateDict:
@@ -71,9 +60,7 @@ def _read_shards(path: Path) -> StateDict:
     for name in names:
         parsed = PureWindowsPath(name)  # which knows both kinds of slash
         if parsed.anchor or ".." in parsed.parts or not name.isprintable() or len(name) > 255:
-            raise DamagedError(
-                f"{path} names {name!r:.80}, which is not a file of its folder. Do not trust it."
-            )
+            raise DamagedError(f"{path} names {name!r:.80}, which is not a file of its folder. Do not trust it.")
     shards = {
         name: state_dicts.read(open_part(path.parent / name, number, len(names), zip_expected=True))
         for number, name in enumerate(names, 1)
@@ -81,9 +68,7 @@ def _read_shards(path: Path) -> StateDict:
     tensors: dict[str, Tensor] = {}
     for name, home in homes.items():
         if name not in shards[home].checkpoint.tensors:
-            raise DamagedError(
-                f"{path.parent / home} lacks {name}, which the index puts there. Download both again."
-            )
+            raise DamagedError(f"{path.parent / home} lacks {name}, which the index puts there. Download both again.")
         tensors[name] = shards[home].checkpoint.tensors[name]
     for shard in shards.values():  # transformers loads these too, so they are part of the model
         tensors |= {name: tensor for name, tensor in shard.checkpoint.tensors.items() if name not in homes}
@@ -99,9 +84,7 @@ def read_beside(state: StateDict) -> Checkpoint | None:
         return None
     config = Document.read(path)
     generation = Document.read(path.with_name("generation_config.json"), optional=True)
-    sampling = {
-        ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation
-    }
+    sampling = {ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation}
     guess = "llama" if "LlamaForCausalLM" in config.items("architectures", str) else None
     plain = replace(
         source,

@@ -66,12 +66,8 @@ def _model(source: Checkpoint, tensors: Mapping[str, Tensor], config: Document, 
 
 def read(plain: Checkpoint, state: StateDict, config: Document) -> Checkpoint:
     named = state.unwrapped()
-    tensors = NAMES.adopt(
-        {f"model.{n}" if n.startswith(("encoder.", "decoder.")) else n: t for n, t in named.items()}
-    )
-    if EMBEDDING in tensors and tensors.get("proj_out.weight", tensors[EMBEDDING]).same_bytes(
-        tensors[EMBEDDING]
-    ):
+    tensors = NAMES.adopt({f"model.{n}" if n.startswith(("encoder.", "decoder.")) else n: t for n, t in named.items()})
+    if EMBEDDING in tensors and tensors.get("proj_out.weight", tensors[EMBEDDING]).same_bytes(tensors[EMBEDDING]):
         tensors.pop("proj_out.weight", None)
     if EMBEDDING not in tensors:
         return replace(plain, config={}, obstacles=("it has no decoder",))
@@ -111,6 +107,4 @@ def describe(checkpoint: Checkpoint, request: Request) -> tuple[dict[str, Any], 
         "decoder_start_token_id": end + 1,
         "begin_suppress_tokens": None,
     }
-    return config, NAMES.give(
-        {name: tensor for name, tensor in checkpoint.tensors.items() if name != "mel_filters"}
-    )
+    return config, NAMES.give({name: tensor for name, tensor in checkpoint.tensors.items() if name != "mel_filters"})

@@ -48,9 +48,7 @@ def _token_ids(vocabulary: Vocabulary) -> dict[str, Any]:
 def _tokenizer(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
     if vocabulary.kind != "other" or vocabulary.originals:
         return vocabularies.for_hugging_face(folder, vocabulary, request)
-    request.warn(
-        "the source has tokens but no tokenizer. Take that, and any preprocessor, from the original model."
-    )
+    request.warn("the source has tokens but no tokenizer. Take that, and any preprocessor, from the original model.")
     return [OutputFile(folder / "vocab.json", to_json(vocabulary.ids))]
 
 
@@ -61,9 +59,7 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     described, tensors = describe(checkpoint, request) if describe else ({}, as_named(checkpoint))
     if describe and checkpoint.architecture == "llama":
         ids = _token_ids(vocabulary) if vocabulary else {}
-        sampling = {
-            SAMPLING_KEYS[key]: int(v) if key == "top_k" else v for key, v in checkpoint.sampling.items()
-        }
+        sampling = {SAMPLING_KEYS[key]: int(v) if key == "top_k" else v for key, v in checkpoint.sampling.items()}
         described |= ids
         generation |= ids | sampling | ({"do_sample": True} if sampling and not generation else {})
     if config := config | described:

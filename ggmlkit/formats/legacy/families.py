@@ -70,9 +70,7 @@ class Front:
     def byte_vocabulary(self) -> Vocabulary:
         """The stored tokens of a family other than LLaMA. They come without merges, so they can only be listed."""
         tokens = tuple(map(spell, self.entries))
-        return Vocabulary(
-            "other", tokens, (TokenType.NORMAL,) * len(tokens), add_bos=False, origin="the file"
-        )
+        return Vocabulary("other", tokens, (TokenType.NORMAL,) * len(tokens), add_bos=False, origin="the file")
 
 
 def read_front(file: File) -> Front:
@@ -95,14 +93,9 @@ def read_front(file: File) -> Front:
 
 def _parse(file: File, container: Container, family: Family) -> Front:
     cursor = Cursor(file, len(container.prefix))
-    *values, file_type = cursor.unpack(
-        "".join("f" if key in _FLOAT_FIELDS else "i" for key in family.header) + "i"
-    )
+    *values, file_type = cursor.unpack("".join("f" if key in _FLOAT_FIELDS else "i" for key in family.header) + "i")
     header = dict(zip(family.header, values))
-    if (
-        not (0 <= file_type < 3000 and file_type % 1000 <= 18)
-        or min(header["vocab_size"], header["head_count"]) <= 0
-    ):
+    if not (0 <= file_type < 3000 and file_type % 1000 <= 18) or min(header["vocab_size"], header["head_count"]) <= 0:
         raise file.damaged("its header fits no known family of ggml models")
     count, mel_filters = header["vocab_size"], None
     if family.name == "whisper":
@@ -119,9 +112,7 @@ def _parse(file: File, container: Container, family: Family) -> Front:
     after = 4 if family.scored or container.version else 0
     cursor.limited(count, MAX_TOKENS, "tokens")
     entries, scores = cursor.strings(max(0, count - 1), after=after, longest=LONGEST_TOKEN)
-    if count and not (
-        family is LLAMA and _tensors_begin(cursor)
-    ):  # GPT4All counts a token that it does not store
+    if count and not (family is LLAMA and _tensors_begin(cursor)):  # GPT4All counts a token that it does not store
         last, score = cursor.strings(1, after=after, longest=LONGEST_TOKEN)
         entries, scores = entries + last, scores + score
     listed = np.frombuffer(scores, "<f4").tolist()

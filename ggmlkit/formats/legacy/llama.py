@@ -18,11 +18,7 @@ MAX_PARTS = 64
 
 def unstored_values(grouped_queries: bool) -> dict[str, float]:
     """Grouped-query attention came with Llama 2, so it suggests Llama 2's other values."""
-    return (
-        {"norm_eps": 1e-5, "context_length": 4096}
-        if grouped_queries
-        else {"norm_eps": 1e-6, "context_length": 2048}
-    )
+    return {"norm_eps": 1e-5, "context_length": 4096} if grouped_queries else {"norm_eps": 1e-6, "context_length": 2048}
 
 
 def read(front: Front) -> Checkpoint:
@@ -36,13 +32,7 @@ def read(front: Front) -> Checkpoint:
         )
     if front.end == front.file.size:
         return Checkpoint(
-            container.name,
-            None,
-            {},
-            {},
-            vocabulary,
-            files=front.file.paths,
-            description=container.description,
+            container.name, None, {}, {}, vocabulary, files=front.file.paths, description=container.description
         )
     fronts = _all_parts(front)
     parts = [_whole_part(part) for part in fronts]

@@ -59,9 +59,7 @@ def write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     count = next((n for n, kind in enumerate(vocabulary.types) if kind != TokenType.NORMAL), len(vocabulary))
     out = OutputFile(request.path, CONTAINERS["ggml"].prefix)
     out.add(struct.pack("<13i", *whisper.as_config().values(), file_type, *filters.shape), filters)
-    out.add(
-        struct.pack("<i", count), b"".join(counted(unspell(token)) for token in vocabulary.tokens[:count])
-    )
+    out.add(struct.pack("<i", count), b"".join(counted(unspell(token)) for token in vocabulary.tokens[:count]))
     for name in filter(tensors.__contains__, whisper.shapes()):
         tensor = tensors[name]
         write_record(out, name, replace(tensor, shape=(tensor.size, 1)) if name in _COLUMN_BIASES else tensor)

@@ -39,9 +39,7 @@ def _multiple_of(llama: Llama, checkpoint: Checkpoint, request: Request) -> int:
 
 
 def _vocabulary(container: Container, checkpoint: Checkpoint, request: Request) -> bytes:
-    vocabulary = bare.storable(checkpoint, request) or bare.placeholder(
-        checkpoint.config["vocab_size"], request
-    )
+    vocabulary = bare.storable(checkpoint, request) or bare.placeholder(checkpoint.config["vocab_size"], request)
     entries = bare.legacy_entries(vocabulary)
     scores = vocabulary.scores if container.version else ()
     bare.compare(vocabulary, bare.restore(entries, scores, ""), request)

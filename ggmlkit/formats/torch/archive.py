@@ -54,9 +54,7 @@ class Archive:
         if not pickles:
             raise zipped(file)
         folder = min(pickles, key=len).removesuffix("data.pkl")
-        self._entries = {
-            name.removeprefix(folder): entry for name, entry in entries.items() if name.startswith(folder)
-        }
+        self._entries = {name.removeprefix(folder): entry for name, entry in entries.items() if name.startswith(folder)}
         Cursor(file, what="the zip directory").limited(len(entries), MAX_TENSORS, "records")
         if "constants.pkl" in self._entries:
             raise UnsupportedError(
@@ -91,9 +89,7 @@ class Archive:
                 raise self.file.damaged(f"the record {name} fails its CRC check")
 
     def _inflate(self) -> dict[str, Range]:
-        packed = {
-            name: entry for name, entry in self._entries.items() if entry.compress_type != zipfile.ZIP_STORED
-        }
+        packed = {name: entry for name, entry in self._entries.items() if entry.compress_type != zipfile.ZIP_STORED}
         if not packed:
             return {}
         total = sum(entry.file_size for entry in packed.values())
@@ -115,9 +111,7 @@ class Archive:
     @contextmanager
     def _opened(self, entry: zipfile.ZipInfo) -> Iterator[io.BufferedIOBase]:
         if entry.compress_type != zipfile.ZIP_DEFLATED or entry.header_offset < 0:
-            raise self.file.damaged(
-                f"the record {entry.filename} is compressed in a way that torch cannot read"
-            )
+            raise self.file.damaged(f"the record {entry.filename} is compressed in a way that torch cannot read")
         try:
             with self._zip.open(entry) as record:
                 yield record  # type: ignore[misc]

@@ -53,15 +53,11 @@ def read_saved(file: File) -> Saved:
     if "byteorder" in records and content("byteorder") != b"little":
         raise _big_endian(file)
     loaded = pickles.load(file, content("data.pkl"), 0, STAND_INS, persistent)
-    return _collect(
-        file, "torch zip archive", loaded, lambda key: records.record(f"data/{key}"), records.check_crcs
-    )
+    return _collect(file, "torch zip archive", loaded, lambda key: records.record(f"data/{key}"), records.check_crcs)
 
 
 def _big_endian(file: File) -> UnsupportedError:
-    return UnsupportedError(
-        f"{file.path} is big-endian. Load it with torch on this machine and save it again."
-    )
+    return UnsupportedError(f"{file.path} is big-endian. Load it with torch on this machine and save it again.")
 
 
 def _read_old(file: File) -> Saved:
@@ -79,11 +75,7 @@ def _read_old(file: File) -> Saved:
     system, keys = parts[2].value, parts[4].value
     if isinstance(system, dict) and system.get("little_endian") is False:
         raise _big_endian(file)
-    if (
-        not isinstance(keys, list)
-        or not all(type(key) is str for key in keys)
-        or set(keys) != storages.keys()
-    ):
+    if not isinstance(keys, list) or not all(type(key) is str for key in keys) or set(keys) != storages.keys():
         raise file.damaged("its list of storages does not match its tensors")
     cursor, ranges = Cursor(file, end), {}
     for key in keys:
@@ -96,11 +88,7 @@ def _read_old(file: File) -> Saved:
 
 
 def _collect(
-    file: File,
-    description: str,
-    loaded: pickles.Loaded,
-    locate: Callable[[str], Range],
-    *checks: Callable[[], None],
+    file: File, description: str, loaded: pickles.Loaded, locate: Callable[[str], Range], *checks: Callable[[], None]
 ) -> Saved:
     made: dict[View, Tensor] = {}
     tensors: dict[str, Tensor] = {}
@@ -122,9 +110,7 @@ def _children(value: Any) -> Iterator[tuple[object, Any]]:
         return iter(value.items())
     if isinstance(value, Call):
         ours = isinstance(value.function, Global) and value.function.module == "torch._utils"
-        arguments = (
-            () if ours else value.arguments
-        )  # the parts of a sparse or quantised tensor are not its values
+        arguments = () if ours else value.arguments  # the parts of a sparse or quantised tensor are not its values
         return iter([(None, value.state), (None, value.items), (None, arguments)])
     return enumerate(value)
 
@@ -140,8 +126,6 @@ def _walk(file: File, root: Any) -> Iterator[tuple[str, View]]:
         elif isinstance(value, dict | list | tuple | Call) and id(value) not in ancestors:
             for key, child in _children(value):
                 unnamed = key is None or key in ("_modules", "_parameters", "_buffers")
-                yield from visit(
-                    child, path if unnamed else (*path, str(key)[:MAX_NAME]), (*ancestors, id(value))
-                )
+                yield from visit(child, path if unnamed else (*path, str(key)[:MAX_NAME]), (*ancestors, id(value)))
 
     return visit(root, (), ())

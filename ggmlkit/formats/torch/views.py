@@ -56,9 +56,7 @@ class View:
 
 def type_of(kind: Global, origin: object) -> StorageType:
     if kind not in TYPES:
-        raise UnsupportedError(
-            f"{origin} holds tensors of {kind}, which ggmlkit cannot read. Save them as floats."
-        )
+        raise UnsupportedError(f"{origin} holds tensors of {kind}, which ggmlkit cannot read. Save them as floats.")
     return TYPES[kind]
 
 
@@ -73,13 +71,9 @@ def persistent(key: Any) -> Storage | None:
 
 
 def _view(storage: Any, offset: Any, shape: Any, strides: Any, kind: Any = None, flags: Any = None) -> View:
-    if not (
-        isinstance(storage, Storage) and isinstance(kind, Global | None) and len(shape) == len(strides) < 65
-    ):
+    if not (isinstance(storage, Storage) and isinstance(kind, Global | None) and len(shape) == len(strides) < 65):
         raise TypeError("not a tensor")
-    if not all(
-        type(number) is int and 0 <= number < 2**62 for number in (offset, storage.skip, *shape, *strides)
-    ):
+    if not all(type(number) is int and 0 <= number < 2**62 for number in (offset, storage.skip, *shape, *strides)):
         raise ValueError("not a tensor")
     negated = isinstance(flags, dict) and flags.get("neg") is True
     return View(storage, kind or storage.kind, storage.skip + offset, tuple(shape), tuple(strides), negated)
@@ -121,17 +115,14 @@ def as_tensor(view: View, data: Range, name: str) -> Tensor:
         raise file.damaged(f"{name} claims {math.prod(shape):,} elements from {span:,} stored ones")
     start = data.start + view.offset * storage.size
     if all(
-        length == 1 or ours == theirs
-        for length, ours, theirs in zip(shape, contiguous_strides(shape), view.strides)
+        length == 1 or ours == theirs for length, ours, theirs in zip(shape, contiguous_strides(shape), view.strides)
     ):
         return Tensor.stored(file, start, shape, storage, name)
 
     def gather(first: int, stop: int) -> Bytes:
         elements = file.array(start, span * storage.size).view(f"V{storage.size}")
         indices = np.unravel_index(np.arange(first, stop), (1, *shape[:-1]))[1:]
-        rows = sum(
-            (index * stride for index, stride in zip(indices, view.strides)), np.zeros(stop - first, int)
-        )
+        rows = sum((index * stride for index, stride in zip(indices, view.strides)), np.zeros(stop - first, int))
         gathered: Bytes = elements[rows[:, None] + np.arange(shape[-1]) * view.strides[-1]].view(np.uint8)
         return gathered
 

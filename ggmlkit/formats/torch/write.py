@@ -48,11 +48,7 @@ class _Record:
     def write(self, stream: Stream) -> None:
         """The header comes first but holds the CRC, so it is written twice."""
         stream.file.write(self.local_header())
-        chunks = (
-            [self.content]
-            if isinstance(self.content, bytes)
-            else (t.data for t in stream.tiles(self.content))
-        )
+        chunks = [self.content] if isinstance(self.content, bytes) else (t.data for t in stream.tiles(self.content))
         for chunk in chunks:
             self.crc = zlib.crc32(chunk, self.crc)
             stream.file.write(chunk)
@@ -64,9 +60,7 @@ class _Record:
 
 def _directory(records: list[_Record], offset: int) -> bytes:
     entries, count = b"".join(record.directory_entry() for record in records), len(records)
-    end64 = struct.pack(
-        "<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(entries), offset
-    )
+    end64 = struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(entries), offset)
     locator = struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + len(entries), 1)
     short = min(count, 0xFFFF)
     end = struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, short, short, len(entries), min(offset, _SEE_EXTRA), 0)
@@ -101,7 +95,5 @@ def write_saved(path: Path, root: Mapping[str, Any]) -> OutputFile:
         records.append(record := _Record(f"archive/{name}".encode(), content, out.size))
         out.add(Custom(len(record.local_header()) + record.size, record.write))
     offset = out.size
-    out.add(
-        Custom(len(_directory(records, offset)), lambda stream: stream.write(_directory(records, offset)))
-    )
+    out.add(Custom(len(_directory(records, offset)), lambda stream: stream.write(_directory(records, offset))))
     return out

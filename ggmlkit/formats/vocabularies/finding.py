@@ -19,9 +19,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
     file = open_file(path)
     kind = kind_of(file)
     if kind is None:
-        raise Error(
-            f"{path} is no tokenizer that ggmlkit knows. Give a tokenizer.model, .json, .pkl or .bin."
-        )
+        raise Error(f"{path} is no tokenizer that ggmlkit knows. Give a tokenizer.model, .json, .pkl or .bin.")
     return with_side_files(kind.read(file), path)
 
 
@@ -44,12 +42,8 @@ def fitted(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
         )
     if whisper:  # its special tokens are known by position
         return vocabulary.resized(min(count, rows))
-    change = (
-        "unused tokens fill the gap" if count < rows else f"{listing(vocabulary.tokens[rows:])} had to go"
-    )
-    return vocabulary.resized(rows).noting(
-        f"the tokenizer has {count:,} tokens and the model {rows:,} rows: {change}."
-    )
+    change = "unused tokens fill the gap" if count < rows else f"{listing(vocabulary.tokens[rows:])} had to go"
+    return vocabulary.resized(rows).noting(f"the tokenizer has {count:,} tokens and the model {rows:,} rows: {change}.")
 
 
 def _rank(path: Path) -> tuple[bool, bool, int]:
@@ -96,9 +90,7 @@ def with_nearby_vocabulary(checkpoint: Checkpoint) -> Checkpoint:
                 try:
                     vocabulary = read_vocabulary(path)
                     exact = len(vocabulary) == checkpoint.config.get("vocab_size")
-                    if (usable := fitted(vocabulary, checkpoint)) and (
-                        exact or own or path.name == "vocab.json"
-                    ):
+                    if (usable := fitted(vocabulary, checkpoint)) and (exact or own or path.name == "vocab.json"):
                         fitting[path] = usable
                 except Error as error:
                     if vocabulary is None and path.stem == "tokenizer":

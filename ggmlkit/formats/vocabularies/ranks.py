@@ -22,9 +22,7 @@ _LLAMA3_SPECIALS = {
 _ENCODING = Global("tiktoken.core", "Encoding")
 
 
-def _vocabulary(
-    file: File, ranks: Mapping[bytes, int], specials: Mapping[str, int], pattern: str
-) -> Vocabulary:
+def _vocabulary(file: File, ranks: Mapping[bytes, int], specials: Mapping[str, int], pattern: str) -> Vocabulary:
     entries = [(rank, spell(token), TokenType.NORMAL) for token, rank in ranks.items()]
     entries += [(rank, token, TokenType.CONTROL) for token, rank in specials.items()]
     ids, tokens, types = zip(*sorted(entries)) if entries else ((), (), ())
@@ -72,12 +70,8 @@ def sniff_pickle(file: File) -> bool:
 
 def read_pickle(file: File) -> Vocabulary:
     encoding = load(file, whole(file)).value
-    if not (
-        isinstance(encoding, Call) and encoding.function == _ENCODING and isinstance(encoding.state, dict)
-    ):
-        raise UnsupportedError(
-            f"{file.path} holds no tiktoken vocabulary. Give the tokenizer that the model used."
-        )
+    if not (isinstance(encoding, Call) and encoding.function == _ENCODING and isinstance(encoding.state, dict)):
+        raise UnsupportedError(f"{file.path} holds no tiktoken vocabulary. Give the tokenizer that the model used.")
     state = Document(encoding.state, file.path)
     ranks, specials = state.need("mergeable_ranks", dict), state.need("special_tokens", dict)
     for table, kind in ((ranks, bytes), (specials, str)):
@@ -109,9 +103,7 @@ def as_list(vocabulary: Vocabulary) -> Vocabulary | None:
 
 
 def encode_list(vocabulary: Vocabulary, request: Request) -> bytes:
-    return b"".join(
-        b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in _ranks(vocabulary, request).items()
-    )
+    return b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in _ranks(vocabulary, request).items())
 
 
 def encode_pickle(vocabulary: Vocabulary, request: Request) -> bytes:

@@ -16,7 +16,7 @@ def sniff(file: File) -> bool:
 
 
 def read(file: File) -> Vocabulary:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+    from google.protobuf.message import DecodeError
 
     data, model = whole(file), new_model()
     try:
@@ -34,9 +34,7 @@ def read(file: File) -> Vocabulary:
         "removal of repeated spaces": normaliser.remove_extra_whitespaces,
         "space at the end of words": trainer.treat_whitespace_as_suffix,
     }
-    bos, eos, pad = (
-        n if 0 <= n < len(tokens) else None for n in (trainer.bos_id, trainer.eos_id, trainer.pad_id)
-    )
+    bos, eos, pad = (n if 0 <= n < len(tokens) else None for n in (trainer.bos_id, trainer.eos_id, trainer.pad_id))
     return Vocabulary(
         "sentencepiece",
         tokens,

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...errors import DamagedError
 from ...registry import TokenType, Vocabulary
+from ...registry.vocabulary import ROLES
 from ...text.pipeline import ORIGINAL
 from ..documents import Document, read_text
 
@@ -14,7 +15,6 @@ NAMES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "chat_template.json", "generation_config.json",
 )  # fmt: skip
-ROLES = ("bos", "eos", "unk", "pad")
 MAX_GAP = 1 << 16
 
 
@@ -23,9 +23,7 @@ def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> 
     if not added:
         return vocabulary
     if min(added) < 0 or max(added) > len(vocabulary) + len(added) + MAX_GAP:
-        raise DamagedError(
-            f"{added[max(added)].origin} adds a token with an impossible id. Correct the file."
-        )
+        raise DamagedError(f"{added[max(added)].origin} adds a token with an impossible id. Correct the file.")
     vocabulary = vocabulary.resized(max(len(vocabulary), max(added) + 1))
     tokens, types = list(vocabulary.tokens), list(vocabulary.types)
     for index, token in added.items():
@@ -53,8 +51,7 @@ def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
 
     changes: dict[str, Any] = {}
     stated = {
-        role: [*generation.items(f"{role}_token_id", int), *config.items(f"{role}_token_id", int)]
-        for role in ROLES
+        role: [*generation.items(f"{role}_token_id", int), *config.items(f"{role}_token_id", int)] for role in ROLES
     }
     for role in ROLES:
         choices = [vocabulary.ids.get(named[role] or ""), getattr(vocabulary, role), *stated[role]]

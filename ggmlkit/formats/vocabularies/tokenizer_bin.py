@@ -36,9 +36,7 @@ def read(file: File) -> Vocabulary:
         position += before + 4 + int.from_bytes(data[position + before : position + before + 4], "little")
         count += 1
     cursor = Cursor(file, before, "the vocabulary")
-    entries, scores = cursor.strings(
-        cursor.limited(count, MAX_TOKENS, "tokens"), before=before, longest=LONGEST_PIECE
-    )
+    entries, scores = cursor.strings(cursor.limited(count, MAX_TOKENS, "tokens"), before=before, longest=LONGEST_PIECE)
     return restore(entries, np.frombuffer(scores, "<f4").tolist(), str(file.path))
 
 
@@ -48,9 +46,7 @@ def encode(vocabulary: Vocabulary, request: Request) -> bytes:
         for index, token in enumerate(vocabulary.tokens)
     ]
     compare(vocabulary, restore(entries, vocabulary.scores, ""), request)
-    records = [
-        struct.pack("<fI", score, len(entry)) + entry for score, entry in zip(vocabulary.scores, entries)
-    ]
+    records = [struct.pack("<fI", score, len(entry)) + entry for score, entry in zip(vocabulary.scores, entries)]
     return struct.pack("<I", max(map(len, entries), default=0)) + b"".join(records)
 
 

@@ -27,12 +27,7 @@ def read(file: File) -> Vocabulary:
     model = document.section("model")
     tokens = _tokens(file, model.values.get("vocab"))
     vocabulary = Vocabulary(
-        "other",
-        tokens,
-        _types(tokens),
-        originals={ORIGINAL: text.encode()},
-        origin=str(file.path),
-        add_bos=False,
+        "other", tokens, _types(tokens), originals={ORIGINAL: text.encode()}, origin=str(file.path), add_bos=False
     )
     steps = [*_steps(document.section("normalizer")), *_steps(document.section("pre_tokenizer"))]
     if model.get("type", "BPE" if "merges" in model else "") == "BPE":
@@ -52,22 +47,16 @@ def read(file: File) -> Vocabulary:
 
 def _read_plain(file: File, document: Document) -> Vocabulary:
     if len(document.values) < 256 or set(map(type, document.values.values())) != {int}:
-        raise Error(
-            f"{file.path} is JSON, but neither a model nor a tokenizer. Give the model's file or folder."
-        )
+        raise Error(f"{file.path} is JSON, but neither a model nor a tokenizer. Give the model's file or folder.")
     tokens, beside = _tokens(file, document.values), file.path.with_name("merges.txt")
     lines = read_text(beside).splitlines() if beside.exists() else []
     merges = tuple(line for line in lines if line.count(" ") == 1 and not line.startswith("#version"))
     kind: Any = "bpe" if merges else "other"
-    return Vocabulary(
-        kind, tokens, _types(tokens), merges=merges, splits=(GPT2,), add_bos=False, origin=str(file.path)
-    )
+    return Vocabulary(kind, tokens, _types(tokens), merges=merges, splits=(GPT2,), add_bos=False, origin=str(file.path))
 
 
 def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
-    if isinstance(vocab, list) and all(
-        isinstance(pair, list) and pair and type(pair[0]) is str for pair in vocab
-    ):
+    if isinstance(vocab, list) and all(isinstance(pair, list) and pair and type(pair[0]) is str for pair in vocab):
         return tuple(pair[0] for pair in vocab)
     most = min(MAX_TOKENS, 2 * len(vocab) + 4096) if isinstance(vocab, dict) else 0
     if not most or not all(type(index) is int and 0 <= index < most for index in vocab.values()):
@@ -77,16 +66,12 @@ def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
 
 
 def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
-    return tuple(
-        TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens)
-    )
+    return tuple(TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens))
 
 
 def _merges(model: Document) -> tuple[str, ...]:
     try:
-        return tuple(
-            merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", [])
-        )
+        return tuple(merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", []))
     except TypeError:
         raise model.wrong("merges", "a list of strings or of pairs") from None
 
@@ -120,9 +105,7 @@ def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
 
 def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
     """A converted SentencePiece model. A piece's score is gone, but the first merge that makes it ranks it."""
-    first_merge = {
-        merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))
-    }
+    first_merge = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
     unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
     types = [
         TokenType.UNKNOWN if index == unk else TokenType.BYTE if BYTE_PIECE.fullmatch(token) else kind
@@ -134,9 +117,7 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
     kinds = {step.get("type", ""): step for step in steps}
     scheme = "always" if "Prepend" in kinds else "never"
     if metaspace := kinds.get("Metaspace"):
-        scheme = metaspace.get(
-            "prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never"
-        )
+        scheme = metaspace.get("prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never")
     return replace(
         vocabulary,
         kind="sentencepiece",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...errors import UnsupportedError
 from ...registry import Checkpoint, TokenType, Vocabulary
+from ...registry.vocabulary import ROLES
 from ...text import pipeline, sentencepiece
 from ..documents import to_json
 from ..output import OutputFile
@@ -22,9 +23,7 @@ def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
         return sentencepiece.serialise(vocabulary)
     if ranks.as_list(vocabulary):
         return ranks.encode_list(vocabulary, request)
-    raise UnsupportedError(
-        "a tokenizer.model holds SentencePiece's or Llama 3's tokens. Write a tokenizer.json."
-    )
+    raise UnsupportedError("a tokenizer.model holds SentencePiece's or Llama 3's tokens. Write a tokenizer.json.")
 
 
 def _tokenizer_json(vocabulary: Vocabulary, request: Request) -> bytes:
@@ -45,7 +44,7 @@ def _refuse_quirks(vocabulary: Vocabulary, request: Request) -> None:
 
 def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -> list[OutputFile]:
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-    roles = {role: getattr(vocabulary, role) for role in side_files.ROLES}
+    roles = {role: getattr(vocabulary, role) for role in ROLES}
     settings = {
         "tokenizer_class": tokenizer_class,
         **{f"{role}_token": vocabulary.tokens[index] for role, index in roles.items() if index is not None},
@@ -72,9 +71,7 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
     return files + settings_files(folder, vocabulary, tokenizer_class)
 
 
-def for_meta(
-    folder: Path, vocabulary: Vocabulary, request: Request, *, shared: bool = False
-) -> list[OutputFile]:
+def for_meta(folder: Path, vocabulary: Vocabulary, request: Request, *, shared: bool = False) -> list[OutputFile]:
     """Meta's one tokenizer.model, and Hugging Face's side files for whatever that cannot hold."""
     if vocabulary.kind != "sentencepiece" and not ranks.as_list(vocabulary):
         request.warn("Meta's programs cannot use this tokenizer, which is written as tokenizer.json.")
@@ -84,9 +81,7 @@ def for_meta(
         implied = ranks.as_list(vocabulary)
         plain = vocabulary.add_bos and vocabulary.space_after_special and not vocabulary.chat_template
         if not (plain or implied == vocabulary):
-            files += settings_files(
-                folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer"
-            )
+            files += settings_files(folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer")
     if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:
         stops = [index for index in (vocabulary.eos, *vocabulary.stops) if index is not None]
         files.append(OutputFile(folder / "generation_config.json", to_json({"eos_token_id": stops})))

@@ -1,0 +1,147 @@
+"""Measure ggmlkit and llama.cpp in turn, on the same files with the same threads. Prints Markdown tables."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import machine
+import models
+
+import ggmlkit
+from ggmlkit.host import thread_count
+from ggmlkit.kernels.isa import host
+
+HERE = Path(__file__).parent
+DEMO = HERE.parent / "fixtures" / "demo-q4_0.bin"
+PEER_FLAGS = {"avx2": "AVX2 = 1", "avx512f": "AVX512 = 1", "avx512_vnni": "AVX512_VNNI = 1", "asimddp": "DOTPROD = 1"}
+Row = tuple[str, ...]
+
+
+def engine(*arguments: object) -> list[str]:
+    return [sys.executable, str(HERE / "engines.py"), *map(str, arguments)]
+
+
+def program(name: str, *arguments: object) -> list[str]:
+    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+
+
+def result(command: list[str]) -> dict:
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def bytes_per_token(path: Path) -> int:
+    """All the weights, but for an embedding of which only one row is read."""
+    sizes = {entry["name"]: entry["bytes"] for entry in ggmlkit.inspect(path)["tensors"]}
+    return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
+
+
+@dataclass
+class Bench:
+    folder: Path
+    threads: int
+    rounds: int
+
+    def model(self, *description: str) -> Path:
+        path = models.build(self.folder, *description)
+        os.sync()  # or the writing would still go on during the measurement
+        return path
+
+    def speeds(self, runs: list[tuple[str, Path]], depth: int = 0) -> list[dict[str, float]]:
+        """The best of each (engine, file), taking turns so that a slow minute harms all alike."""
+        rounds = [[result(engine(*run, self.threads, depth)) for run in runs] for _ in range(self.rounds)]
+        return [{key: max(each[key] for each in results) for key in results[0]} for results in zip(*rounds)]
+
+    def running(self) -> Iterator[Row]:
+        rate = machine.read_rate(self.threads)
+        yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", f"Share of the read rate, {rate / 1e9:.1f} GB/s"
+        cases = [("1.1b", outtype, 0) for outtype in ("q4_0", "q8_0", "q4_k_m", "f16")]
+        cases += [("smollm2", "q4_0", 0), ("smollm2", "q8_0", 0), ("15m", "f32", 0)]
+        for shape, outtype, depth in [*cases, ("smollm2", "q4_0", 2000), ("smollm2", "q8_0", 2000)]:
+            path = self.model(shape, outtype)
+            ours, theirs = self.speeds([("ours", path), ("peer", path)], depth)
+            for work in ["decode"] if depth else ["decode", "prompt"]:
+                share = f"{ours[work] * bytes_per_token(path) / rate:.0%}" if work == "decode" and not depth else ""
+                name = f"{shape} {outtype} {work}" + f" after {depth:,} tokens" * bool(depth)
+                yield name, f"{ours[work]:.1f}", f"{theirs[work]:.1f}", f"{ours[work] / theirs[work]:.2f}", share
+
+    def layouts(self) -> Iterator[Row]:
+        yield "1.1b in place", "Decode, tokens/s", "GB/s", "Against GGUF q4_0"
+        files = [("q4_0", "gguf"), ("q4_0", "ggml"), ("q4_1", "ggml"), ("q8_0", "llama2c-v2")]
+        paths = [self.model("1.1b", *file) for file in files]
+        speeds = [each["decode"] for each in self.speeds([("ours", path) for path in paths])]
+        rates = [speed * bytes_per_token(path) for speed, path in zip(speeds, paths)]
+        for (outtype, to), speed, rate in zip(files, speeds, rates):
+            yield f"{to} {outtype}", f"{speed:.1f}", f"{rate / 1e9:.1f}", f"{rate / rates[0]:.0%}"
+
+    def processes(self) -> Iterator[Row]:
+        yield "Whole process, seconds", "ggmlkit", "Peer", "Ratio"
+        source, out = self.model("1.1b", "f16"), self.folder / "quantised.gguf"
+        for outtype in ("q4_0", "q8_0", "q4_k_m"):
+            command = program("ggmlkit", "convert", source, out, "--outtype", outtype, "--threads", self.threads)
+            ours = machine.seconds(command, before=out)
+            theirs = machine.seconds(engine("quantise", source, out, outtype, self.threads), before=out)
+            yield f"quantise 1.1b f16 to {outtype}", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"
+        out.unlink()
+        path = self.model("smollm2", "q4_0")
+        ours, theirs = (machine.seconds(program(*name, path), 7) for name in (("ggmlkit", "inspect"), ("gguf-dump",)))
+        yield "inspect SmolLM2 (peer: gguf-dump)", f"{ours:.3f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"
+        first_token = program("ggmlkit", "eval", DEMO, "-i", "ROMEO: But soft, what light", "--max-tokens", 1)
+        with tempfile.TemporaryDirectory() as cache:
+            for name, runs in (("cold", 1), ("warm", 5)):
+                time = machine.seconds(first_token, runs, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+                yield f"first token of the demo, {name} kernel cache", f"{time:.2f}", "", ""
+
+    def memory(self) -> Iterator[Row]:
+        yield "Peak anonymous memory, MB", "1.1b", "11b"
+        for description in (("q4_0", "gguf"), ("f16", "gguf"), ("q4_0", "ggml"), ("q8_0", "llama2c-v2")):
+            command = program("ggmlkit", "eval", self.model("1.1b", *description), "--bench", "--threads", self.threads)
+            machine.seconds(command, 1)  # compiling is not what is measured
+            yield f"eval --bench, {' '.join(description[::-1])}", f"{machine.anonymous_bytes(command) / 1e6:.0f}", ""
+        small = models.SHAPES["1.1b"][0]
+        large = replace(
+            small, embedding_length=5120, feed_forward_length=13824, layer_count=36, head_count=80, kv_head_count=40
+        )
+        for to, outtype in models.CONVERSIONS:
+            peaks = [self._converting(config, to, outtype) for config in (small, large)]
+            yield f"convert to {to} {outtype}", *(f"{peak / 1e6:.0f}" for peak in peaks)
+
+    def _converting(self, config: models.Llama, to: str, outtype: str) -> int:
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            source, out = models.sparse_file(Path(scratch, "source.gguf"), config), Path(scratch, "out")
+            flags = ["--to", to, "--outtype", outtype, "--threads", self.threads, "--lossy", "--force"]
+            command = program("ggmlkit", "convert", source, out, *flags)
+            if config is models.SHAPES["1.1b"][0]:
+                machine.seconds(command, 1)
+            return machine.anonymous_bytes(command)
+
+
+def main() -> None:
+    tables = ("running", "layouts", "processes", "memory")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
+    parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")
+    parser.add_argument("--threads", type=int, default=thread_count())
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    (name, flags), peer = machine.processor(), result(engine("features"))
+    if missing := [flag for flag, mark in PEER_FLAGS.items() if flag in flags and mark not in peer["features"]]:
+        sys.exit(f"llama.cpp was built without {', '.join(missing)}. Compile it here, as `make bench` does.")
+    print(f"{name}, {options.threads} threads, {host().name} kernels; llama-cpp-python {peer['version']}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    bench = Bench(options.folder, options.threads, options.rounds)
+    for table in options.tables:
+        rows = getattr(bench, table)()
+        header = next(rows)
+        print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+        for row in rows:
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
