@@ -72,7 +72,7 @@ def _with_tokenizer(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint:
         vocabulary = replace(
             vocabulary,
             chat_template=vocabulary.chat_template or own.chat_template,
-            stops=vocabulary.stops or tuple(n for n in (own.eos, *own.stops) if n not in (None, vocabulary.eos)),  # type: ignore[misc]
+            stops=vocabulary.stops or tuple(n for n in (own.eos, *own.stops) if n is not None and n != vocabulary.eos),
         )
     return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))
 

@@ -76,6 +76,4 @@ def _explained(error: Exception) -> str:
         return "there is not enough memory. Close other programs, or try a smaller --batch."
     if isinstance(error, OSError):
         return f"{error.filename or 'input or output failed'}: {error.strerror or error}."
-    return (
-        f"{type(error).__name__}: {error}. This is a fault in ggmlkit. GGMLKIT_DEBUG=1 shows where; please report it."
-    )
+    return f"{type(error).__name__}: {error}. This is a fault in ggmlkit: GGMLKIT_DEBUG=1 shows where."

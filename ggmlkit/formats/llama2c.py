@@ -58,7 +58,7 @@ def sniff(file: File) -> bool:
         _config(sizes)
     except DamagedError:
         return False
-    return width % heads == 0 and max(width, hidden, abs(vocabulary), context) <= 1 << 22
+    return bool(width % heads == 0 and max(width, hidden, abs(vocabulary), context) <= 1 << 22)
 
 
 def read(file: File) -> Checkpoint:

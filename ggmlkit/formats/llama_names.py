@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,7 @@ def reorder_heads(tensors: Mapping[str, Tensor], head_size: int, *, to_hf: bool)
     }
 
 
-def sizes_from(tensors: Mapping[str, Tensor], head_size: int, origin: object) -> dict[str, int]:
+def sizes_from(tensors: Mapping[str, Tensor], head_size: int, origin: object) -> dict[str, Any]:
     """The sizes that headers leave out or get wrong."""
 
     def rows(name: str) -> int:

@@ -67,7 +67,7 @@ def _model(source: Checkpoint, shards: list[StateDict], params: Document) -> Che
     norm_eps = params.get("norm_eps", 1e-5)
     context = params.get("max_seq_len", _usual_context(rope_base, scaled, norm_eps))
     llama = Llama(
-        **sizes_from(tensors, params.size("head_dim", width // heads), source.name),  # type: ignore[arg-type]
+        **sizes_from(tensors, params.size("head_dim", width // heads), source.name),
         context_length=context,
         embedding_length=width,
         layer_count=params.size("n_layers"),

@@ -70,7 +70,7 @@ def read(state: StateDict) -> Checkpoint | None:
         return None
     stated = Document.read(beside).section("model_config")
     tensors = NAMES.adopt(state.unwrapped(ANCHOR))
-    sizes = {ours: stated.size(theirs) for theirs, ours in _SIZES.items()}
+    sizes: dict[str, Any] = {ours: stated.size(theirs) for theirs, ours in _SIZES.items()}
     dates, constants = _generation(tensors, sizes["training_length"])
     nanochat = Nanochat(
         **sizes | constants,

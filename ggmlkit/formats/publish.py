@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -84,13 +85,14 @@ def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], obj
 
 
 def _write(delivery: Delivery, staged: Path, threads: int, progress: Callable[[int, int], object]) -> None:
+    def advance(before: int, position: int) -> None:
+        progress(before + position, delivery.size)
+
     workers = ThreadPoolExecutor(threads)
     try:
         for file, before in zip(delivery.files, accumulate((file.size for file in delivery.files), initial=0)):
             with (staged / file.path.name).open("wb") as out:
-                stream = Stream(
-                    out, workers, lambda position, before=before: progress(before + position, delivery.size)
-                )  # type: ignore[misc]
+                stream = Stream(out, workers, partial(advance, before))
                 for piece in file.pieces:
                     stream.write(piece)
                 if delivery.replaced:  # a power cut must not leave neither the old nor the new

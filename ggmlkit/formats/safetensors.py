@@ -29,7 +29,7 @@ def read_tensors(file: File) -> dict[str, Tensor]:
         offsets = entry.items("data_offsets", int)
         if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
             raise file.damaged(f"{name} has the impossible range {offsets}")
-        entries.append((*offsets, name, entry))
+        entries.append((offsets[0], offsets[1], name, entry))
     tensors = {}
     for start, stop, name, entry in sorted(entries):  # in file order, so that a cut names its first victim
         dtype = entry.need("dtype", str)

@@ -23,7 +23,7 @@ def patches(tensor: Tensor) -> tuple[list[Patch], Array]:
     """The rectangles, and the output that each stored row computes, or nothing if they are in order."""
     source, places = tensor.source, np.empty(0, np.int64)
     if isinstance(source, Reordered):
-        source, places = source.original, np.argsort(source.order).astype(np.int64)
+        places, source = np.argsort(source.order).astype(np.int64), source.original
 
     def walk(source: Source, row: int, column: int, width: int) -> Iterator[Patch]:
         if isinstance(source, Joined):

@@ -73,7 +73,8 @@ def gated_add(node: ops.GatedAdd, batch: Batch, x: Array, y: Array, control: Arr
 
 
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
 
 
 OPS: dict[type[ops.Node], Callable[..., Any]] = {

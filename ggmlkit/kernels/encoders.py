@@ -1,5 +1,6 @@
 """Fast encoders, from float rows to any type that we write. They measure their own error on the way."""
 
+import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -76,7 +77,7 @@ def encode_blocks(
 
 def _in_order(traced: Any) -> list[Value]:
     """A traced field's numbers as bytes, one vector for each block."""
-    vectors = [vector.to(I32) for vector in traced.vectors]
+    vectors: list[Value] = [vector.to(I32) for vector in traced.vectors]
     if len(vectors) == 1:
         return vectors[0].to(I8).split(traced.groups)
     squares = [transposed(vectors[first : first + LANES]) for first in range(0, len(vectors), LANES)]
@@ -100,4 +101,4 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
                     moved = (numbers[name][block] + field.bias).pick(lanes) >> bits.low & bits.mask
                     areas.setdefault(bits.area, []).append(moved << shift)
         for name, parts in areas.items():
-            (out + block * layout.size + layout.offsets[name]).store(reduce(Value.__or__, parts))
+            (out + block * layout.size + layout.offsets[name]).store(reduce(operator.or_, parts))

@@ -72,7 +72,8 @@ def multiply_few(
 
 def multiply_many(
     work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
-    per_piece: int, x: int, x_stride: int, width: int, stage: int, transpose: int, tile: int, row_bytes: int, depth: int,
+    per_piece: int, x: int, x_stride: int, width: int,
+    stage: int, transpose: int, tile: int, row_bytes: int, depth: int,
 ) -> None:  # fmt: skip
     first, tokens = work.piece * per_piece, work.stop
     count = min(per_piece, rows - first)

@@ -24,7 +24,7 @@ def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
 def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     prefix = [{"type": "Prepend", "prepend": SPACE}] * vocabulary.add_space
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
-    hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in (" " + SPACE, SPACE + " "))
+    hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in ((" ", SPACE), (SPACE, " ")))
     return {
         "normalizer": _sequence("normalizers", *prefix, hide),
         "decoder": _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip),

@@ -98,7 +98,7 @@ def read_contents(file: File) -> Contents:
     for _ in range(tensor_count):
         name = reader.string()
         shape = cursor.unpack(f"{cursor.limited(cursor.integer(), 8, 'dimensions')}{reader.length}")[::-1]
-        table.append((name, shape, *cursor.unpack("IQ")))
+        table.append((name, shape, cursor.integer(), cursor.integer("Q")))
     alignment = alignment_of(metadata)
     if alignment is None:
         raise file.damaged("its general.alignment is impossible")

@@ -64,7 +64,8 @@ def _read_shards(path: Path, count: int) -> tuple[Contents, tuple[Path, ...]]:
             f"{path} is one of {count} shards, and the others are found by name. "
             f"Name them NAME-00001-of-{count:05}.gguf and so on."
         )
-    paths, shards, tensors = [], [], {}
+    paths, shards = [], []
+    tensors: dict[str, Tensor] = {}
     for number in range(count):
         paths.append(shard_path(path, named[1], number, count))
         shards.append(read_contents(open_part(paths[-1], number + 1, count)))

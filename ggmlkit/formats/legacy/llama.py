@@ -51,7 +51,7 @@ def read(front: Front) -> Checkpoint:
     return Checkpoint(
         container.name,
         "llama",
-        Llama(**sizes | stated | unstored).as_config(),  # type: ignore[arg-type]
+        Llama(**sizes | stated | unstored).as_config(),
         tensors,
         vocabulary,
         notes=tuple(notes),

@@ -70,7 +70,8 @@ def persistent(key: Any) -> Storage | None:
     return Storage(kind, str(name), count, skip)
 
 
-def _view(storage: Any, offset: Any, shape: Any, strides: Any, kind: Any = None, flags: Any = None) -> View:
+def _view(place: tuple[Any, ...], kind: Any = None, flags: Any = None) -> View:
+    storage, offset, shape, strides = place
     if not (isinstance(storage, Storage) and isinstance(kind, Global | None) and len(shape) == len(strides) < 65):
         raise TypeError("not a tensor")
     if not all(type(number) is int and 0 <= number < 2**62 for number in (offset, storage.skip, *shape, *strides)):
@@ -85,9 +86,9 @@ def _from_type(function: Any, _class: Any, arguments: Any, _attributes: Any) -> 
 
 
 STAND_INS: dict[Global, Callable[..., Any]] = {
-    Global("torch._utils", "_rebuild_tensor"): lambda *place: _view(*place[:4]),
-    Global("torch._utils", "_rebuild_tensor_v2"): lambda *given: _view(*given[:4], None, *given[6:7]),
-    Global("torch._utils", "_rebuild_tensor_v3"): lambda *given: _view(*given[:4], *given[6:8]),
+    Global("torch._utils", "_rebuild_tensor"): lambda *place: _view(place[:4]),
+    Global("torch._utils", "_rebuild_tensor_v2"): lambda *given: _view(given[:4], None, *given[6:7]),
+    Global("torch._utils", "_rebuild_tensor_v3"): lambda *given: _view(given[:4], *given[6:8]),
     Global("torch._utils", "_rebuild_parameter"): lambda view, *_: view,
     Global("torch._utils", "_rebuild_parameter_with_state"): lambda view, *_: view,
     Global("torch._tensor", "_rebuild_from_type_v2"): _from_type,

@@ -71,7 +71,7 @@ def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
 
 def _merges(model: Document) -> tuple[str, ...]:
     try:
-        return tuple(merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", []))
+        return tuple(merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", list[Any]()))
     except TypeError:
         raise model.wrong("merges", "a list of strings or of pairs") from None
 
