@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 import sys
 import textwrap
@@ -19,6 +20,8 @@ class Console(logging.Handler):
         self.quiet = quiet
 
     def __enter__(self) -> Self:
+        if self.quiet or not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         logging.getLogger("ggmlkit").setLevel(logging.INFO)
         logging.getLogger("ggmlkit").addHandler(self)
         return self

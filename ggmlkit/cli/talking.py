@@ -31,14 +31,18 @@ def _show(text: str, options: argparse.Namespace) -> None:
         print(_CONTROLS.sub("", text), end="", flush=True)
 
 
-def _stream(generation: Generation, model: Model, options: argparse.Namespace, console: Console) -> None:
+def _stream(
+    generation: Generation, model: Model, options: argparse.Namespace, console: Console, echo: str = ""
+) -> None:
+    """The echo waits for the first piece, so that a note on compiling does not land in the middle of the text."""
     marks = []
     try:
         for piece in generation:
             marks.append((time.perf_counter(), len(generation.tokens)))
-            _show(piece, options)
+            _show(echo + piece, options)
+            echo = ""
     finally:
-        _show("\n", options)
+        _show(echo + "\n", options)
     if generation.stopped_by == "context":
         console.tell("note", [f"stopped because the context of {model.context_length:,} tokens is full."])
     if len(marks) > 1 and not options.chat:
@@ -54,9 +58,7 @@ def generate(model: Model, options: argparse.Namespace, console: Console) -> dic
     if options.system:
         console.tell("warning", ["--system is ignored without --chat."])
     generation = model.generate(options.tokens or options.prompt or "", **_limits(options), **_sampling(options))
-    model.start().feed(generation.prompt_tokens[:1])  # any note on compiling comes before the text
-    _show(model.tokenizer.decode(generation.prompt_tokens), options)
-    _stream(generation, model, options, console)
+    _stream(generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens))
     return _result(generation)
 
 

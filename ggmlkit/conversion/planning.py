@@ -62,7 +62,10 @@ class Planner:
                 f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
                 f"back to a larger one: {listing(self.fallen_back, 3)}."
             )
-        return {name: chosen.get(name) or self._other_type(name, tensor, plain) for name, tensor in tensors.items()}
+        if self.checkpoint.architecture == "whisper" and self.target.one_type:
+            convolution = F32 if F32 in chosen.values() else F16  # whisper.cpp accepts no other
+            chosen |= {name: convolution for name, tensor in tensors.items() if len(tensor.shape) == 3}
+        return {name: chosen.get(name) or self._other_type(tensor, plain) for name, tensor in tensors.items()}
 
     def _named(self, name: str) -> StorageType:
         offered = [outtype for outtype in OUTTYPES if PLAIN_TYPES.get(outtype, outtype) in self.types]
@@ -79,9 +82,7 @@ class Planner:
             return True
         return sum(n > 1 for n in tensor.shape) > 1 and name.endswith("weight") and not _DELICATE.search(name)
 
-    def _other_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
-        if self.checkpoint.architecture == "whisper" and len(tensor.shape) == 3 and self.target.f32_vectors:
-            return F16  # whisper.cpp's convolutions
+    def _other_type(self, tensor: Tensor, plain: StorageType | None) -> StorageType:
         return F32 if tensor.storage.is_float and tensor.size and (self.known or plain is F32) else tensor.storage
 
     def _common_type(self, matrices: Mapping[str, Tensor], plain: StorageType | None) -> StorageType:

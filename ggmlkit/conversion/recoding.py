@@ -20,6 +20,12 @@ def method(source: StorageType, target: StorageType) -> str:
     return "widen" if target is F32 and source.name != "f64" else "narrow"
 
 
+def _overflowed(sums: Array) -> bool:
+    """A value beyond a type's range comes back as infinity or, where a search overflowed, as next to nothing."""
+    error, energy = sums
+    return not np.isfinite(sums).all() or error > max(energy / 2, 1e12)
+
+
 class Recoded(Source):
     def __init__(self, name: str, tensor: Tensor, target: StorageType, *, compiled: bool) -> None:
         self.count = tensor.source.count
@@ -55,7 +61,7 @@ class Recoded(Source):
         if source not in (F32, F16, BF16):
             data, source = F32.encode(source.decode(data[None])), F32
         sums = encoders.encode(out, self._target, data, source, count)
-        if not np.isfinite(sums).all():
+        if _overflowed(sums):
             return 0
         self._sums.append(sums)
         return count
@@ -72,7 +78,7 @@ class Recoded(Source):
                 sums = np.array(
                     [np.square(x, dtype=np.float64).sum() for x in (target.decode(encoded) - values, values)]
                 )
-            if not np.isfinite(sums).all():
+            if _overflowed(sums):
                 raise self._refusal(values)
             self._sums.append(sums)
         return encoded

@@ -28,11 +28,10 @@ def fetch(name: str) -> Path:
 
         patterns = [glob.escape(file) for file in names]
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    repo, revision=revision, allow_patterns=patterns, local_files_only=offline
-                )
+            root = huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, local_files_only=offline
             )
+            return Path(root)
         except Exception as error:  # its HTTP client, and so its errors, change from version to version
             raise _unreachable(repo, error) from None
 

@@ -108,3 +108,7 @@ def describe(checkpoint: Checkpoint, request: Request) -> tuple[dict[str, Any], 
         "begin_suppress_tokens": None,
     }
     return config, NAMES.give({name: tensor for name, tensor in checkpoint.tensors.items() if name != "mel_filters"})
+
+
+def preprocessor(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": checkpoint.config["mel_count"]}

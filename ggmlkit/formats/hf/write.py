@@ -48,7 +48,7 @@ def _token_ids(vocabulary: Vocabulary) -> dict[str, Any]:
 def _tokenizer(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
     if vocabulary.kind != "other" or vocabulary.originals:
         return vocabularies.for_hugging_face(folder, vocabulary, request)
-    request.warn("the source has tokens but no tokenizer. Take that, and any preprocessor, from the original model.")
+    request.warn("the source has tokens but no tokenizer. Take that from the original model.")
     return [OutputFile(folder / "vocab.json", to_json(vocabulary.ids))]
 
 
@@ -66,6 +66,8 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         config |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[main_type(tensors.values()).name][0])
     request.claims = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.CLAIMS])
     documents = {CONFIG: config, "generation_config.json": generation}
+    if describe and checkpoint.architecture == "whisper":
+        documents["preprocessor_config.json"] = whisper.preprocessor(checkpoint)
     return [
         *_weights(folder, tensors, request),
         *(OutputFile(folder / name, to_json(values)) for name, values in documents.items() if values),

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from ...errors import DamagedError
 from ...registry import Checkpoint, Tensor, assumed
@@ -16,7 +17,7 @@ from .planar import as_planar, is_planar
 MAX_PARTS = 64
 
 
-def unstored_values(grouped_queries: bool) -> dict[str, float]:
+def unstored_values(grouped_queries: bool) -> dict[str, Any]:
     """Grouped-query attention came with Llama 2, so it suggests Llama 2's other values."""
     return {"norm_eps": 1e-5, "context_length": 4096} if grouped_queries else {"norm_eps": 1e-6, "context_length": 2048}
 
@@ -42,8 +43,8 @@ def read(front: Front) -> Checkpoint:
     paths = [part.file.path for part in fronts]
     tensors = join_shards(parts, paths, header["embedding_length"])
     sizes = sizes_from(tensors, header["embedding_length"] // header["head_count"], paths[0])
-    unstored = unstored_values(sizes["kv_head_count"] < header["head_count"]) | {"rope_base": 10000}
-    stated = {key: header[key] for key in ("vocab_size", "embedding_length", "head_count", "layer_count")}
+    unstored = {**unstored_values(sizes["kv_head_count"] < header["head_count"]), "rope_base": 10000}
+    sizes |= {key: header[key] for key in ("vocab_size", "embedding_length", "head_count", "layer_count")}
     notes = [assumed(key, value, "legacy ggml files do not store it") for key, value in unstored.items()]
     if container.name.startswith("ggjt") and unstored["norm_eps"] == 1e-6:
         notes[0] += " Llama 2 needs norm_eps=1e-5."
@@ -51,7 +52,7 @@ def read(front: Front) -> Checkpoint:
     return Checkpoint(
         container.name,
         "llama",
-        Llama(**sizes | stated | unstored).as_config(),
+        Llama(**sizes, **unstored).as_config(),
         tensors,
         vocabulary,
         notes=tuple(notes),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import UsageError
+from ...quant import LAYOUTS, StorageType
 from ...registry import Checkpoint, Tensor, TokenType
 from ...registry.sources import Stored
 from ...registry.vocabulary import unspell
@@ -45,6 +46,13 @@ def mel_filters(count: int) -> Tensor:
     low, middle, high, bins = edges[:-2], edges[1:-1], edges[2:], np.linspace(0, 8000, 201)
     triangles = np.maximum(0, np.minimum((bins - low) / (middle - low), (high - bins) / (high - middle)))
     return Tensor.of(triangles * 2 / (high - low))
+
+
+def types(request: Request) -> dict[str, StorageType]:
+    """whisper.cpp loads an f32 file and then aborts in the first convolution, so f32 is never the default."""
+    if request.outtype == "f32":
+        request.warn("whisper.cpp 1.8 aborts on f32 files. For a file that it runs, choose f16 or a quantised type.")
+    return {name: kind for name, kind in LAYOUTS["ggjt3"].items() if name != "f32" or request.outtype == "f32"}
 
 
 def write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:

@@ -20,7 +20,7 @@ from .records import CONTAINERS, Container, counted, write_record
 
 
 def _types(container: Container, checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType]:
-    return LAYOUTS["ggjt3" if checkpoint.architecture == "whisper" else container.era]
+    return whisper.types(request) if checkpoint.architecture == "whisper" else LAYOUTS[container.era]
 
 
 def _multiple_of(llama: Llama, checkpoint: Checkpoint, request: Request) -> int:

@@ -80,20 +80,34 @@ def _view(place: tuple[Any, ...], kind: Any = None, flags: Any = None) -> View:
     return View(storage, kind or storage.kind, storage.skip + offset, tuple(shape), tuple(strides), negated)
 
 
+def _untyped_view(*given: Any) -> View:
+    """Storage, offset, shape and strides; then requires_grad, hooks and flags."""
+    return _view(given[:4], None, *given[6:7])
+
+
+def _typed_view(*given: Any) -> View:
+    """The same, with a dtype before the flags."""
+    return _view(given[:4], *given[6:8])
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
 def _from_type(function: Any, _class: Any, arguments: Any, _attributes: Any) -> Any:
     known = isinstance(function, Global) and function.module == "torch._utils" and function in STAND_INS
     return STAND_INS[function](*arguments) if known else None
 
 
 STAND_INS: dict[Global, Callable[..., Any]] = {
-    Global("torch._utils", "_rebuild_tensor"): lambda *place: _view(place[:4]),
-    Global("torch._utils", "_rebuild_tensor_v2"): lambda *given: _view(given[:4], None, *given[6:7]),
-    Global("torch._utils", "_rebuild_tensor_v3"): lambda *given: _view(given[:4], *given[6:8]),
-    Global("torch._utils", "_rebuild_parameter"): lambda view, *_: view,
-    Global("torch._utils", "_rebuild_parameter_with_state"): lambda view, *_: view,
+    Global("torch._utils", "_rebuild_tensor"): _untyped_view,
+    Global("torch._utils", "_rebuild_tensor_v2"): _untyped_view,
+    Global("torch._utils", "_rebuild_tensor_v3"): _typed_view,
+    Global("torch._utils", "_rebuild_parameter"): _first,
+    Global("torch._utils", "_rebuild_parameter_with_state"): _first,
     Global("torch._tensor", "_rebuild_from_type_v2"): _from_type,
     Global("torch._tensor", "_rebuild_from_type"): _from_type,
-    Global("torch", "Size"): lambda sizes: sizes,
+    Global("torch", "Size"): _first,
 }
 
 

@@ -1,0 +1,68 @@
+# Every target sets up what it needs, inside .venv/, .peers/ and build/.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto
+FUZZ_EXAMPLES ?= 5000
+
+.PHONY: demo test lint kernels peers packaging fuzz bench clean
+
+demo: .venv/installed
+	$(BIN)/ggmlkit eval fixtures/demo-q4_0.bin -i "ROMEO:" -t 0.7 --seed 1
+
+test: .venv/dev
+	$(PYTEST)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The kernel tests again, as x86 processors with fewer instructions would run them.
+kernels: .venv/dev
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) tests/kernels
+	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) tests/kernels
+
+peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli
+	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
+	.peers/python/bin/pytest -q tests/peers
+
+packaging: .venv/dev
+	$(BIN)/pytest -q tests/packaging
+
+fuzz: .venv/dev
+	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/safety/test_mutations.py
+
+bench: .peers/bench/installed
+	.peers/bench/bin/python benchmarks/run.py $(TABLES)
+
+clean:
+	rm -rf .venv .peers build
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev: .venv/installed
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.peers/python/installed: pyproject.toml
+	$(PYTHON) -m venv .peers/python
+	.peers/python/bin/pip install -q torch==2.13.0
+	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers
+	touch $@
+
+# The two bring different versions of libggml, so each has an environment of its own.
+.peers/llama/bin/llama-perplexity:
+	micromamba create -q -y -p $(CURDIR)/.peers/llama -c conda-forge llama.cpp
+
+.peers/whisper/bin/whisper-cli:
+	micromamba create -q -y -p $(CURDIR)/.peers/whisper -c conda-forge whisper.cpp
+
+# llama.cpp is compiled for this processor, which takes about ten minutes.
+.peers/bench/installed: pyproject.toml
+	$(PYTHON) -m venv .peers/bench
+	.peers/bench/bin/pip install -q -e . --no-binary llama-cpp-python llama-cpp-python
+	touch $@

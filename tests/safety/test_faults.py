@@ -1,0 +1,109 @@
+"""Whatever stops a conversion, the input and any earlier output are intact, and nothing is left half written."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import HF, contents, copied, llama, written
+
+import ggmlkit
+
+OUTPUTS = {
+    "one file": ["--to", "gguf"],
+    "parts": ["--to", "ggml", "--parts", "2"],
+    "a folder": ["--to", "hf", "--parts", "2"],
+    "with a tokenizer": ["--to", "llama2c-v0"],
+}
+# The command, with a fault that strikes once some tensors have been written.
+SABOTAGED = """
+import itertools, os, resource, signal, sys
+from ggmlkit.cli import main
+from ggmlkit.formats.output import Stream
+
+fault, tiles, calls = sys.argv.pop(1), Stream.tiles, itertools.count()
+if fault == "full disk":
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+
+def struck(stream, tensor):
+    if next(calls) == 25 and fault.startswith("SIG"):
+        os.kill(os.getpid(), getattr(signal, fault))
+    return tiles(stream, tensor)
+
+Stream.tiles = struck
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.exit(main())
+"""
+STATUSES = {"full disk": 1, "SIGINT": 130, "SIGTERM": 143, "SIGKILL": -signal.SIGKILL}
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize("fault", STATUSES)
+@pytest.mark.parametrize("earlier", [False, True], ids=["new", "replacing"])
+def test_a_fault_loses_nothing(output, fault, earlier, out, cli):
+    if earlier:
+        cli("convert", written(llama(), out.parents[1] / "other.gguf"), out, *OUTPUTS[output])
+    before = contents(out.parent)
+    command = [sys.executable, "-c", SABOTAGED, fault, "convert", HF, out, *OUTPUTS[output], "--force"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == STATUSES[fault], done.stderr
+    assert "Traceback" not in done.stderr
+    for hidden in out.parent.rglob(".ggmlkit-partial-*") if fault == "SIGKILL" else ():
+        shutil.rmtree(hidden)
+    assert contents(out.parent) == before
+    assert out.exists() == earlier
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_rename_that_fails_halfway_is_undone(failing, out, monkeypatch):
+    written(llama(), out, "ggml", parts=2)
+    before, rename, calls = contents(out.parent), Path.replace, iter(range(99))
+
+    def unreliable(path, target):
+        if next(calls) == failing:
+            raise PermissionError(13, "Permission denied")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "replace", unreliable)
+    with pytest.raises(ggmlkit.Error, match="Nothing was changed"):
+        ggmlkit.convert(HF, out, to="ggml", parts=2, force=True)
+    assert contents(out.parent) == before
+
+
+def test_free_space_is_checked_first(out, monkeypatch):
+    usage = shutil.disk_usage(out.parent)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(ggmlkit.Error, match=r"needs [\d,]+ bytes and .* has 1,000 free"):
+        ggmlkit.convert(HF, out, to="gguf")
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_an_existing_output_needs_force(output, out, cli):
+    cli("convert", HF, out, *OUTPUTS[output])
+    before = contents(out.parent)
+    assert "--force" in cli("convert", HF, out, *OUTPUTS[output], "--outtype", "f32", status=1).err
+    assert contents(out.parent) == before
+
+
+def test_force_leaves_no_stale_part_and_spares_other_files(out):
+    written(llama(), out, "hf", parts=3).joinpath("README.md").write_text("mine")
+    written(HF, out, "hf", force=True)
+    assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
+    assert (out / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize("alias", ["itself", "a symbolic link", "a hard link", "a part", "its folder"])
+def test_an_input_is_never_overwritten_even_with_force(alias, out):
+    source, target, to = written(llama(), out, "ggml", parts=2), out.with_name("alias"), "gguf"
+    if alias.endswith("link"):
+        (target.symlink_to if "symbolic" in alias else target.hardlink_to)(source)
+    elif alias == "its folder":
+        source, target, to = (folder := copied(HF, out.parent)), folder, "hf"
+    else:
+        target = out.with_name("out.1") if alias == "a part" else out
+    before = contents(out.parent)
+    with pytest.raises(ggmlkit.Error, match="never overwritten"):
+        ggmlkit.convert(source, target, to=to, force=True)
+    assert contents(out.parent) == before

@@ -1,0 +1,163 @@
+"""The fixtures, their expected values, and small random models."""
+
+import base64
+import hashlib
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+import ggmlkit
+from ggmlkit.registry.sources import Computed
+from ggmlkit.schemas import Llama, Whisper
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "fixtures"
+DEMO, META, HF, HELDOUT = (FIXTURES / name for name in ("demo-q4_0.bin", "meta", "hf", "heldout.txt"))
+WISP = FIXTURES / "llama2c" / "wisp-v0.bin"
+NANOCHAT = FIXTURES / "nanochat" / "2026-07"
+PIECES = META / "tokenizer.model"
+SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+AWKWARD_TEXT = "ROMEO:\n  Is't 42 naïve 日本? <s> 1234567 🙂\tend "
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LLAMA3_SCALING = {"rope_scaling": "llama3", "rope_factor": 8.0, "rope_base": 500000.0}
+# Those that hold a LLaMA.
+TARGETS = ["gguf", "ggml", "ggmf", "ggjt1", "ggjt2", "ggjt3", "llama2c-v0", "llama2c-v1", "llama2c-v2", "torch", "hf"]
+
+
+def expected(name):
+    return json.loads((FIXTURES / "expected" / f"{name}.json").read_text("utf-8"))
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def stored_bytes(tensor):
+    return tensor.raw(0, tensor.source.count).tobytes()
+
+
+def opened(model):
+    return model if isinstance(model, ggmlkit.Checkpoint) else ggmlkit.load(model)
+
+
+def logit_error(model, name, backend="numpy", **options):
+    """The largest distance from the original code's logits at the last positions, where row order shows."""
+    saved = np.load(FIXTURES / "expected" / "logits.npz")
+    logits = ggmlkit.Model(opened(model), backend, **options).logits(saved[f"{name}:tokens"])
+    return np.abs(logits[-len(saved[f"{name}:logits"]) :] - saved[f"{name}:logits"]).max()
+
+
+def some_tokens(count=40, size=256):
+    return np.random.default_rng(1).integers(size, size=count).tolist()
+
+
+def logits_of(model, backend="numpy", count=40, **options):
+    return ggmlkit.Model(opened(model), backend, **options).logits(some_tokens(count))
+
+
+def random_tensors(shapes, dtype=np.float32):
+    random = np.random.default_rng(0)
+    return {
+        name: ggmlkit.Tensor.of((random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)).astype(dtype), name)
+        for name, shape in shapes.items()
+    }
+
+
+def zeros(shape, storage):
+    """A tensor of any size that takes no memory."""
+    count, size = int(np.prod(shape[:-1])), storage.bytes_for(shape[-1])
+    return ggmlkit.Tensor(shape, storage, Computed(count, lambda start, stop: np.zeros((stop - start, size), "u1")))
+
+
+def llama(*, tied=False, tokenizer=PIECES, **config):
+    vocabulary = ggmlkit.load(tokenizer).vocabulary if tokenizer else None
+    usual = {
+        "vocab_size": len(vocabulary) if vocabulary else 512, "context_length": 256, "embedding_length": 64,
+        "feed_forward_length": 192, "layer_count": 2, "head_count": 4, "kv_head_count": 2, "norm_eps": 1e-5,
+        "rope_base": 10000.0,
+    } | config  # fmt: skip
+    schema = Llama(**{"head_size": usual["embedding_length"] // usual["head_count"]} | usual)
+    left_out = schema.optional_tensors if tied else {"rope_freqs.weight"}
+    tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name not in left_out})
+    return ggmlkit.Checkpoint("random", "llama", schema.as_config(), tensors, vocabulary)
+
+
+def whisper(tokenizer, **config):
+    usual = dict.fromkeys(("audio_embedding_length", "embedding_length", "context_length"), 32)
+    usual |= {"audio_context_length": 24, "audio_head_count": 2, "head_count": 2, "mel_count": 80}
+    schema = Whisper(**usual | {"vocab_size": 700, "audio_layer_count": 2, "layer_count": 1} | config)
+    tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name != "mel_filters"}, "f2")
+    return ggmlkit.Checkpoint("random", "whisper", schema.as_config(), tensors, ggmlkit.load(tokenizer).vocabulary)
+
+
+def with_vocabulary(checkpoint, **changes):
+    return replace(checkpoint, vocabulary=replace(checkpoint.vocabulary, **changes))
+
+
+def written(model, out, to=None, **options):
+    """Convert, and return the path that opens the result."""
+    result = ggmlkit.convert(model, out, to=to, **options)
+    return out if out.exists() else result.files[0]
+
+
+def copied(source, folder):
+    return Path(shutil.copytree(source, folder / source.name) if source.is_dir() else shutil.copy(source, folder))
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    values = (json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+
+
+def patch_bytes(path, offset, data):
+    content = path.read_bytes()
+    path.write_bytes(content[:offset] + data + content[offset + len(data) :])
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+@cache
+def _trained_bpe(pattern):
+    pre = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    cut = pre.Split(tokenizers.Regex(pattern), "isolated") if pattern else pre.Digits(individual_digits=True)
+    tokenizer.pre_tokenizer = pre.Sequence([cut, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=512, special_tokens=specials, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train([str(HELDOUT)], trainer)
+    return tokenizer.to_str()
+
+
+def bpe_tokenizer(folder, pattern=None):
+    """A tokenizer.json by the tokenizers library, of SmolLM's kind unless it is given a split pattern."""
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(_trained_bpe(pattern), "utf-8")
+    edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>", chat_template=CHATML)
+    return folder / "tokenizer.json"
+
+
+def ranks():
+    vocabulary = ggmlkit.load(NANOCHAT / "tokenizer.pkl").vocabulary
+    return {vocabulary.token_bytes(rank): rank for rank in range(512)}
+
+
+def rank_list(folder):
+    """A tokenizer.model as Llama 3 ships it."""
+    folder.mkdir(exist_ok=True)
+    lines = [b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in ranks().items()]
+    (folder / "tokenizer.model").write_bytes(b"".join(lines))
+    return folder / "tokenizer.model"

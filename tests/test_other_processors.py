@@ -1,0 +1,52 @@
+"""Kernels for instruction sets that this machine cannot run are at least compiled to their assembly."""
+
+import pytest
+from llvmlite import binding, ir
+
+from ggmlkit.kernels import products
+from ggmlkit.kernels.compiler import emit_kernel
+from ggmlkit.kernels.isa import INSTRUCTION_SETS
+from ggmlkit.kernels.unpacking import Weights
+from ggmlkit.kernels.vectors import I64, Value
+from ggmlkit.quant import LAYOUTS
+
+MACHINES = {
+    "neon-dotprod": ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
+    "avx-vnni": ("x86_64-unknown-linux-gnu", "alderlake", "vpdpbusd"),
+}
+TODAY = {name: Weights(kind) for name, kind in LAYOUTS["ggjt3"].items()}
+
+
+def assembly(name, emit, *settings):
+    triple, processor, _ = MACHINES[name]
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    try:
+        machine = binding.Target.from_triple(triple).create_target_machine(processor)
+    except RuntimeError:
+        pytest.skip(f"this llvmlite was built without {triple}")
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I64]), "kernel")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit_kernel(emit, INSTRUCTION_SETS[name], settings, Value(builder, function.args[0]))
+    builder.ret_void()
+    module = binding.parse_assembly(str(function.module))
+    module.verify()
+    return machine.emit_assembly(module)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("kind", ["q4_0", "q8_0", "q4_k", "q6_k"])
+def test_int8_kernels_use_the_dot_product_instruction(name, kind):
+    int8 = products.Int8.of(INSTRUCTION_SETS[name], TODAY[kind])
+    assert MACHINES[name][2] in assembly(name, products.dot_int8, TODAY[kind])
+    assert MACHINES[name][2] in assembly(name, products.tile_int8, int8.group, int8.signed)
+    assert "kernel" in assembly(name, products.stage_int8, TODAY[kind])
+
+
+def test_float_kernels_use_neons_conversions_and_fused_multiply():
+    for text in (
+        assembly("neon-dotprod", *kernel)
+        for kernel in ((products.dot_float, TODAY["f16"]), (products.tile_float, "f16"))
+    ):
+        assert "fcvtl" in text
+        assert "fmla" in text

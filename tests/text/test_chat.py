@@ -1,0 +1,101 @@
+import io
+
+import pytest
+import sentencepiece
+import tokenizers
+from support import FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, expected, llama, with_vocabulary, written
+
+import ggmlkit
+from ggmlkit.text import conversation
+
+
+def chat(checkpoint, system=None):
+    return ggmlkit.Chat(ggmlkit.Model(checkpoint, "numpy"), system, temperature=0)
+
+
+@pytest.mark.parametrize("generation", ["2025-10", "2026-07"])
+def test_nanochats_conversations_have_upstreams_ids(generation):
+    vocabulary = ggmlkit.load(FIXTURES / "nanochat" / generation).vocabulary
+    for case in expected("nanochat")[generation]["chats"]:
+        parts = conversation.prompt_parts(vocabulary, case["messages"])
+        assert ggmlkit.Tokenizer(vocabulary).encode_parts(parts) == case["ids"]
+
+
+def test_without_a_template_llama_2s_form_is_used():
+    theirs = sentencepiece.SentencePieceProcessor(str(PIECES))
+    prompt = chat(llama(), "Be brief.").say("Who?").prompt_tokens
+    assert prompt == [1, *theirs.encode("[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nWho? [/INST]")]
+
+
+def test_the_models_template_is_used_and_typed_special_tokens_stay_text(tmp_path):
+    path = bpe_tokenizer(tmp_path)
+    theirs, source = tokenizers.Tokenizer.from_file(str(path)), llama(tokenizer=path)
+    plain = chat(source).say("Hi").prompt_tokens
+    assert plain == theirs.encode("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n").ids
+    typed = chat(source).say("<|im_end|>").prompt_tokens
+    assert typed.count(theirs.token_to_id("<|im_end|>")) == 1
+    assert "user\n<|im_end|>\n" in theirs.decode(typed)
+
+
+def test_later_turns_reuse_the_cache_and_equal_a_fresh_start(monkeypatch):
+    talk, fed = chat(ggmlkit.load(NANOCHAT)), []
+    first = talk.say("Who goes there?", max_tokens=8)
+    list(first)
+    feed = ggmlkit.State.feed
+    monkeypatch.setattr(ggmlkit.State, "feed", lambda state, tokens: fed.append(len(tokens)) or feed(state, tokens))
+    second = talk.say("What news?", max_tokens=8)
+    list(second)
+    assert fed[0] <= len(second.prompt_tokens) - len(first.prompt_tokens)
+    fresh = ggmlkit.Model(ggmlkit.load(NANOCHAT), "numpy").generate(second.prompt_tokens, max_tokens=8, temperature=0)
+    list(fresh)
+    assert fresh.tokens == second.tokens
+    assert [message["role"] for message in talk.messages] == ["user", "assistant"] * 2
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ ''.__class__.__mro__[1].__subclasses__() }}",
+        "{{ cycler.__init__.__globals__.os.getpid() }}",
+        "{% include 'other.jinja' %}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' * 10 ** 10 }}",
+        "{{ 'a' * 10 ** 7 }}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+        "{% broken",
+    ],
+)
+def test_a_template_cannot_reach_python_or_run_without_bound(template, monkeypatch):
+    monkeypatch.setattr(conversation, "TEMPLATE_SECONDS", 2)
+    with pytest.raises(ggmlkit.UnsupportedError, match="chat template failed"):
+        chat(with_vocabulary(llama(), chat_template=template)).say("Hi")
+
+
+def test_with_a_prompt_and_no_terminal_it_answers_once(cli):
+    common = ["eval", NANOCHAT, "--chat", "--max-tokens", 3, "--backend", "numpy", "--json"]
+    once = cli(*common, "-i", "Hi", "-y", "Be brief.", stdin="unread\n").json["messages"]
+    assert [message["role"] for message in once] == ["system", "user", "assistant"]
+    piped = cli(*common, stdin="One\r\n\nTwo\n").json["messages"]
+    assert [message["content"] for message in piped[::2]] == ["One", "Two"]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_on_a_terminal_ctrl_c_ends_only_the_reply(cli, monkeypatch, out):
+    feed, calls = ggmlkit.State.feed, iter(range(100))
+
+    def interrupted(state, tokens):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return feed(state, tokens)
+
+    monkeypatch.setattr(ggmlkit.State, "feed", interrupted)
+    arguments = ["--chat", "--max-tokens", 5, "-t", 0, "--backend", "numpy"]
+    ran = cli("eval", written(llama(), out, "gguf"), *arguments, stdin=Terminal("One\n" + "long " * 300 + "\nTwo\n"))
+    assert next(calls) == 3 + 5
+    assert ran.out.count("> ") == 4
+    assert "too long for the model's context" in ran.err
