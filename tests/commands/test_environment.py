@@ -63,7 +63,8 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     program = (
         "import numpy as np, ggmlkit; from ggmlkit.kernels import encoders; from ggmlkit.quant import F16, F32;"
-        "out = np.zeros(16, 'f2'); encoders.encode(out, F16, np.ones(16, 'f4'), F32, 16); print(ggmlkit.__file__, out.sum())"
+        "out = np.zeros(16, 'f2'); encoders.encode(out, F16, np.ones(16, 'f4'), F32, 16);"
+        "print(ggmlkit.__file__, out.sum())"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | homes, capture_output=True)
     assert done.stdout.decode().strip() == f"{package / '__init__.py'} 16.0", done.stderr

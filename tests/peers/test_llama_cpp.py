@@ -104,7 +104,9 @@ def test_smollms_perplexity_is_llama_cpps_on_both_backends(smollm):
     )
 
 
-def test_both_programs_complete_a_sentence_from_our_smollm(peer, smollm, cli):
+@pytest.mark.parametrize("outtype", ["q4_0", "q8_0"])
+def test_both_programs_complete_a_sentence_alike_from_our_smollm(outtype, peer, smollm, cli):
     prompt = "The capital of France is"
-    assert "Paris" in cli("eval", smollm("q4_0"), "-i", prompt, "-t", 0, "--max-tokens", 20).out
-    assert "Paris" in peer("llama-completion", "-m", smollm("q4_0"), "-p", prompt, "-n", 20, "--temp", 0, "-no-cnv")[0]
+    ours = cli("eval", smollm(outtype), "-i", prompt, "-t", 0, "--max-tokens", 20).out
+    theirs = peer("llama-completion", "-m", smollm(outtype), "-p", prompt, "-n", 20, "--temp", 0, "-no-cnv")[0]
+    assert ours.partition(".")[0] == theirs.partition(".")[0] != prompt

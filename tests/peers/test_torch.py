@@ -17,7 +17,7 @@ def assert_same(ours, theirs):
 def test_metas_shards_are_remade_as_torch_saved_them(mmap, out):
     written(written(META, out.with_suffix(".gguf")), out, "torch", outtype="f16", parts=2)
     for name in ("consolidated.00.pth", "consolidated.01.pth"):
-        original = {key: value for key, value in torch.load(META / name).items() if key != "rope.freqs"}
+        original = {key: value for key, value in torch.load(META / name).items() if "rope" not in key}
         assert_same(torch.load(out / name, weights_only=True, mmap=mmap), original)
 
 

@@ -39,15 +39,11 @@ def converted(to, victim="", **options):
     return lambda out: (written(tiny(), out, to, **options), out / victim)
 
 
-def with_bpe(to, victim=""):
-    return lambda out: (
-        written(tiny(tokenizer=bpe_tokenizer(out.parents[2] / "bpe")), out, to, parts=parts(to)),
-        out / victim,
-    )
+def with_bpe(to, victim="", **options):
+    def make(out):
+        return written(tiny(tokenizer=bpe_tokenizer(out.parents[2] / "bpe")), out, to, **options), out / victim
 
-
-def parts(to):
-    return 2 if to == "hf" else 1
+    return make
 
 
 def alone(source):
@@ -82,8 +78,8 @@ BINARY = {
 }
 JSON = {
     **{
-        name: with_bpe("hf", name)
-        for name in ("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json")
+        f"{name}.json": with_bpe("hf", f"{name}.json", parts=2)
+        for name in ("config", "generation_config", "model.safetensors.index", "tokenizer", "tokenizer_config")
     },
     "sentencepiece json": lambda out: (written(PIECES, out.with_name("tokenizer.json")),) * 2,
     "params.json": converted("torch", "params.json"),
