@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ from .placement import patches
 
 FEW = 4  # tokens, up to which unpacking weights into panels does not pay
 TOKENS_PER_TASK = 8
-BYTES_PER_TASK = 1 << 14  # of weights, for few tokens
 NO_WINDOW = 1 << 40
 
 # Each op's step, and the fields of the node that follow the buffers among its arguments.
@@ -40,6 +40,10 @@ def _panel_lanes() -> int:
     return products.tile_shape(host(), int8=False)[0] * host().lanes
 
 
+def _has_kernels(node: ops.Node) -> bool:
+    return isinstance(node, ops.MatMul) and Weights(node.weight.storage).has_kernels
+
+
 class _Binding:
     """A graph as stages for batches of up to `rows` tokens. A node without a kernel is a stage that NumPy runs."""
 
@@ -49,32 +53,36 @@ class _Binding:
         self.buffers: dict[ops.Node, Array] = {}
         self.outputs_only: set[ops.Node] = set()
         self._free: dict[object, list[Array]] = defaultdict(list)
-        self._quantised: dict[ops.Node, dict[object, Array]] = defaultdict(dict)
-        for node in sorted(graph.nodes, key=lambda node: bool(node.inputs)):  # inputs first, to leave one program
-            self._bind(node)
+        ordered = sorted(graph.nodes, key=lambda node: bool(node.inputs))  # inputs first, to leave one program
+        for _, nodes in groupby(ordered, lambda node: node.inputs if _has_kernels(node) else node):
+            self._bind(*nodes)
 
     def _buffer(self, width: int, dtype: Any = np.float32) -> Array:
         free = self._free[width, np.dtype(dtype)]
         return free.pop() if free else aligned_zeros((self.rows, width), dtype)
 
-    def _bind(self, node: ops.Node) -> None:
+    def _bind(self, node: ops.Node, *siblings: ops.Node) -> None:
+        """Siblings are products of one input, such as Q, K and V."""
+        nodes, inputs = (node, *siblings), [self.buffers[source] for source in node.inputs]
         if isinstance(node, ops.Outputs) or self.outputs_only.intersection(node.inputs):
-            self.outputs_only.add(node)
-        out = self.buffers[node] = self._buffer(node.width)
-        inputs = [self.buffers[source] for source in node.inputs]
-        if isinstance(node, ops.MatMul) and Weights(node.weight.storage).has_kernels:
-            self._matmul(node, out, *inputs)
+            self.outputs_only.update(nodes)
+        self.buffers |= {each: self._buffer(each.width) for each in nodes}
+        if _has_kernels(node):
+            self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
         elif isinstance(node, ops.Attention):
-            self._attention(node, out, *inputs)
+            self._attention(node, self.buffers[node], *inputs)
         elif type(node) in _STEPS:
             function, fields = _STEPS[type(node)]
-            self._add(node, function, out, *inputs, *(getattr(node, field) for field in fields))
+            self._add(node, function, self.buffers[node], *inputs, *(getattr(node, field) for field in fields))
         else:
             self.stages.append(node)
-        for source in dict.fromkeys(node.inputs):
-            if self.graph.last_readers[source] is node:
-                for buffer in (self.buffers[source], *self._quantised.pop(source, {}).values()):
-                    self._free[buffer.shape[1], buffer.dtype].append(buffer)
+        # Outputs reads other tokens' rows, which a later step of the same phase must not overwrite.
+        for source in dict.fromkeys(() if isinstance(node, ops.Outputs) else node.inputs):
+            if self.graph.last_readers[source] in nodes:
+                self._release(self.buffers[source])
+
+    def _release(self, buffer: Array) -> None:
+        self._free[buffer.shape[1], buffer.dtype].append(buffer)
 
     @property
     def _program(self) -> Program:
@@ -82,37 +90,32 @@ class _Binding:
             self.stages.append(last := Program())
         return last
 
-    def _add(self, node: ops.Node, function: Callable[..., None], *arguments: Any, **split: int) -> None:
+    def _add(self, node: ops.Node, function: Callable[..., None], *arguments: Any, **split: Any) -> None:
         split = split or {"tokens_per_task": TOKENS_PER_TASK}
         self._program.add(function, *arguments, **split, outputs_only=node in self.outputs_only)
 
-    def _matmul(self, node: ops.MatMul, out: Array, x: Array) -> None:
-        rectangles, places = patches(node.weight)
-        for weights, planes, row, column, width in rectangles:
-            arithmetic = matmul.Arithmetic.of(weights, width)
-            operand = self._int8(node, x, column, width, arithmetic.int8.group) if arithmetic.int8 else x[:, column:]
-            table, rows = (
-                np.array([(plane.ctypes.data, plane.strides[0]) for plane in planes], np.int64),
-                len(planes[0]),
-            )
-            if self.rows > FEW:
-                function, per_piece, kernels = (matmul.multiply_many, arithmetic.panel_rows, arithmetic.for_many())
-            else:
-                per_piece = 16 * max(1, BYTES_PER_TASK // weights.storage.bytes_for(16 * width))
-                function, kernels = matmul.multiply_few, arithmetic.for_few()  # type: ignore[assignment]
+    def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
+        """Patches that start at one column run side by side. Those of later columns add to their sums."""
+        placed = sorted(((patch, node) for node in nodes for patch in patches(node.weight)), key=lambda p: p[0].column)
+        ways = [matmul.Arithmetic.of(patch.weights, patch.width, many=self.rows > FEW) for patch, _ in placed]
+        forms = [(patch.column, patch.width, way.int8_form) for (patch, _), way in zip(placed, ways)]
+        int8 = {form: self._int8(nodes[0], x, form[0], form[1], *form[2]) for form in dict.fromkeys(forms) if form[2]}
+        for n, ((patch, node), way, form) in enumerate(zip(placed, ways, forms)):
+            operand, rows = int8.get(form, x[:, patch.column :]), len(patch.planes[0])
+            table = np.array([(plane.ctypes.data, plane.strides[0]) for plane in patch.planes], np.int64)
             self._add(
-                node, function, out, row, places, column > 0, table, rows, per_piece,
-                operand.ctypes.data, operand.strides[0], width, *kernels, pieces=-(-rows // per_piece),
+                node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table, rows,
+                way.rows_per_piece, operand.ctypes.data, operand.strides[0], patch.width, *way.kernels,
+                pieces=-(-rows // way.rows_per_piece), beside=n > 0 and forms[n - 1][0] == patch.column,
             )  # fmt: skip
-            self._program.keep(planes, operand)
+            self._program.keep(patch.planes, operand)
+        for buffer in int8.values():
+            self._release(buffer)
 
-    def _int8(self, node: ops.MatMul, x: Array, column: int, width: int, group: int) -> Array:
-        """Products of one input, such as Q, K and V, share its int8 form."""
-        made = self._quantised[node.x]
-        if (key := (column, width, group)) not in made:
-            made[key] = self._buffer(width + 8 * width // group, np.uint8)
-            self._add(node, matmul.quantise, made[key], x, column, width, kernel(products.quantise, group).address)
-        return made[key]
+    def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str) -> Array:
+        out = self._buffer(width + 8 * width // group + -(8 * width // group) % 64, np.uint8)
+        self._add(node, matmul.quantise, out, x, column, width, kernel(products.quantise, group, order).address)
+        return out
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
         cache = (self.graph.layers[node], node.head_size, _panel_lanes(), 4 if self.cache_type == "f32" else 2)

@@ -1,5 +1,6 @@
 """The nodes of a graph. Each stands for a float32 matrix with one row for each token of a batch."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -148,7 +149,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Each after its inputs. A deep model would overflow a recursive walk."""
+        """Each after its inputs, and the products of one input together. A recursive walk would overflow."""
         done: dict[Node, None] = {}
         stack = [self.logits]
         while stack:
@@ -157,7 +158,10 @@ class Graph:
                 stack.append(waiting[0])
             else:
                 done[stack.pop()] = None
-        return list(done)
+        together: dict[object, list[Node]] = defaultdict(list)
+        for node in done:
+            together[(node.x,) if isinstance(node, MatMul) else node].append(node)
+        return [node for nodes in together.values() for node in nodes]
 
     @cached_property
     def layers(self) -> dict[Attention, int]:

@@ -17,10 +17,10 @@ class Patch(NamedTuple):
     row: int
     column: int
     width: int
+    places: Array  # the output that each stored row of the matrix computes; empty if they are in order
 
 
-def patches(tensor: Tensor) -> tuple[list[Patch], Array]:
-    """The rectangles, and the output that each stored row computes, or nothing if they are in order."""
+def patches(tensor: Tensor) -> list[Patch]:
     source, places = tensor.source, np.empty(0, np.int64)
     if isinstance(source, Reordered):
         places, source = np.argsort(source.order).astype(np.int64), source.original
@@ -33,6 +33,6 @@ def patches(tensor: Tensor) -> tuple[list[Patch], Array]:
         else:
             planes = list(source.areas.values()) if isinstance(source, Planes) else [source]
             weights = Weights(tensor.storage, planar=len(planes) > 1)
-            yield Patch(weights, [plane.rows(0, source.count) for plane in planes], row, column, width)
+            yield Patch(weights, [plane.rows(0, source.count) for plane in planes], row, column, width, places)
 
-    return [patch for patch in walk(source, 0, 0, tensor.width) if patch.planes[0].size], places
+    return [patch for patch in walk(source, 0, 0, tensor.width) if patch.planes[0].size]

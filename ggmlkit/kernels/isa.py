@@ -1,7 +1,7 @@
 """The one module that knows instruction sets. Everything else is LLVM's portable vector code."""
 
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from llvmlite import binding, ir
@@ -46,6 +46,8 @@ class InstructionSet:
     dot: Dot
     offset_bytes: bool = False  # `dot` takes no signed weights, so 8-bit codes get 128 added
     halves: bool = True  # it converts float16 itself
+    permutes: bool = False  # one instruction picks any lanes of two vectors
+    streams: bool = False  # weights are best fetched past the larger caches
 
     @property
     def lanes(self) -> int:
@@ -86,10 +88,11 @@ class InstructionSet:
 
 
 _AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in [
-        InstructionSet("avx512-vnni", _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}, 64, 32, _vnni, True),
+        InstructionSet("avx512-vnni", _AVX512, 64, 32, _vnni, True, permutes=True),
         InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _vnni, True),
         InstructionSet("avx2", _AVX2, 32, 16, _avx2),
         InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _neon),
@@ -108,7 +111,8 @@ def host() -> InstructionSet:
     present = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
     if (config.CPU_NAME or binding.get_host_cpu_name()).startswith(_CORES_WITH_DOTPROD):
         present.add("dotprod")
-    return next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
+    best = next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
+    return replace(best, streams="sse4a" in present)  # which only AMD has; streaming was measured nowhere else
 
 
 def relax(beside: Value) -> None:

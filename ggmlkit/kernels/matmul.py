@@ -1,6 +1,7 @@
 """The steps of a matrix product. They know no storage type: its kernels come as addresses."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from . import products
 from .compiler import ByteMatrix, IntegerMatrix, Integers, Matrix, Vector, Work, call, floats_at, inline, kernel
@@ -8,37 +9,34 @@ from .isa import host
 from .products import DEPTH, Int8
 from .unpacking import Weights
 
+BYTES_PER_PIECE = 1 << 16  # of weights, for few tokens
 STAGING_BYTES = 1 << 17  # for the staged rows, and as much again for the panel
 
 
-@dataclass(frozen=True)
-class Arithmetic:
-    """The kernels that multiply one kind of matrix."""
+class Arithmetic(NamedTuple):
+    """How one kind of matrix is multiplied."""
 
-    weights: Weights
-    int8: Int8 | None
+    step: Callable[..., None]
+    rows_per_piece: int
+    kernels: tuple[int, ...]  # the last arguments of the step
+    int8_form: tuple[int, str] | None  # the group and order of the activations, unless they stay floats
 
     @classmethod
-    def of(cls, weights: Weights, width: int) -> "Arithmetic":
-        return cls(weights, Int8.of(host(), weights) if Int8.suits(weights, width) else None)
-
-    @property
-    def panel_rows(self) -> int:
-        return products.tile_shape(host(), int8=bool(self.int8))[0] * host().lanes
-
-    def for_few(self) -> tuple[int, ...]:
-        """The last arguments of `multiply_few`."""
-        return (kernel(products.dot_int8 if self.int8 else products.dot_float, self.weights).address,)
-
-    def for_many(self) -> tuple[int, ...]:
-        """The last arguments of `multiply_many`."""
-        if self.int8:
-            stage, tile = products.stage_int8, kernel(products.tile_int8, self.int8.group, self.int8.signed)
-            row_bytes, depth = products.staged_int8_bytes(self.int8.group), DEPTH
+    def of(cls, weights: Weights, width: int, *, many: bool) -> "Arithmetic":
+        int8 = Int8.of(host(), weights) if Int8.suits(weights, width) else None
+        if not many:
+            rows = 16 * max(1, BYTES_PER_PIECE // weights.storage.bytes_for(16 * width))
+            dot = kernel(products.dot_int8 if int8 else products.dot_float, weights)
+            return cls(multiply_few, rows, (dot.address,), (int8.group, int8.halves) if int8 else None)
+        if int8:
+            stage, tile = products.stage_int8, kernel(products.tile_int8, int8.group, int8.signed)
+            row_bytes, depth = products.staged_int8_bytes(int8.group), DEPTH
         else:
             stage, tile = products.stage_float, kernel(products.tile_float, "f32")
-            row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % self.weights.storage.block
-        return (kernel(stage, self.weights).address, kernel(products.transpose).address, tile.address, row_bytes, depth)
+            row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % weights.storage.block
+        kernels = (kernel(stage, weights).address, kernel(products.transpose).address, tile.address, row_bytes, depth)
+        rows = products.tile_shape(host(), int8=bool(int8))[0] * host().lanes
+        return cls(multiply_many, rows, kernels, (int8.group, "natural") if int8 else None)
 
 
 def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, routine: int) -> None:

@@ -5,9 +5,15 @@ turns them into a panel with one row in each lane, and `tile` multiplies the pan
 
 An int8 activation row is `width` codes, then for each group a scale, then for each group the sum of its
 values. A staged int8 row is DEPTH codes, then scales, then minimums.
+
+For `dot` the codes lie in two runs, each with one half of every group. Both halves then add up in the same
+lanes, so scales are applied half as often, and the two nibbles of a byte come from one load.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
 from math import lcm
 
 from ..quant import BlockType
@@ -17,6 +23,12 @@ from .vectors import F32, I8, I32, Value, Variable, join, loop, sweep, transpose
 
 DEPTH = 1024  # bytes of each row that are staged at a time, so that a panel stays in the first-level cache
 CHAINS = 4  # sums kept apart, to hide the latency of each addition
+# The runs into which the indices of a group are dealt.
+ORDERS: dict[str, Callable[[range], list[range]]] = {
+    "natural": lambda group: [group],
+    "halves": lambda group: [group[: len(group) // 2], group[len(group) // 2 :]],
+    "even_odd": lambda group: [group[::2], group[1::2]],
+}
 
 
 @dataclass(frozen=True)
@@ -27,13 +39,16 @@ class Int8:
     signed: bool  # the codes go to `dot` as signed bytes
     flip: int  # 128 if signed codes are made unsigned
     bias: int
+    halves: str  # the order in which `dot` takes a group, of `ORDERS`
 
     @classmethod
     def of(cls, isa: InstructionSet, weights: Weights) -> "Int8":
         assert isinstance(weights.storage, BlockType)
         layout = weights.storage.layout
         flip = 128 if layout.codes.width == 8 and isa.offset_bytes else 0
-        return cls(min(32, layout.group), layout.codes.width == 8 and not flip, flip, layout.codes.bias + flip)
+        paired = layout.codes.parts[0].place(1)[0] == 0  # neighbours share a byte
+        signed = layout.codes.width == 8 and not flip
+        return cls(min(32, layout.group), signed, flip, layout.codes.bias + flip, "even_odd" if paired else "halves")
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:
@@ -57,7 +72,8 @@ def _float_steps(isa: InstructionSet, weights: Weights) -> list[int]:
     return sorted({max(1, size // block) * block for size in (CHAINS * isa.lanes, isa.lanes, 1)}, reverse=True)
 
 
-def quantise(isa: InstructionSet, group: int, out: Value, x: Value, width: Value) -> None:
+def quantise(isa: InstructionSet, group: int, order: str, out: Value, x: Value, width: Value) -> None:
+    runs = ORDERS[order](range(group))
     for column in loop(width, group):
         values = (x + column * 4).load(F32, group)
         # As integers NaN is the largest magnitude of all, so it reaches the scale and is not lost.
@@ -65,7 +81,8 @@ def quantise(isa: InstructionSet, group: int, out: Value, x: Value, width: Value
         usable = (largest > 1e-30) & (largest < float("inf"))
         codes = usable.select((values * (127 / largest)).apply("rint"), 0)
         scale, place = largest * (1 / 127), out + width + column // group * 4
-        (out + column).store(codes.to(I32).to(I8))
+        for n, run in enumerate(runs):
+            (out + (width * n + column) // len(runs)).store(codes.to(I32).to(I8).pick(run))
         place.store(scale)
         (place + width // group * 4).store(codes.sum() * scale)
 
@@ -75,22 +92,32 @@ def dot_int8(
 ) -> None:
     matrix, int8 = Row(isa, weights, planes), Int8.of(isa, weights)
     for row in loop(rows):
-        sums = [Variable(zeros(x, F32, isa.lanes)) for _ in range(CHAINS)]
+        sums = [Variable(zeros(x, F32, isa.lanes)) for _ in range(2)]
         shifts = Variable(zeros(x, F32, 256 // int8.group))
         for column, count in sweep(width, _int8_steps(weights)):
             span, place = matrix.span(first + row, column, count), x + width + column // int8.group * 4
             span.prefetch()
-            groups = [start // span.layout.group for start in range(0, count, int8.group)]
-            scales, minimums = (factor.pick(groups) for factor in span.affine(int8.bias))
+            groups = [range(start, start + int8.group) for start in range(0, count, int8.group)]
+            scales, minimums = (f.pick(g.start // span.layout.group for g in groups) for f in span.affine(int8.bias))
             scales = scales * place.load(F32, len(groups))
             x_sums = (place + width // int8.group * 4).load(F32, len(groups))
-            shifts.value = shifts.value + (minimums * x_sums).padded(shifts.value.lanes)
-            for n, (wanted, codes) in enumerate(span.codes(min(count, isa.width))):
-                activations = (x + column + wanted.start).load(I8, len(wanted))
-                products = isa.dot(zeros(x, I32, len(wanted) // 4), codes ^ int8.flip, activations, int8.signed)
+            shifts.add_product(minimums.padded(shifts.value.lanes), x_sums.padded(shifts.value.lanes))
+            runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.halves], groups))]
+            for n, start in enumerate(range(0, count // 2, isa.width)):
+                products = zeros(x, I32, isa.lanes)
+                for half, run in enumerate(runs):
+                    wanted = run[start : start + isa.width]
+                    codes = (span.codes_at(wanted) ^ int8.flip).padded(isa.width)
+                    activations = (x + (width * half + column) // 2 + start).load(I8, len(wanted)).padded(isa.width)
+                    products = isa.dot(products, codes, activations, int8.signed)
                 lane_scales = scales.pick(index // int8.group for index in wanted[::4])
-                sums[n % CHAINS].add_product(products.to(F32).padded(isa.lanes), lane_scales.padded(isa.lanes))
-        (out + row * 4).store(join([chain.value for chain in sums]).sum() + shifts.value.sum())
+                sums[n % 2].add_product(products.to(F32), lane_scales.padded(isa.lanes))
+        parts = [
+            sums[0].value,
+            sums[1].value,
+            *shifts.value.padded(max(isa.lanes, shifts.value.lanes)).split(isa.lanes),
+        ]
+        (out + row * 4).store(reduce(Value.__add__, parts).sum())
 
 
 def dot_float(

@@ -1,9 +1,10 @@
 """Running a list of steps on several threads, within one compiled call on each.
 
-A step is cut into tasks. Each thread starts on its own share, which keeps its reads sequential, and then
-takes from the others. Threads wait for tasks to finish, never for each other, so one that wakes late or not
-at all costs only its share. Numba's own threading layers are not used: they cost 5 us for each parallel
-region, and do not all survive `fork` or concurrent callers.
+Steps are grouped into phases, and threads meet only at the end of a phase. A phase is cut into tasks. Each
+thread starts on its own share, which keeps its reads sequential, and then takes from the others. Threads wait
+for tasks to finish, never for each other, so one that wakes late or not at all costs only its share. Numba's
+own threading layers are not used: they cost 5 us for each parallel region, and do not all survive `fork` or
+concurrent callers.
 """
 
 import ctypes
@@ -11,19 +12,22 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Any
 
 import numba
 import numpy as np
 
 from ..quant import Array
-from .compiler import IntegerMatrix, Work, call, call_step, inline, primitive, step, words
+from .compiler import IntegerMatrix, Integers, Work, call, call_step, inline, primitive, step, words
 from .isa import relax
 from .vectors import I64, Value
 
 EVERY_TOKEN = 1 << 30
 LINE = 8  # integers in a cache line. Each counter has one to itself
 SPINS_BEFORE_YIELDING = 2000
+LINGERING, FOR_EVER = 10_000, 1 << 62  # spins; the first is a few milliseconds
 
 
 @primitive(numba.int64)
@@ -40,9 +44,9 @@ _relax = primitive()(relax)
 
 
 @inline
-def _await(counter: int, target: int, yield_core: int) -> None:
+def _await(counter: int, target: int, yield_core: int, patience: int) -> None:
     spins = 0
-    while _peek(counter) < target:
+    while _peek(counter) < target and spins < patience:
         spins += 1
         if spins < SPINS_BEFORE_YIELDING:
             _relax(spins)
@@ -50,33 +54,50 @@ def _await(counter: int, target: int, yield_core: int) -> None:
             call(yield_core, 0)
 
 
-def run_steps(
-    batch: Work, steps: IntegerMatrix, works: IntegerMatrix, counters: int, thread: int, yield_core: int
-) -> None:
-    threads, work = len(works), works[thread]
+@inline
+def _run_task(steps: IntegerMatrix, work: Integers, piece: int, first: int, stop: int) -> None:
+    work[1], work[2] = first, stop
     for index in range(len(steps)):
-        routine, arguments, pieces, per_task, outputs_only = steps[index]
+        routine, arguments, first_piece, stop_piece = steps[index]
+        if first_piece <= piece < stop_piece:
+            work[0] = piece - first_piece
+            call_step(routine, arguments, work.ctypes.data)
+
+
+def run_phases(
+    batch: Work, phases: IntegerMatrix, steps: IntegerMatrix, works: IntegerMatrix, counters: int,
+    runs_begun: int, run: int, yield_core: int, thread: int,
+) -> None:  # fmt: skip
+    """`counters` says whether this run has begun, then for each phase the tasks finished and each share's taken."""
+    threads, work = len(works), works[thread]
+    if thread == 0:
+        _fetch_add(runs_begun, 1)
+        _fetch_add(counters, 1)
+    _await(counters, 1, yield_core, 100 * LINGERING)
+    if not _peek(counters):  # Ctrl-C kept the caller from coming, and the buffers may be in other use by now
+        return
+    for index in range(len(phases)):
+        first_step, stop_step, pieces, per_task, outputs_only = phases[index]
         tokens = batch.outputs if outputs_only else batch.tokens
         slices = (tokens + per_task - 1) // per_task
         tasks, done = pieces * slices, 0
-        finished = counters + index * (threads + 1) * LINE * 8
-        for turn in range(threads):
+        finished = counters + (1 + index * (threads + 1)) * LINE * 8
+        for turn in range(threads if tasks > 1 else thread == 0):  # a lone task's data stays on the first core
             owner = (thread + turn) % threads
             first, stop = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
             taken = finished + (owner + 1) * LINE * 8
-            if turn and tasks == 1 and thread:  # the data of a lone task is best left on the first core
-                continue
             while _peek(taken) < stop - first:
                 task = first + _fetch_add(taken, 1)
                 if task >= stop:
                     break
-                work[0], work[1] = task // slices, task % slices * per_task
-                work[2] = min(tokens, work[1] + per_task)
-                call_step(routine, arguments, work.ctypes.data)
+                token = task % slices * per_task
+                _run_task(steps[first_step:stop_step], work, task // slices, token, min(tokens, token + per_task))
                 done += 1
         if done:
             _fetch_add(finished, done)
-        _await(finished, tasks, yield_core)
+        _await(finished, tasks, yield_core, FOR_EVER)
+    if thread:  # stay until the caller is back in here, so as neither to take its GIL nor to need waking
+        _await(runs_begun, run + 1, yield_core, LINGERING)
 
 
 def _yield_core() -> int:
@@ -93,32 +114,59 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     return aligned
 
 
+@dataclass
+class _Phase:
+    first_step: int
+    stop_step: int
+    pieces: int
+    tokens_per_task: int
+    outputs_only: bool
+
+
 class Program:
     def __init__(self) -> None:
-        self._rows: list[tuple[int, ...]] = []
+        self._phases: list[_Phase] = []
+        self._steps: list[tuple[int, ...]] = []
         self._alive: list[object] = []  # whatever the steps know only by address
-        self._table: Array | None = None
+        self._chain_is_open = False
 
     def add(
         self,
         function: Callable[..., None],
         *arguments: Array | float,
-        pieces: int = 1,
+        outputs_only: bool,
+        pieces: int | None = None,
         tokens_per_task: int = EVERY_TOKEN,
-        outputs_only: bool = False,
+        beside: bool = False,
     ) -> None:
-        table = words(*arguments)
-        self._alive += [table, arguments]
-        self._rows.append((step(function).address, table.ctypes.data, pieces, tokens_per_task, outputs_only))
+        """A step without `pieces` treats each token by itself, so it follows others of its kind in one task.
+
+        A step that is `beside` the last one needs nothing of it, so its pieces join the same phase.
+        """
+        chained = pieces is None and self._chain_is_open and self._phases[-1].outputs_only == outputs_only
+        if not (chained or beside):
+            self._phases.append(_Phase(len(self._steps), 0, 0, 0, outputs_only))
+        phase, table = self._phases[-1], words(*arguments)
+        first_piece = phase.pieces if beside else 0
+        phase.pieces = first_piece + (pieces or 1)
+        phase.tokens_per_task = max(phase.tokens_per_task, tokens_per_task)
+        self._steps.append((step(function).address, table.ctypes.data, first_piece, phase.pieces))
+        phase.stop_step, self._chain_is_open = len(self._steps), pieces is None
+        self.keep(table, arguments)
 
     def keep(self, *things: object) -> None:
         self._alive += things
 
     @property
-    def table(self) -> Array:
-        if self._table is None:
-            self._table = np.array(self._rows, np.int64).reshape(-1, 5)
-        return self._table
+    def phase_count(self) -> int:
+        return len(self._phases)
+
+    @cached_property
+    def tables(self) -> list[int]:
+        """The first arguments of `run_phases`."""
+        tables = np.array([astuple(phase) for phase in self._phases], np.int64), np.array(self._steps, np.int64)
+        self.keep(tables)
+        return list(map(int, words(*tables)))
 
 
 class Crew:
@@ -126,27 +174,26 @@ class Crew:
 
     def __init__(self, threads: int) -> None:
         self._threads, self._process = threads, 0
-        self._routine, self._yield_core = step(run_steps), _yield_core()
-        self._scratch = aligned_zeros((threads, 0), np.uint8)
+        self._routine, self._yield_core = step(run_phases), _yield_core()
+        self._scratch, self._runs_begun = aligned_zeros((threads, 0), np.uint8), aligned_zeros((LINE,), np.int64)
 
     def run(self, program: Program, batch: Work, scratch_bytes: int) -> None:
         if self._process != os.getpid():  # threads do not follow a fork
-            self._process, self._helpers = os.getpid(), ThreadPoolExecutor(self._threads, "ggmlkit")
+            self._process, self._helpers = os.getpid(), ThreadPoolExecutor(max(1, self._threads - 1), "ggmlkit")
         if self._scratch.shape[1] < scratch_bytes:
             self._scratch = aligned_zeros((self._threads, scratch_bytes + -scratch_bytes % 64), np.uint8)
-        scratch, stride = self._scratch.ctypes.data, self._scratch.shape[1]
-        padding = (0,) * (3 * LINE - len(batch))
-        works = np.array(
-            [batch._replace(scratch=scratch + n * stride) + padding for n in range(self._threads)], np.int64
-        )
-        counters = np.zeros(len(program.table) * (self._threads + 1) * LINE, np.int64)
-        arguments, work = words(program.table, works, counters.ctypes.data), works.ctypes.data
+            self._scratch_addresses = np.array([row.ctypes.data for row in self._scratch])
+        works = np.empty((self._threads, 3 * LINE), np.int64)
+        works[:, : len(batch)] = batch
+        works[:, Work._fields.index("scratch")] = self._scratch_addresses
+        counters = np.zeros((1 + program.phase_count * (self._threads + 1)) * LINE, np.int64)
+        work = works.ctypes.data
+        signals = (self._runs_begun.ctypes.data, self._runs_begun[0] + 1, self._yield_core)
+        arguments = [*program.tables, work, *works.shape, counters.ctypes.data, *signals]
 
         def take_part(thread: int, _alive: object = (program, works, counters)) -> None:
-            self._routine(np.array([*arguments, thread, self._yield_core]), work)
+            self._routine(np.array([*arguments, thread]), work)
 
-        try:
-            for thread in range(1, self._threads):
-                self._helpers.submit(take_part, thread)
-        finally:  # even on Ctrl-C, no helper may be left at work on the buffers
-            take_part(0)
+        for thread in range(1, self._threads):
+            self._helpers.submit(take_part, thread)
+        take_part(0)

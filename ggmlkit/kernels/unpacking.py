@@ -9,7 +9,7 @@ import numpy as np
 from ..quant import BlockType, StorageType
 from ..quant.layout import Bits, Field
 from .isa import InstructionSet
-from .vectors import F32, I8, I16, I32, I64, Value, join, zeros
+from .vectors import F32, I8, I16, I32, I64, Element, Value, join, size_of, zeros
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
 PREFETCH_DISTANCE = 4096
@@ -77,24 +77,28 @@ class Span:
         for plane, start in self.starts.items():
             ahead = PREFETCH_DISTANCE * self.strides[plane] // self.storage.size
             for offset in range(0, self.blocks * self.strides[plane], 64):
-                (start + ahead + offset).prefetch()
+                (start + ahead + offset).prefetch(keep=not self.isa.streams)
 
     def _place(self, area: str) -> tuple[Value, int, int]:
         """An area's plane, its offset in a block, and the stride of blocks."""
         plane = area if area in self.starts else ""
         return self.starts[plane], 0 if plane else self.layout.offsets[area], self.strides[plane]
 
-    def _gather(self, start: Value, extent: int, offsets: Sequence[int]) -> Value:
-        """The bytes at these offsets: one load and one shuffle if they are close, else by halves."""
-        reach = max(offsets) - min(offsets) + 1
-        window = 1 << (reach - 1).bit_length()
-        if window > min(self.isa.width, extent):
-            half = len(offsets) // 2
-            return join([self._gather(start, extent, part) for part in (offsets[:half], offsets[half:])])
-        first = min(min(offsets), extent - window)
-        return (start + first).load(I8, window).pick(offset - first for offset in offsets)
+    def _gather(self, start: Value, extent: int, places: Sequence[int], element: Element = I8) -> Value:
+        """The elements at these places, of `extent` in all: one shuffle if they are close, else by halves."""
+        size, reach = size_of(element), max(places) - min(places) + 1
+        window, lanes = 1 << (reach - 1).bit_length(), self.isa.width // size
+        if window <= min(lanes, extent):
+            first = min(min(places), extent - window)
+            return (start + first * size).load(element, window).pick(place - first for place in places)
+        homes = [min(place - place % lanes, extent - lanes) for place in places]  # a grid, so that loads are shared
+        if self.isa.permutes and len(set(homes)) == 2:
+            low, high = ((start + home * size).load(element, lanes) for home in sorted(set(homes)))
+            return low.pick((at - home + lanes * (home > min(homes)) for at, home in zip(places, homes)), high)
+        half = len(places) // 2
+        return join([self._gather(start, extent, part, element) for part in (places[:half], places[half:])])
 
-    def _bits(self, bits: Bits, per_block: int, wanted: range) -> Value:
+    def _bits(self, bits: Bits, per_block: int, wanted: Sequence[int]) -> Value:
         """These bits of the wanted numbers, moved to their place; zero for a number that has none here."""
         start, offset, stride = self._place(bits.area)
         index, byte, shift = bits.locate(per_block)
@@ -107,7 +111,7 @@ class Span:
             return (data & [mask << n for mask, n in zip(masks, shifts)]).equals(0).select(data.like(0), 1 << bits.low)
         return (self.isa.shift_bytes(data, shifts) & masks) << bits.low
 
-    def _field(self, field: Field, per_block: int, wanted: range) -> Value:
+    def _field(self, field: Field, per_block: int, wanted: Sequence[int]) -> Value:
         """Numbers as they are stored, with their bias."""
         result, *more = (self._bits(bits, per_block, wanted) for bits in field.parts)
         for part in more:
@@ -121,6 +125,9 @@ class Span:
         element = F32 if size == 4 else I16
         if stride == size:
             values = start.load(element, self.blocks)
+        elif self.isa.permutes and self.blocks > 2 and stride % size == offset % size == 0:
+            places = [(offset + block * stride) // size for block in range(self.blocks)]
+            values = self._gather(start, self.blocks * stride // size, places, element)
         else:
             values = join([(start + offset + block * stride).load(element) for block in range(self.blocks)])
         values = (values if size == 4 else self.isa.widen(values)).pick(np.arange(self.blocks).repeat(groups))
@@ -128,11 +135,13 @@ class Span:
             return values
         return values * (self._field(field, groups, range(values.lanes)) - field.bias).to(F32)
 
+    def codes_at(self, wanted: Sequence[int]) -> Value:
+        return self._field(self.layout.codes, self.layout.block, wanted)
+
     def codes(self, lanes: int) -> Iterator[tuple[range, Value]]:
         """The stored codes in their natural order, and which weights each vector is for."""
         for first in range(0, self.count, lanes):
-            wanted = range(first, first + lanes)
-            yield wanted, self._field(self.layout.codes, self.layout.block, wanted)
+            yield range(first, first + lanes), self.codes_at(range(first, first + lanes))
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         """Each group's scale and minimum, such that weight = scale * (code + bias) + minimum."""

@@ -41,6 +41,7 @@ class Bits:
     place: Callable[[Any], tuple[Any, Any]]  # a number's index -> its byte in the area, its shift in the byte
     low: int = 0
     only: slice = field(default_factory=lambda: slice(None))  # the numbers that keep bits here
+    _located: dict[int, tuple[Array, Array, Array]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def mask(self) -> int:
@@ -48,9 +49,11 @@ class Bits:
 
     def locate(self, count: int) -> tuple[Array, Array, Array]:
         """The index, byte and shift of each number that keeps bits here."""
-        index = np.arange(count)[self.only]
-        byte, shift = np.broadcast_arrays(*self.place(index))
-        return index, byte, shift.astype(np.uint8)
+        if count not in self._located:  # decoding asks for every token's embedding
+            index = np.arange(count)[self.only]
+            byte, shift = np.broadcast_arrays(*self.place(index))
+            self._located[count] = index, byte.copy(), shift.astype(np.uint8)
+        return self._located[count]
 
     def by_shift(self, count: int) -> Iterator[tuple[Array, Array, int]]:
         """The same in batches of one shift, within which no two numbers share a byte."""
@@ -60,7 +63,7 @@ class Bits:
 
 
 class Field(NamedTuple):
-    """Small integers, each stored with `bias` added. Eight bits without a bias are two's complement."""
+    """Small integers, stored with `bias` added. Eight bits are whole bytes in order, in two's complement."""
 
     parts: tuple[Bits, ...]
     bias: int = 0
@@ -103,17 +106,22 @@ class Layout:
     def area(self, blocks: Bytes, name: str) -> Bytes:
         return blocks[..., self.offsets[name] : self.offsets[name] + self.areas[name]]
 
+    def _numbers(self, raw: Bytes, spec: Field, count: int) -> Bytes:
+        if spec.parts[0].width == 8:
+            return self.area(raw, spec.parts[0].area)
+        numbers = np.zeros((len(raw), count), np.uint8)
+        for bits in spec.parts:
+            _, byte, shift = bits.locate(count)
+            numbers[:, bits.only] |= (self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask) << bits.low
+        return numbers
+
     def unpack(self, data: Bytes) -> Blocks:
         raw = data.reshape(-1, self.size)
         found: dict[str, Array] = {}
         for name, dtype in self.floats.items():
             found[name] = self.area(raw, name).view(dtype).astype(np.float32).reshape(-1, 1, 1)
         for name, (spec, count) in self.fields.items():
-            numbers = np.zeros((len(raw), count), np.uint8)
-            for bits in spec.parts:
-                _, byte, shift = bits.locate(count)
-                numbers[:, bits.only] |= (self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask) << bits.low
-            groups = self.block // self.group
+            numbers, groups = self._numbers(raw, spec, count), self.block // self.group
             found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
         return Blocks(**found)
 
