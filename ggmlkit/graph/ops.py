@@ -138,7 +138,7 @@ class SoftCap(Node):
 
 @dataclass(eq=False)
 class Outputs(Node):
-    """Only the last tokens of the batch, whose logits are wanted. It spares a prompt the largest product."""
+    """Only the last tokens of the batch, whose logits are wanted. It spares a prompt the last products."""
 
     x: Node
 

@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
             row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % weights.storage.block
         kernels = (kernel(stage, weights).address, kernel(products.transpose).address, tile.address, row_bytes, depth)
         rows = products.tile_shape(host(), int8=bool(int8))[0] * host().lanes
-        return cls(multiply_many, rows, kernels, (int8.group, "natural") if int8 else None)
+        return cls(multiply_many, rows, (*kernels, host().lanes), (int8.group, "natural") if int8 else None)
 
 
 def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, routine: int) -> None:
@@ -71,7 +71,7 @@ def multiply_few(
 def multiply_many(
     work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
     per_piece: int, x: int, x_stride: int, width: int,
-    stage: int, transpose: int, tile: int, row_bytes: int, depth: int,
+    stage: int, transpose: int, tile: int, row_bytes: int, depth: int, lanes: int,
 ) -> None:  # fmt: skip
     first, tokens = work.piece * per_piece, work.stop
     count = min(per_piece, rows - first)
@@ -79,8 +79,10 @@ def multiply_many(
     sums = floats_at(results, tokens, per_piece)
     sums.fill(0)
     for start in range(0, width, depth):
-        call(stage, staged, planes.ctypes.data, first, count, start, min(depth, width - start))
-        call(transpose, panel, staged, per_piece, row_bytes)
-        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, min(depth, width - start))
+        columns = min(depth, width - start)
+        for row in range(0, count, lanes):
+            call(stage, staged, planes.ctypes.data, first + row, min(lanes, count - row), start, columns)
+            call(transpose, panel + 4 * row, staged, per_piece, row_bytes)
+        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, columns)
     for token in range(tokens):
         _deliver(out[token], sums[token, :count], places, column + first, add)

@@ -179,12 +179,11 @@ def stage_float(
 
 
 def transpose(isa: InstructionSet, panel: Value, staged: Value, rows: Value, row_bytes: Value) -> None:
-    """Four bytes move as one, be they a float or four codes."""
-    for row in loop(rows, isa.lanes):
-        for offset in loop(row_bytes, isa.width):
-            square = [(staged + (row + n) * row_bytes + offset).load(I32, isa.lanes) for n in range(isa.lanes)]
-            for n, vector in enumerate(transposed(square)):
-                (panel + (offset + 4 * n) * rows + row * 4).store(vector)
+    """One vector's worth of rows into a panel of `rows`. Four bytes move as one, be they a float or four codes."""
+    for offset in loop(row_bytes, isa.width):
+        square = [(staged + row_bytes * n + offset).load(I32, isa.lanes) for n in range(isa.lanes)]
+        for n, vector in enumerate(transposed(square)):
+            (panel + (offset + 4 * n) * rows).store(vector)
 
 
 def _tile_sums(

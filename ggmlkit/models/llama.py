@@ -23,15 +23,19 @@ def build(config: Llama, tensors: Mapping[str, Tensor]) -> Graph:
     angles = Angles(frequencies)
 
     x: Node = Embed(weight("token_embd"))
-    for layer in (f"blk.{n}" for n in range(config.layer_count)):
+    for n in range(config.layer_count):
+        layer = f"blk.{n}"
         h = norm(x, f"{layer}.attn_norm")
         q = Rope(h @ weight(f"{layer}.attn_q"), angles)
         k = Rope(h @ weight(f"{layer}.attn_k"), angles)
         v = h @ weight(f"{layer}.attn_v")
-        x += Attention(q, k, v, config.head_size, config.sliding_window) @ weight(f"{layer}.attn_output")
+        heard: Node = Attention(q, k, v, config.head_size, config.sliding_window)
+        if n == config.layer_count - 1:  # from here on, no token looks at another
+            x, heard = Outputs(x), Outputs(heard)
+        x += heard @ weight(f"{layer}.attn_output")
 
         h = norm(x, f"{layer}.ffn_norm")
         x += SwiGlu(h @ weight(f"{layer}.ffn_gate"), h @ weight(f"{layer}.ffn_up")) @ weight(f"{layer}.ffn_down")
 
     output = weight("output" if "output.weight" in tensors else "token_embd")
-    return Graph(norm(Outputs(x), "output_norm") @ output)
+    return Graph(norm(x, "output_norm") @ output)
