@@ -34,6 +34,7 @@ fuzz: .venv/dev
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/safety/test_mutations.py
 
 bench: .peers/bench/installed
+	.peers/bench/bin/pip install -q --no-deps .
 	.peers/bench/bin/python benchmarks/run.py $(TABLES)
 
 clean:
@@ -64,5 +65,5 @@ clean:
 # llama.cpp is compiled for this processor, which takes about ten minutes.
 .peers/bench/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/bench
-	.peers/bench/bin/pip install -q -e . --no-binary llama-cpp-python llama-cpp-python
+	.peers/bench/bin/pip install -q . --no-binary llama-cpp-python llama-cpp-python
 	touch $@

@@ -1,17 +1,18 @@
-"""One measurement, by ggmlkit or by llama.cpp, in a process of its own. It prints JSON.
+"""Measurements that need a process of their own. It prints JSON.
 
-engines.py ours|peer MODEL THREADS [DEPTH]     a prompt and decoding, or only decoding after DEPTH tokens
-engines.py quantise SOURCE OUT TYPE THREADS    llama.cpp's quantiser
-engines.py features                            what llama.cpp was compiled for
+engines.py speeds THREADS ROUNDS DEPTH ours|peer=MODEL...    a prompt and decoding, or only decoding after DEPTH tokens
+engines.py quantise SOURCE OUT TYPE THREADS                  llama.cpp's quantiser
+engines.py features                                          what llama.cpp was compiled for
 """
 
 import ctypes
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
 
-PROMPT, DECODE, RUNS = 256, 64, 3
+PROMPT, DECODE = 256, 32
 Feed = Callable[[list[int]], object]
 Rewind = Callable[[int], object]
 
@@ -48,20 +49,39 @@ def peer(path: str, threads: int, positions: int) -> list[tuple[Feed, Rewind]]:
     return [context(0), context(1)]
 
 
-def measure(engine: str, path: str, threads: str, depth: str = "0") -> dict[str, float]:
-    known = int(depth)
+def _rate(feed: Feed, rewind: Rewind, depth: int, feeds: list[list[int]]) -> float:
+    time.sleep(0.03)  # until the last engine's threads have stopped spinning
+    rewind(depth)
+    start = time.perf_counter()
+    for tokens in feeds:
+        feed(tokens)
+    return sum(map(len, feeds)) / (time.perf_counter() - start)
+
+
+def speeds(threads: str, rounds: str, depth: str, *contenders: str) -> dict[str, list[list[float]]]:
+    """For each kind of work and each contender, the rate in each round. They take turns, so noise harms all alike."""
+    from machine import reader
+
+    known, read = int(depth), reader(int(threads))
     ids = [(7919 * n + 13) % 30000 for n in range(known + PROMPT)]
-    best = {"prompt": 0.0, "decode": 0.0}
+    engines = [
+        {"ours": ours, "peer": peer}[name](path, int(threads), len(ids))
+        for name, _, path in (contender.partition("=") for contender in contenders)
+    ]
+    for feed, _ in (variant for variants in engines for variant in variants):
+        feed(ids[: known or PROMPT])  # which also compiles, and warms the caches
+        feed(ids[:1])
     work = {"decode": [[token] for token in ids[:DECODE]]} | ({} if known else {"prompt": [ids[:PROMPT]]})
-    for feed, rewind in {"ours": ours, "peer": peer}[engine](path, int(threads), len(ids)):
-        feed(ids[: known or PROMPT])  # it also warms the caches
-        for name, feeds in [*work.items()] * RUNS:
-            rewind(known)
-            start = time.perf_counter()
-            for tokens in feeds:
-                feed(tokens)
-            best[name] = max(best[name], sum(map(len, feeds)) / (time.perf_counter() - start))
-    return best
+    results: dict[str, list[list[float]]] = {"read": [[]]}
+    for name, feeds in work.items():
+        rates: list[list[list[float]]] = [[[] for _ in variants] for variants in engines]
+        for _ in range(int(rounds)):
+            for variants, lists in zip(engines, rates):
+                for variant, samples in zip(variants, lists):
+                    samples.append(_rate(*variant, known, feeds))
+            results["read"][0] += [read()] if name == "decode" else []
+        results[name] = [max(lists, key=statistics.median) for lists in rates]
+    return results
 
 
 def quantise(source: str, out: str, outtype: str, threads: str) -> None:
@@ -81,5 +101,4 @@ def features() -> dict[str, str]:
 
 if __name__ == "__main__":
     task, *arguments = sys.argv[1:]
-    others = {"quantise": quantise, "features": features}
-    print(json.dumps(others[task](*arguments) if task in others else measure(task, *arguments)))
+    print(json.dumps({"speeds": speeds, "quantise": quantise, "features": features}[task](*arguments)))

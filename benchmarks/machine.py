@@ -3,36 +3,39 @@
 import re
 import subprocess
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import numba
 import numpy as np
 
-STREAMS = (1, 2, 4, 8)
+from ggmlkit.kernels.compiler import kernel, words
+from ggmlkit.kernels.isa import InstructionSet
+from ggmlkit.kernels.unpacking import PREFETCH_DISTANCE
+from ggmlkit.kernels.vectors import I32, Value, Variable, loop, zeros
 
 
-@numba.njit(nogil=True)
-def _read(words: np.ndarray) -> int:
-    """Sum [streams, lines, words], moving along all the streams together."""
-    total = 0
-    for line in range(words.shape[1]):
-        for stream in range(words.shape[0]):
-            for word in range(64):
-                total += words[stream, line, word]
-    return total
+def read_through(isa: InstructionSet, start: Value, size: Value) -> None:
+    total = Variable(zeros(start, I32, 16))
+    for offset in loop(size, 64):
+        (start + offset + PREFETCH_DISTANCE).prefetch(keep=not isa.streams)
+        total.value = total.value + (start + offset).load(I32, 16)
+    start.store(total.value)
 
 
-def read_rate(threads: int) -> float:
-    """Bytes per second, the best over some numbers of sequential streams per thread."""
-    memory, best = np.ones((threads, (1 << 27) // threads // 512 * 512), np.int64), 0.0
-    with ThreadPoolExecutor(threads) as pool:
-        for streams in STREAMS * 5:
-            start = time.perf_counter()
-            list(pool.map(_read, memory.reshape(threads, streams, -1, 64)))
-            best = max(best, memory.nbytes / (time.perf_counter() - start))
-    return best
+def reader(threads: int) -> Callable[[], float]:
+    """A function that does nothing but read two gigabytes, and returns the bytes per second."""
+    memory, routine = np.ones((threads, (1 << 31) // threads // 64 * 64), np.uint8), kernel(read_through)
+    pool = ThreadPoolExecutor(threads)
+
+    def rate() -> float:
+        time.sleep(0.03)
+        start = time.perf_counter()
+        list(pool.map(lambda share: routine(words(share.ctypes.data, len(share))), memory))
+        return memory.nbytes / (time.perf_counter() - start)
+
+    return rate
 
 
 def processor() -> tuple[str, set[str]]:
@@ -42,16 +45,16 @@ def processor() -> tuple[str, set[str]]:
     return name[1] if name else "unknown", set(flags[1].split()) if flags else set()
 
 
-def seconds(command: list[str], runs: int = 3, before: Path | None = None, **options: object) -> float:
-    """The best time of a whole process. `before` is removed before each run."""
-    times = []
-    for _ in range(runs):
+def seconds(*commands: list[str], runs: int = 3, before: Path | None = None, **options: object) -> list[float]:
+    """The best time of each whole process, taking turns. `before` is removed before each run."""
+    times: list[list[float]] = [[] for _ in commands]
+    for command, samples in [*zip(commands, times)] * runs:
         if before:
             before.unlink(missing_ok=True)
         start = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True, **options)
-        times.append(time.perf_counter() - start)
-    return min(times)
+        samples.append(time.perf_counter() - start)
+    return [min(samples) for samples in times]
 
 
 def anonymous_bytes(command: list[str]) -> int:

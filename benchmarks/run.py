@@ -9,9 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import machine
 import models
+import numpy as np
 
 import ggmlkit
 from ggmlkit.host import thread_count
@@ -52,56 +54,56 @@ class Bench:
         os.sync()  # or the writing would still go on during the measurement
         return path
 
-    def speeds(self, runs: list[tuple[str, Path]], depth: int = 0) -> list[dict[str, float]]:
-        """The best of each (engine, file), taking turns so that a slow minute harms all alike."""
-        rounds = [[result(engine(*run, self.threads, depth)) for run in runs] for _ in range(self.rounds)]
-        return [{key: max(each[key] for each in results) for key in results[0]} for results in zip(*rounds)]
+    def speeds(self, *contenders: str, depth: int = 0) -> dict[str, list[np.ndarray]]:
+        found = result(engine("speeds", self.threads, self.rounds, depth, *contenders))
+        return {work: list(np.array(rates)) for work, rates in found.items()}
 
     def running(self) -> Iterator[Row]:
-        rate = machine.read_rate(self.threads)
-        yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", f"Share of the read rate, {rate / 1e9:.1f} GB/s"
+        yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
         cases = [("1.1b", outtype, 0) for outtype in ("q4_0", "q8_0", "q4_k_m", "f16")]
         cases += [("smollm2", "q4_0", 0), ("smollm2", "q8_0", 0), ("15m", "f32", 0)]
         for shape, outtype, depth in [*cases, ("smollm2", "q4_0", 2000), ("smollm2", "q8_0", 2000)]:
             path = self.model(shape, outtype)
-            ours, theirs = self.speeds([("ours", path), ("peer", path)], depth)
-            for work in ["decode"] if depth else ["decode", "prompt"]:
-                share = f"{ours[work] * bytes_per_token(path) / rate:.0%}" if work == "decode" and not depth else ""
+            rates = self.speeds(f"ours={path}", f"peer={path}", depth=depth)
+            (read,) = rates.pop("read")
+            for work, (ours, theirs) in rates.items():
                 name = f"{shape} {outtype} {work}" + f" after {depth:,} tokens" * bool(depth)
-                yield name, f"{ours[work]:.1f}", f"{theirs[work]:.1f}", f"{ours[work] / theirs[work]:.2f}", share
+                share = f"{median(ours * bytes_per_token(path) / read):.0%} of {median(read) / 1e9:.0f} GB/s"
+                figures = f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{median(ours / theirs):.2f}"
+                yield name, *figures, share if work == "decode" and not depth else ""
 
     def layouts(self) -> Iterator[Row]:
         yield "1.1b in place", "Decode, tokens/s", "GB/s", "Against GGUF q4_0"
         files = [("q4_0", "gguf"), ("q4_0", "ggml"), ("q4_1", "ggml"), ("q8_0", "llama2c-v2")]
         paths = [self.model("1.1b", *file) for file in files]
-        speeds = [each["decode"] for each in self.speeds([("ours", path) for path in paths])]
+        speeds = self.speeds(*(f"ours={path}" for path in paths))["decode"]
         rates = [speed * bytes_per_token(path) for speed, path in zip(speeds, paths)]
         for (outtype, to), speed, rate in zip(files, speeds, rates):
-            yield f"{to} {outtype}", f"{speed:.1f}", f"{rate / 1e9:.1f}", f"{rate / rates[0]:.0%}"
+            share = median(rate / rates[0])
+            yield f"{to} {outtype}", f"{median(speed):.1f}", f"{median(rate) / 1e9:.1f}", f"{share:.0%}"
 
     def processes(self) -> Iterator[Row]:
         yield "Whole process, seconds", "ggmlkit", "Peer", "Ratio"
         source, out = self.model("1.1b", "f16"), self.folder / "quantised.gguf"
         for outtype in ("q4_0", "q8_0", "q4_k_m"):
             command = program("ggmlkit", "convert", source, out, "--outtype", outtype, "--threads", self.threads)
-            ours = machine.seconds(command, before=out)
-            theirs = machine.seconds(engine("quantise", source, out, outtype, self.threads), before=out)
+            ours, theirs = machine.seconds(command, engine("quantise", source, out, outtype, self.threads), before=out)
             yield f"quantise 1.1b f16 to {outtype}", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"
         out.unlink()
         path = self.model("smollm2", "q4_0")
-        ours, theirs = (machine.seconds(program(*name, path), 7) for name in (("ggmlkit", "inspect"), ("gguf-dump",)))
+        ours, theirs = machine.seconds(program("ggmlkit", "inspect", path), program("gguf-dump", path), runs=9)
         yield "inspect SmolLM2 (peer: gguf-dump)", f"{ours:.3f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"
         first_token = program("ggmlkit", "eval", DEMO, "-i", "ROMEO: But soft, what light", "--max-tokens", 1)
         with tempfile.TemporaryDirectory() as cache:
             for name, runs in (("cold", 1), ("warm", 5)):
-                time = machine.seconds(first_token, runs, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+                (time,) = machine.seconds(first_token, runs=runs, env=os.environ | {"NUMBA_CACHE_DIR": cache})
                 yield f"first token of the demo, {name} kernel cache", f"{time:.2f}", "", ""
 
     def memory(self) -> Iterator[Row]:
         yield "Peak anonymous memory, MB", "1.1b", "11b"
         for description in (("q4_0", "gguf"), ("f16", "gguf"), ("q4_0", "ggml"), ("q8_0", "llama2c-v2")):
             command = program("ggmlkit", "eval", self.model("1.1b", *description), "--bench", "--threads", self.threads)
-            machine.seconds(command, 1)  # compiling is not what is measured
+            machine.seconds(command, runs=1)  # compiling is not what is measured
             yield f"eval --bench, {' '.join(description[::-1])}", f"{machine.anonymous_bytes(command) / 1e6:.0f}", ""
         small = models.SHAPES["1.1b"][0]
         large = replace(
@@ -117,7 +119,7 @@ class Bench:
             flags = ["--to", to, "--outtype", outtype, "--threads", self.threads, "--lossy", "--force"]
             command = program("ggmlkit", "convert", source, out, *flags)
             if config is models.SHAPES["1.1b"][0]:
-                machine.seconds(command, 1)
+                machine.seconds(command, runs=1)
             return machine.anonymous_bytes(command)
 
 
@@ -127,7 +129,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")
     parser.add_argument("--threads", type=int, default=thread_count())
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     (name, flags), peer = machine.processor(), result(engine("features"))
     if missing := [flag for flag, mark in PEER_FLAGS.items() if flag in flags and mark not in peer["features"]]:

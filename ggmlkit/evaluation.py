@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from .errors import Error, UsageError
+from .host import Progress
 from .model import Model
 from .quant import Array
 
-Progress = Callable[[int, int], object]  # told how much is done, of how much
 DEFAULT_WINDOW = 512
 BENCH_PROMPT, BENCH_DECODE, BENCH_RUNS = 256, 64, 3
 

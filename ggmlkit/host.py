@@ -1,13 +1,15 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine, and how long work reports its progress."""
 
 import importlib.util
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from .errors import UsageError
 
+Progress = Callable[[int, int], object]  # told how much is done, of how much
 CGROUP = Path("/sys/fs/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, then v1
 MAX_THREADS = 1024

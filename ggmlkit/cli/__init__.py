@@ -1,19 +1,26 @@
 """The `ggmlkit` command. This package is the only code that prints or exits."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from .. import __version__
 from ..errors import Error, UsageError, printable
-from . import convert, evaluate, inspect
 from .console import Console
 from .options import add_common_options, joined
 
-COMMANDS = {"inspect": inspect, "convert": convert, "eval": evaluate}
+# Each command's module, which is imported only when it is chosen, and its purpose.
+COMMANDS = {
+    "inspect": (".inspect", "Say what a file is and whether it is whole."),
+    "convert": (".convert", "Write a model in another format or type."),
+    "eval": (".evaluate", "Run a model: generate, chat, or measure it."),
+}
 EXAMPLES = """examples:
   ggmlkit inspect model.bin --verify
   ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --outtype q4_0
@@ -28,7 +35,7 @@ def _terminate(*_: object) -> None:
     raise Terminated
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ggmlkit",
         description="Open, explain, convert and run model weight files.",
@@ -36,11 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"ggmlkit {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        add_common_options(command)
-        module.add_options(command)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (home, purpose) in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if name in chosen:
+            module = import_module(home, __name__)
+            add_common_options(command)
+            module.add_options(command)
+            command.set_defaults(run=module.run)
     return parser
 
 
@@ -48,11 +58,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    options = _parser().parse_args(joined(sys.argv[1:] if arguments is None else arguments))
+    atexit.register(gc.freeze)  # a last collection would be a tenth of the time of `inspect`
+    words = joined(sys.argv[1:] if arguments is None else arguments)
+    options = _parser(words[:1]).parse_args(words)
     earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         with Console(quiet=options.quiet) as console:
-            COMMANDS[options.command].run(options, console)
+            options.run(options, console)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits

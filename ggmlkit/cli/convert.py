@@ -1,4 +1,4 @@
-"""Write a model in another format or type."""
+"""`ggmlkit convert`"""
 
 import argparse
 from collections import Counter

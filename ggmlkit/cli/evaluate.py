@@ -1,4 +1,4 @@
-"""Run a model: generate, chat, or measure it."""
+"""`ggmlkit eval`"""
 
 import argparse
 import re

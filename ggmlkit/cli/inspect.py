@@ -1,4 +1,4 @@
-"""Say what a file is and whether it is whole."""
+"""`ggmlkit inspect`"""
 
 import argparse
 import zipfile

@@ -1,5 +1,5 @@
 """`convert`: choose each tensor's type, recode lazily, and let the target's writer stream the result."""
 
-from .convert import Conversion, convert
+from .pipeline import Conversion, convert
 
 __all__ = ["Conversion", "convert"]

@@ -8,8 +8,8 @@ import numpy as np
 from ..evaluation import divergence, log_softmax
 from ..loading import load
 from ..model import Model
-from ..models import BUILDERS
 from ..registry import Checkpoint
+from ..schemas import runs
 from ..text.tokenizer import Tokenizer
 
 # Long enough to show wrongly ordered Q and K rows, which look fine for the first twenty tokens.
@@ -36,10 +36,9 @@ class Check:
 def check_result(source: Checkpoint, path: Path, *, quantised: bool) -> Check:
     result = load(path)
     vocabularies = [each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"]
-    runs = source.architecture in BUILDERS and not source.obstacles and source.tensors and result.tensors
     encodings = [Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores]
     same_tokens = all(ids == encodings[0] for ids in encodings)
-    if not runs:
+    if not (runs(source) and runs(result)):
         return Check(same_tokens, same_tokens)
     random = np.random.default_rng(0).integers(source.config["vocab_size"], size=MOST_TOKENS).tolist()
     ids = (encodings[0] if encodings else random)[

@@ -57,18 +57,20 @@ class Cursor:
         prefix = struct.Struct(f"<{before}x{length}")
         self.file.require(self.position + count * (prefix.size + after), self.what)
         view = self.file.array(self.position, min(self.file.size - self.position, MAX_HEADER_BYTES)).data
-        strings, extras, end = [], [], 0
+        read, skip, last = prefix.unpack_from, prefix.size, len(view)
+        data, strings, extras, end, copied = b"", [], [], 0, 0
         for _ in range(count):
-            start = end + prefix.size
-            size = prefix.unpack_from(view, end)[0] if start <= len(view) else 0
+            start = end + skip
+            size = read(view, end)[0] if start <= last else 0
             end = start + size + after
-            if size > longest or end > len(view):
+            if end > copied or size > longest:
                 self.limited(size, longest, "bytes in one string")
                 self.file.require(self.position + end, self.what)
                 self.limited(end, MAX_HEADER_BYTES, "bytes of strings")
-            strings.append(view[start : start + size].tobytes())
+                copied = len(data := view[: 2 * end].tobytes())  # bytes are much quicker to slice
+            strings.append(data[start : start + size])
             if before or after:
-                extras.append(view[end - after : end] if after else view[start - prefix.size :][:before])
+                extras.append(data[end - after : end] if after else data[start - skip : start - skip + before])
         self.position += end
         return strings, b"".join(extras)
 

@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ..errors import Error, listing
+from ..host import Progress
 from .output import OutputFile, Stream
 
 
@@ -62,7 +63,7 @@ def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Pa
     return delivery
 
 
-def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], object], *, force: bool) -> None:
+def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool) -> None:
     if delivery.replaced and not force:
         raise Error(f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it.")
     home = _nearest_existing(delivery.folder)
@@ -84,7 +85,7 @@ def publish(delivery: Delivery, threads: int, progress: Callable[[int, int], obj
         ) from None
 
 
-def _write(delivery: Delivery, staged: Path, threads: int, progress: Callable[[int, int], object]) -> None:
+def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -> None:
     def advance(before: int, position: int) -> None:
         progress(before + position, delivery.size)
 

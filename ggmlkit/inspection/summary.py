@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from ..loading import Location, as_checkpoint
-from ..models import BUILDERS
 from ..registry import Checkpoint, Tensor, Vocabulary
+from ..schemas import runs
 from .statistics import statistics
 
 _OLD = "llama.cpp of {}, not today's"
@@ -29,19 +29,19 @@ _TOKENIZERS = {"sentencepiece": "SentencePiece", "bpe": "byte-level BPE", "ranks
 
 
 def _programs(checkpoint: Checkpoint) -> list[str]:
-    architecture, runs = (checkpoint.architecture, checkpoint.architecture in BUILDERS and not checkpoint.obstacles)
+    architecture, ours = checkpoint.architecture, runs(checkpoint)
     if not (architecture and checkpoint.tensors):
         return []
     general = _FOR_ANY_ARCHITECTURE.get(checkpoint.format)
     others = (
-        [general + ("" if runs or architecture == "whisper" else ", if it knows this architecture")] if general else []
+        [general + ("" if ours or architecture == "whisper" else ", if it knows this architecture")] if general else []
     )
     others = _PROGRAMS.get((checkpoint.format, architecture), others)
     if checkpoint.description == "GGUF version 1":
         others = [_OLD.format("August to October 2023")]
-    if (group := checkpoint.metadata.get("group_size")) and runs and checkpoint.config["feed_forward_length"] % group:
+    if (group := checkpoint.metadata.get("group_size")) and ours and checkpoint.config["feed_forward_length"] % group:
         others = []
-    return ["ggmlkit"] * runs + others
+    return ["ggmlkit"] * ours + others
 
 
 def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:

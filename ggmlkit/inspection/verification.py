@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..errors import DamagedError, UnsupportedError, listing
-from ..evaluation import Progress
 from ..formats import TARGETS
+from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
 from ..schemas import SCHEMAS

@@ -52,7 +52,7 @@ class _Reader:
         return self.cursor.limited(self.cursor.integer(self.length), most, things)
 
     def strings(self, count: int) -> list[str]:
-        return [data.decode(errors="surrogateescape") for data in self.cursor.strings(count, length=self.length)[0]]
+        return [data.decode("utf-8", "surrogateescape") for data in self.cursor.strings(count, length=self.length)[0]]
 
     def string(self) -> str:
         return self.cursor.take(self.cursor.integer(self.length)).decode(errors="surrogateescape")

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import Error, UnsupportedError, UsageError, listing
-from ..evaluation import Progress
 from ..formats import TARGETS
 from ..formats.llama_names import EMBEDDING, OUTPUT
 from ..formats.publish import prepare, publish
 from ..formats.target import Request, Target
-from ..host import has_numba, thread_count
+from ..host import Progress, has_numba, thread_count
 from ..loading import Location, as_checkpoint
 from ..quant import StorageType
 from ..registry import Checkpoint, Tensor
