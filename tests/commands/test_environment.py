@@ -4,9 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import DEMO, HELDOUT, HF, ROOT, bpe_tokenizer, copied, llama, written
+from support import DEMO, HELDOUT, HF, bpe_tokenizer, copied, llama, written
 
 import ggmlkit
 
@@ -58,7 +59,7 @@ def test_reading_writes_nothing_beside_the_model(cli, tmp_path):
 
 
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
-    package = shutil.copytree(ROOT / "ggmlkit", tmp_path / "ggmlkit", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(Path(ggmlkit.__file__).parent, tmp_path / "ggmlkit", ignore=shutil.ignore_patterns("__pycache__"))
     (blocked := package / "kernels" / "__pycache__").touch()  # unlike permissions, a file stops root too
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     program = (

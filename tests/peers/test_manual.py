@@ -1,0 +1,47 @@
+"""The examples in the README and the docs run, and print what they show."""
+
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import FIXTURES, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def outline(text):
+    """Measured fractions vary with the processor, and some notes appear only once."""
+    return re.sub(r"\d+\.\d+", "#", re.sub(r"(?m)^(note: compiling|speed:).*\n", "", text)).split()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name)
+def test_commands(page):
+    for block in re.findall(r"(?s)```console\n(.*?)```", page.read_text()):
+        for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
+            done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            assert done.returncode == ("error:" in shown), done.stderr
+            assert not shown or outline(done.stderr + done.stdout) == outline(shown), command
+
+
+def test_python():
+    failed, attempted = doctest.testfile(str(ROOT / "docs" / "python-api.md"), module_relative=False)
+    assert attempted > failed == 0
+
+
+@each_page
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / (target or page.name)).read_text()
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
