@@ -1,6 +1,7 @@
 """`inspect`'s findings as text."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,15 @@ def _number(value: float | None) -> str:
 
 def _summary(report: Report) -> Iterator[tuple[str, str]]:
     config, tokenizer = report["config"], report["tokenizer"]
+
+    def short(path: str) -> str:
+        """Files in the model's own folder go by their names."""
+        beside = Path(path).absolute().parent == Path(report["files"][0]).absolute().parent
+        return Path(path).name if beside else path
+
     yield "format", report["description"]
     if len(report["files"]) > 1:
-        yield "files", listing(report["files"])
+        yield "files", listing(map(short, report["files"]))
     if report["tensors"] or report["architecture"]:
         yield "architecture", report["architecture"] or "not recognised"
         yield (
@@ -41,7 +48,8 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         yield ("size", f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})")
     if tokenizer:
         template = ", with a chat template" if tokenizer["chat_template"] else ""
-        yield ("tokenizer", f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {tokenizer['source']}")
+        source = short(tokenizer["source"])
+        yield "tokenizer", f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {source}"
     else:
         yield "tokenizer", "none"
     if report["tensors"]:

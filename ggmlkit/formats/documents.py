@@ -66,6 +66,8 @@ class Document:
     def parse(cls, text: str, origin: object) -> "Document":
         try:
             values = json.loads(text)
+            if "\\ud" in text or "\\uD" in text:  # half a surrogate pair is no text, and cannot be written again
+                json.dumps(values, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             raise DamagedError(f"{origin} is not valid JSON: {error}. Repair it or download it again.") from None
         if not isinstance(values, dict):

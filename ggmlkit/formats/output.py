@@ -13,21 +13,21 @@ from ..quant import Bytes
 from ..registry import Tensor
 
 WEIGHTS_PER_WRITE = 1 << 21
-WRITES_AHEAD = 12
 
 
 @dataclass
 class Stream:
     file: BinaryIO
     workers: Executor
+    depth: int  # tiles that are computed ahead, which bounds the memory
     advance: Callable[[int], object]  # told the position in the file after each tile
 
     def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
-        """A tensor's rows in order. The workers compute a few tiles ahead, which bounds the memory."""
+        """A tensor's rows in order."""
         ahead: deque[Future[Bytes]] = deque()
         ranges = list(tensor.tiles(WEIGHTS_PER_WRITE))
         for index in range(len(ranges)):
-            for start, stop in ranges[index + len(ahead) : index + WRITES_AHEAD]:
+            for start, stop in ranges[index + len(ahead) : index + self.depth]:
                 ahead.append(self.workers.submit(tensor.raw, start, stop))
             tile = np.ascontiguousarray(ahead.popleft().result())
             yield tile

@@ -18,6 +18,8 @@ from ..errors import Error, listing
 from ..host import Progress
 from .output import OutputFile, Stream
 
+MOST_TILES_AHEAD = 12
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -93,7 +95,7 @@ def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -
     try:
         for file, before in zip(delivery.files, accumulate((file.size for file in delivery.files), initial=0)):
             with (staged / file.path.name).open("wb") as out:
-                stream = Stream(out, workers, partial(advance, before))
+                stream = Stream(out, workers, min(threads + 2, MOST_TILES_AHEAD), partial(advance, before))
                 for piece in file.pieces:
                     stream.write(piece)
                 if delivery.replaced:  # a power cut must not leave neither the old nor the new

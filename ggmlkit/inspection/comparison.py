@@ -18,11 +18,10 @@ def _distance(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
         return {"shapes": [list(ours.shape), list(theirs.shape)], "error": None, "max_difference": None}
     error = energy = largest = 0.0
     for tile in ours.tiles():
-        a, b = (tensor.rows(*tile).astype(np.float64) for tensor in (ours, theirs))
         with np.errstate(all="ignore"):
-            miss = np.where(
-                (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)
-            )
+            a, b = (tensor.rows(*tile).astype(np.float64) for tensor in (ours, theirs))
+            same = (a == b) | (np.isnan(a) & np.isnan(b))
+            miss = np.where(same, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
             error, energy = error + float((miss * miss).sum()), energy + float((a * a)[np.isfinite(a)].sum())
         largest = max(largest, float(miss.max()))
     return {"error": math.sqrt(error / energy) if energy else math.inf if error else 0.0, "max_difference": largest}

@@ -56,7 +56,7 @@ def _image(figure: Any, kind: str) -> bytes:
 def plot_weights(checkpoint: Checkpoint, kind: str) -> bytes:
     """A panel for each kind of tensor, the largest first, and in it a line for each layer."""
     kinds: dict[str, list[Tensor]] = defaultdict(list)
-    for name, tensor in checkpoint.tensors.items():
+    for name, tensor in sorted(checkpoint.tensors.items(), key=lambda item: _kind_and_layer(item[0])[1] or 0):
         kinds[_kind_and_layer(name)[0]] += [tensor] * bool(tensor.size)
     shown = sorted(filter(kinds.get, kinds), key=lambda key: -sum(tensor.size for tensor in kinds[key]))[:MOST_PANELS]
     if not shown:
@@ -91,7 +91,7 @@ def plot_errors(difference: dict[str, Any], kind: str) -> bytes:
         if points[0][0] is None:
             axes.axhline(points[0][1], color=f"C{number}", linestyle="--", label=key)
         else:
-            axes.plot(*zip(*points), color=f"C{number}", marker=".", label=key)
+            axes.plot(*zip(*sorted(points, key=lambda point: point[0] or 0)), color=f"C{number}", marker=".", label=key)
     axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
     axes.xaxis.get_major_locator().set_params(integer=True)
     if series:

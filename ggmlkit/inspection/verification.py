@@ -1,5 +1,7 @@
 """Reading every byte of a model. Its structure, shapes and ranges were checked when it was opened."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ..errors import DamagedError, UnsupportedError, listing
@@ -8,6 +10,7 @@ from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
 from ..schemas import SCHEMAS
+from ..text.tokenizer import Tokenizer
 
 SMALLEST_SUSPECT = 1024  # weights. A small gate may well be all zeros
 
@@ -18,7 +21,7 @@ def _scan(tensor: Tensor) -> tuple[int, bool]:
     for tile in tensor.tiles():
         values = tensor.rows(*tile)
         bad += values.size - int(np.count_nonzero(np.isfinite(values)))
-        zero = zero and not values.any()
+        zero = zero and not bad and not values.any()
     return bad, zero
 
 
@@ -31,6 +34,9 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
         raise DamagedError(checkpoint.tokenizer_fault)
     if not checkpoint.tensors and checkpoint.format in TARGETS and TARGETS[checkpoint.format].architectures:
         raise DamagedError(f"{checkpoint.name} holds no tensors. If it should be a model, download it again.")
+    if checkpoint.vocabulary:
+        with suppress(UnsupportedError):  # a kind that can only be listed is no damage
+            Tokenizer(checkpoint.vocabulary).encode("text")
     broken, empty, unread = [], [], []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
         label = name if tensor.source_name in ("", name) else f"{name} ({tensor.source_name})"

@@ -140,15 +140,9 @@ def staged_int8_bytes(group: int) -> int:
 
 
 def stage_int8(
-    isa: InstructionSet,
-    weights: Weights,
-    out: Value,
-    planes: Value,
-    first: Value,
-    rows: Value,
-    start: Value,
-    depth: Value,
-) -> None:
+    isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value,
+    start: Value, depth: Value,
+) -> None:  # fmt: skip
     matrix, int8 = Row(isa, weights, planes), Int8.of(isa, weights)
     for row in loop(rows):
         staged = out + row * staged_int8_bytes(int8.group)
@@ -162,15 +156,9 @@ def stage_int8(
 
 
 def stage_float(
-    isa: InstructionSet,
-    weights: Weights,
-    out: Value,
-    planes: Value,
-    first: Value,
-    rows: Value,
-    start: Value,
-    depth: Value,
-) -> None:
+    isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value,
+    start: Value, depth: Value,
+) -> None:  # fmt: skip
     matrix = Row(isa, weights, planes)
     for row in loop(rows):
         for column, count in sweep(depth, _float_steps(isa, weights)):

@@ -59,7 +59,9 @@ def test_reading_writes_nothing_beside_the_model(cli, tmp_path):
 
 
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
-    package = shutil.copytree(Path(ggmlkit.__file__).parent, tmp_path / "ggmlkit", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        Path(ggmlkit.__file__).parent, tmp_path / "ggmlkit", ignore=shutil.ignore_patterns("__pycache__")
+    )
     (blocked := package / "kernels" / "__pycache__").touch()  # unlike permissions, a file stops root too
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     program = (

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -130,3 +131,9 @@ def test_only_the_needed_files_of_a_repository_are_fetched(files, wanted, fetche
 def test_several_ggufs_are_listed_for_a_choice():
     with pytest.raises(ggmlkit.Error, match=r"a-q4\.gguf, a-q8-00001"):
         hub.choose("hf:a/b", QUANTS, "")
+
+
+def test_layers_are_listed_in_their_own_order_whatever_the_files(out):
+    source = llama(layer_count=12)
+    written(replace(source, tensors=dict(sorted(source.tensors.items()))), out, "hf")
+    assert list(ggmlkit.load(out).tensors) == list(source.tensors)

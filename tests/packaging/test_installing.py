@@ -42,7 +42,9 @@ def test_all_three_commands_work(source, wheel, tmp_path):
     command = installed(tmp_path, wheel if source == "wheel" else f"git+{ROOT.as_uri()}") / "ggmlkit"
     run(command, "convert", DEMO, "demo.gguf", cwd=tmp_path)
     assert "GGUF version 3" in run(command, "inspect", "demo.gguf", "--verify", cwd=tmp_path)
-    said = json.loads(run(command, "eval", "demo.gguf", "--chat", "-i", "Hi", "--max-tokens", 4, "--json", cwd=tmp_path))
+    said = json.loads(
+        run(command, "eval", "demo.gguf", "--chat", "-i", "Hi", "--max-tokens", 4, "--json", cwd=tmp_path)
+    )
     assert said["backend"] == "jit"
 
 

@@ -26,7 +26,9 @@ def outline(text):
     return re.sub(r"\d+\.\d+", "#", re.sub(r"(?m)^(note: compiling|speed:).*\n", "", text)).split()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name
+)
 def test_commands(page):
     for block in re.findall(r"(?s)```console\n(.*?)```", page.read_text()):
         for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):

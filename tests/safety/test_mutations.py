@@ -25,7 +25,7 @@ MEMORY_CAP = 2 << 30
 fuzzing = settings(
     max_examples=EXAMPLES or 25,
     derandomize=not EXAMPLES,
-    deadline=10_000 if EXAMPLES else None,
+    deadline=20_000 if EXAMPLES else None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
@@ -117,15 +117,16 @@ def use(path, out):
     json.dumps(ggmlkit.inspect(checkpoint))
     for action in (
         lambda: ggmlkit.verify(checkpoint),
+        lambda: ggmlkit.inspect(checkpoint, stats=True),
+        lambda: ggmlkit.diff(checkpoint, checkpoint),
         lambda: ggmlkit.Model(checkpoint, "numpy").logits([1, 2]),
+        lambda: ggmlkit.Model(checkpoint, "jit", threads=1).logits([1, 2]),
+        lambda: ggmlkit.convert(checkpoint, out.with_suffix(".gguf"), outtype="q8_0", force=True),
         lambda: (tokenizer := ggmlkit.Tokenizer(checkpoint.require_vocabulary())).decode(
             tokenizer.encode("A é", bos=True)
         ),
         lambda: chat_stop_ids(checkpoint.require_vocabulary()),
-        *(
-            lambda to=to: ggmlkit.convert(checkpoint, out, to=to, dry_run=True)
-            for to in ("gguf", "hf", "ggml", "torch")
-        ),
+        *(lambda to=to: ggmlkit.convert(checkpoint, out, to=to, dry_run=True) for to in ("hf", "ggml", "torch")),
     ):
         with suppress(ggmlkit.Error):
             action()

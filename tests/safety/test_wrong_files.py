@@ -4,8 +4,9 @@ import os
 import struct
 import zipfile
 
+import numpy as np
 import pytest
-from support import HF, META, TARGETS, copied, llama
+from support import HF, META, TARGETS, bpe_tokenizer, copied, edit_json, llama, written
 
 import ggmlkit
 
@@ -91,3 +92,25 @@ def test_a_path_that_is_no_model_is_explained(cli, out):
     out.unlink()
     out.write_text("Some notes on a model, and not the model itself.")
     assert "no format that ggmlkit knows" in cli("inspect", out, status=1).err
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "model.safetensors.index.json"])
+def test_half_a_surrogate_pair_in_json_is_refused(name, tmp_path):
+    edit_json(copied(HF, tmp_path) / name, chat_template="\ud800")
+    with pytest.raises(ggmlkit.DamagedError, match=f"{name} is not valid JSON"):
+        ggmlkit.verify(tmp_path / "hf")
+
+
+def test_a_signalling_nan_is_handled_like_any_other(out):
+    values = np.full(64, 0x7F800001, np.uint32).view(np.float32)
+    written(llama().replace(tensors={"output_norm.weight": values}), out, "gguf")
+    assert ggmlkit.inspect(out, stats=True)["tensors"][-2]["nan"] == 64
+    assert not any(entry["error"] for entry in ggmlkit.diff(out, out)["tensors"])
+    with pytest.raises(ggmlkit.DamagedError, match="64 NaN"):
+        ggmlkit.verify(out)
+
+
+def test_verify_finds_a_tokenizer_that_its_library_rejects(tmp_path):
+    edit_json(path := bpe_tokenizer(tmp_path), decoder={"type": "Unheard"})
+    with pytest.raises(ggmlkit.DamagedError, match="does not load"):
+        ggmlkit.verify(path)

@@ -64,7 +64,8 @@ def read(plain: Checkpoint, state: StateDict, config: Document) -> Checkpoint:
     if misfit := llama.misfit(tensors):
         raise DamagedError(f"{plain.name} does not match its config.json: {misfit}. Take both from one download.")
     tensors = _tied(tensors, config, stored=HF.theirs(OUTPUT) in state.unwrapped(HF.theirs(EMBEDDING)))
-    return replace(found, tensors=reorder_heads(tensors, llama.head_size, to_hf=False))
+    in_order = {name: tensors[name] for name in llama.shapes() if name in tensors}  # files put 10 before 2
+    return replace(found, tensors=reorder_heads(in_order, llama.head_size, to_hf=False))
 
 
 def _obstacles(config: Document, rope: Document, scaling: str) -> Iterator[str]:
