@@ -52,7 +52,7 @@ clean:
 .peers/python/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
-	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers
+	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers==5.27.1
 	touch $@
 
 # The two bring different versions of libggml, so each has an environment of its own.
