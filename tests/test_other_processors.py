@@ -3,7 +3,7 @@
 import pytest
 from llvmlite import binding, ir
 
-from ggmlkit.kernels import products
+from ggmlkit.kernels import encoders, products
 from ggmlkit.kernels.compiler import emit_kernel
 from ggmlkit.kernels.isa import INSTRUCTION_SETS
 from ggmlkit.kernels.unpacking import Weights
@@ -35,7 +35,7 @@ def assembly(name, emit, *settings):
 
 
 @pytest.mark.parametrize("name", MACHINES)
-@pytest.mark.parametrize("kind", ["q4_0", "q8_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("kind", [name for name in TODAY if name.startswith("q")])
 def test_int8_kernels_use_the_dot_product_instruction(name, kind):
     int8 = products.Int8.of(INSTRUCTION_SETS[name], TODAY[kind])
     assert MACHINES[name][2] in assembly(name, products.dot_int8, TODAY[kind])
@@ -50,3 +50,11 @@ def test_float_kernels_use_neons_conversions_and_fused_multiply():
     ):
         assert "fcvtl" in text
         assert "fmla" in text
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_the_other_kernels_compile(name):
+    others = [(products.quantise, 32, order) for order in products.ORDERS]
+    others += [(products.transpose,), (products.stage_float, TODAY["f16"]), (products.dot_float, TODAY["q4_0"])]
+    others += [(encoders.encode_blocks, TODAY["q4_0"], "f16"), (encoders.encode_floats, TODAY["f16"], "bf16")]
+    assert all("kernel:" in assembly(name, *kernel) for kernel in others)

@@ -55,6 +55,8 @@ class InstructionSet:
 
     def widen(self, bits: Value) -> Value:
         """float16 bits to float32."""
+        if bits.lanes == 1:  # LLVM 20 and earlier crash on a vector of one float16 for aarch64
+            return self.widen(bits.lane(0)).splat(1)
         if self.halves:
             return bits.view(F16).to(F32)
         wide = bits.to(I32, signed=False)
