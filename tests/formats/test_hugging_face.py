@@ -137,3 +137,10 @@ def test_layers_are_listed_in_their_own_order_whatever_the_files(out):
     source = llama(layer_count=12)
     written(replace(source, tensors=dict(sorted(source.tensors.items()))), out, "hf")
     assert list(ggmlkit.load(out).tensors) == list(source.tensors)
+
+
+def test_absent_keys_get_transformers_defaults(folder):
+    edit_json(folder / "config.json", model_type="mistral", rope_parameters=None, rms_norm_eps=None)
+    checkpoint = ggmlkit.load(folder)
+    assert checkpoint.config.items() >= {"sliding_window": 4096, "rope_base": 10000, "norm_eps": 1e-6}.items()
+    assert [note.split()[1] for note in checkpoint.notes] == ["norm_eps", "rope_base"]

@@ -13,6 +13,7 @@ from ..llama_names import EMBEDDING, HF, OUTPUT, ROPE_DIVISORS, reorder_heads
 from ..state_dicts import StateDict, dimension, tied_if_shared
 from ..target import Request
 
+MISTRAL_WINDOW = 4096  # where the key is absent; null turns it off
 _SIZES = {
     "embedding_length": "hidden_size", "feed_forward_length": "intermediate_size",
     "layer_count": "num_hidden_layers", "head_count": "num_attention_heads",
@@ -39,7 +40,7 @@ def read(plain: Checkpoint, state: StateDict, config: Document) -> Checkpoint:
     values: dict[str, Any] = sizes | {ours: config.get(*theirs) for ours, theirs in _WITH_DEFAULTS.items()}
     for ours, theirs in _SCALING_KEYS.get(scaling, {}).items():
         values[ours] = rope.need(theirs, type(getattr(Llama, ours)))
-    mistral = plain.architecture == "mistral"
+    window = config.maybe("sliding_window", int) if "sliding_window" in config.values else MISTRAL_WINDOW
     llama = Llama(
         **values,
         vocab_size=dimension(tensors, EMBEDDING, 0, plain.name),
@@ -47,13 +48,15 @@ def read(plain: Checkpoint, state: StateDict, config: Document) -> Checkpoint:
         head_size=config.size("head_dim", sizes["embedding_length"] // sizes["head_count"]),
         rope_base=rope.get("rope_theta", config.get("rope_theta", 10000.0)),
         rope_scaling=scaling if scaling in _SCALING_KEYS else None,
-        sliding_window=config.maybe("sliding_window", int) if mistral else None,
+        sliding_window=window if plain.architecture == "mistral" else None,
     )
     notes = [
         assumed(ours, default, f"config.json has no {theirs}")
         for ours, (theirs, default) in _WITH_DEFAULTS.items()
         if theirs not in config
     ]
+    if "rope_theta" not in rope and "rope_theta" not in config:
+        notes.append(assumed("rope_base", 10000, "config.json has no rope_theta"))
     if config.get("vocab_size", llama.vocab_size) != llama.vocab_size:
         notes.append(
             f"config.json gives vocab_size {config.values['vocab_size']}; the tensors' {llama.vocab_size} is used."
