@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto
+# In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
+EDITABLE := --config-settings editable_mode=compat -e
 FUZZ_EXAMPLES ?= 5000
 
 .PHONY: demo test lint kernels peers packaging fuzz bench clean
@@ -42,11 +44,11 @@ clean:
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q $(EDITABLE) .
 	touch $@
 
 .venv/dev: .venv/installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q $(EDITABLE) '.[dev]'
 	touch $@
 
 .peers/python/installed: pyproject.toml

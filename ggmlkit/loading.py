@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from . import formats
-from .errors import DamagedError, Error, UsageError
+from .errors import DamagedError, Error
 from .formats import hub
 from .formats.vocabularies import finding
 from .registry import Checkpoint, Vocabulary
-from .schemas import SCHEMAS
+from .schemas import SCHEMAS, schema_of
+from .schemas.overriding import overridden
 
 Location = str | os.PathLike[str]
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def load(path: Location, *, tokenizer: Location | None = None, config: Mapping[str, Any] | None = None) -> Checkpoint:
@@ -37,7 +37,7 @@ def load(path: Location, *, tokenizer: Location | None = None, config: Mapping[s
         checkpoint = checkpoint.noting(*checkpoint.vocabulary.notes)
     if checkpoint.tokenizer_fault:
         checkpoint = checkpoint.noting(checkpoint.tokenizer_fault)
-    return _overridden(checkpoint, config) if config else checkpoint
+    return overridden(checkpoint, config) if config else checkpoint
 
 
 def as_checkpoint(model: Location | Checkpoint) -> Checkpoint:
@@ -50,9 +50,9 @@ def _locate(location: Location) -> Path:
 
 def _checked(checkpoint: Checkpoint) -> Checkpoint:
     """Extra tensors make another kind of model, which can be listed. Missing or misshapen ones are damage."""
-    if checkpoint.architecture not in SCHEMAS or checkpoint.obstacles or not checkpoint.tensors:
+    if (kind := schema_of(checkpoint)) is None:
         return checkpoint
-    schema = SCHEMAS[checkpoint.architecture].of(checkpoint)
+    schema = kind.of(checkpoint)
     if obstacles := schema.obstacles(checkpoint.tensors):
         return replace(checkpoint, obstacles=tuple(obstacles))
     if fault := schema.fault(checkpoint.tensors):
@@ -72,7 +72,7 @@ def _with_tokenizer(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint:
         vocabulary = replace(
             vocabulary,
             chat_template=vocabulary.chat_template or own.chat_template,
-            stops=vocabulary.stops or tuple(n for n in (own.eos, *own.stops) if n is not None and n != vocabulary.eos),
+            stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos),
         )
     return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))
 
@@ -82,30 +82,3 @@ def _with_own_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Chec
         return replace(checkpoint, vocabulary=finding.fitted(vocabulary, checkpoint))
     except Error as error:
         return replace(checkpoint, vocabulary=None, tokenizer_fault=str(error))
-
-
-def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
-    schema = SCHEMAS.get(checkpoint.architecture)
-    if schema is None or checkpoint.config.keys() != {spec.name for spec in fields(schema)}:
-        raise UsageError(f"{checkpoint.name} is no model whose config can be set. For a GGUF key, use convert --meta.")
-    kinds = {spec.name: get_args(spec.type) or (spec.type,) for spec in fields(schema)}
-    changed = checkpoint.replace(config={key: _parsed(value, kinds.get(key, ())) for key, value in overrides.items()})
-    try:
-        checked = schema.of(changed)
-    except DamagedError as error:
-        raise UsageError(str(error).replace("Correct it at its source", "Set another value")) from None
-    if not checkpoint.obstacles and (fault := checked.fault(checkpoint.tensors)):
-        raise UsageError(f"those settings do not fit {checkpoint.name}: {fault}.")
-    return replace(changed, config=checked.as_config())
-
-
-def _parsed(value: Any, kinds: tuple[Any, ...]) -> Any:
-    """Text from a command line as the field's type. What does not parse is left for the schema to refuse."""
-    if not isinstance(value, str):
-        return value
-    if value.lower() in _WORDS:
-        return _WORDS[value.lower()]
-    try:
-        return kinds[0](value) if kinds and kinds[0] in (int, float) else value
-    except ValueError:
-        return value

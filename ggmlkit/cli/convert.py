@@ -17,7 +17,7 @@ from .options import open_model, pair, positive, text
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the file to write; for torch and hf, the folder")
-    add("--to", metavar="FORMAT", help=f"{', '.join(TARGETS)}. Not needed if OUT ends in .gguf")
+    add("--to", metavar="FORMAT", help=f"{', '.join(TARGETS)}. Not needed for a .gguf, a .pt or a tokenizer")
     add("--outtype", metavar="TYPE", help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible")
     add("--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix")
     add(
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
         _print(result, dry_run=options.dry_run)
     if result.check and not result.check.passed:
         cause = "computes other logits" if result.check.same_tokens else "splits text differently"
-        raise Error(f"the check failed: the result was written, but it {cause}. See the warnings, or choose gguf.")
+        raise Error(f"the check failed: the result was written, but it {cause}. See the warnings for what was lost.")
 
 
 def _print(result: Conversion, *, dry_run: bool) -> None:

@@ -22,9 +22,10 @@ from .options import open_model, positive, text
 
 
 def _ids(argument: str) -> list[int]:
-    if not re.fullmatch(r"[\s,]*(-?\d+[\s,]*)+", argument):
+    words = argument.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"-?\d{1,18}", word) for word in words):
         raise argparse.ArgumentTypeError(f"{argument!r:.40} is not a list of ids such as 1,2,3")
-    return [int(token) for token in re.findall(r"-?\d+", argument)]
+    return [int(word) for word in words]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -95,12 +96,7 @@ def _perplexity(model: Model, options: argparse.Namespace, console: Console) -> 
             against=against,
             progress=progress,
         )
-    fields = [
-        (
-            "perplexity",
-            f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens in {result.chunks} chunks)",
-        )
-    ]
+    fields = [("perplexity", f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens scored)")]
     if against:
         fields += [
             ("reference", f"{result.reference_perplexity:.4f}"),

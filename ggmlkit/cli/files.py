@@ -16,7 +16,7 @@ def saving(path: Path, checkpoint: Checkpoint) -> Iterator[BinaryIO]:
     """An earlier file of that name is replaced once the new one is whole, unless it is a model."""
     if path.exists():
         is_input = any(path.samefile(source) for source in checkpoint.files)
-        if is_input or not path.is_file() or (path.suffix != ".npz" and formats.is_model(path)):
+        if is_input or not path.is_file() or formats.is_model(path):
             raise Error(f"{path} is a model's file or a folder, and is never overwritten. Choose another name.")
     partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
     try:

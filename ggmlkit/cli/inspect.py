@@ -2,13 +2,13 @@
 
 import argparse
 import zipfile
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error, UsageError, listing
+from ..formats.naming import matching
 from ..inspection import diff, drawing, inspect, verify
 from ..inspection.statistics import statistics
 from ..loading import load
@@ -63,11 +63,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
 
 
 def _matching(checkpoint: Checkpoint, glob: str) -> dict[str, Tensor]:
-    chosen = {
-        name: tensor
-        for name, tensor in checkpoint.tensors.items()
-        if any(spelling == glob or fnmatchcase(spelling, glob) for spelling in (name, tensor.source_name))
-    }
+    chosen = matching(checkpoint.tensors, glob)
     if not chosen:
         raise Error(f"no tensor matches {glob}. The names are: {listing(checkpoint.tensors) or 'none'}.")
     return chosen

@@ -67,7 +67,7 @@ def print_summary(report: Report) -> None:
 def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) -> None:
     if report.get("verified"):
         print_fields(
-            [("verified", "every byte was read, and nothing is wrong"), *(("note", r) for r in report["remarks"])]
+            [("verified", "every byte was read, and no fault was found"), *(("note", r) for r in report["remarks"])]
         )
     if chosen:
         for entry in report["tensors"]:

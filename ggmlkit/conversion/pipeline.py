@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import Error, UnsupportedError, UsageError, listing
-from ..formats import TARGETS
+from ..formats import TARGETS, refuse_other_models
 from ..formats.llama_names import EMBEDDING, OUTPUT
 from ..formats.publish import prepare, publish
 from ..formats.target import Request, Target
@@ -13,7 +13,7 @@ from ..host import Progress, has_numba, thread_count
 from ..loading import Location, as_checkpoint
 from ..quant import StorageType
 from ..registry import Checkpoint, Tensor
-from ..schemas import SCHEMAS
+from ..schemas import SCHEMAS, schema_of
 from .checking import Check, check_result
 from .mixes import ALIASES
 from .planning import Planner
@@ -74,9 +74,12 @@ def convert(
     types = Planner(original, target, request, pure, tensor_types or {}).plan()
     recoded = _recoded(original, types, request)
     try:
-        delivery = prepare(target.write(recoded, request), request.claims, checkpoint.files)
+        refuse_other_models(files := target.write(recoded, request), request)
+        delivery = prepare(files, request.claims, checkpoint.files)
     except OSError as error:
         raise Error(f"cannot write {out}: {error.strerror}. Choose another place.") from None
+    if delivery.obsolete:
+        request.warn(f"the rest of the earlier output goes too: {listing(delivery.obsolete, 20)}.")
     if not dry_run:
         publish(delivery, threads, progress or (lambda done, total: None), force=force)
     elif delivery.replaced and not force:
@@ -126,7 +129,7 @@ def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Check
         return replace(checkpoint, tensors={})
     if checkpoint.tokenizer_fault and not request.lossy:
         raise Error(f"{checkpoint.tokenizer_fault} Or pass --lossy to convert without a tokenizer.")
-    understood = architecture in SCHEMAS and not checkpoint.obstacles and bool(checkpoint.tensors)
+    understood = schema_of(checkpoint)
     if not understood and checkpoint.format in target.copies_from:
         return checkpoint
     if architecture not in target.architectures or not checkpoint.tensors:

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from ..errors import UnsupportedError, UsageError, listing
-from ..formats.llama_names import EMBEDDING, OUTPUT
-from ..formats.naming import role
+from ..formats.llama_names import EMBEDDING, OUTPUT, ROPE_DIVISORS
+from ..formats.naming import matching, role
 from ..formats.target import Request, Target
 from ..quant import F16, F32, LAYOUTS, BlockType, StorageType
 from ..registry import Checkpoint, Tensor
-from ..schemas import SCHEMAS
+from ..schemas import schema_of
 from .mixes import FALLBACKS, PLAIN_TYPES, Place, mixed_type, output_type
 
 OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *LAYOUTS["ggjt1"]]))
@@ -45,7 +44,7 @@ class Planner:
 
     def __post_init__(self) -> None:
         self.types = self.target.types(self.checkpoint, self.request)
-        self.known = self.checkpoint.architecture in SCHEMAS and not self.checkpoint.obstacles
+        self.known = schema_of(self.checkpoint) is not None
         self.fallen_back: list[str] = []
 
     def plan(self) -> dict[str, StorageType]:
@@ -76,7 +75,7 @@ class Planner:
         return self.types[name]
 
     def _is_matrix(self, name: str, tensor: Tensor) -> bool:
-        if not (tensor.storage.is_float and tensor.size):
+        if not (tensor.storage.is_float and tensor.size) or name == ROPE_DIVISORS:
             return False
         if not self.target.f32_vectors:
             return True
@@ -134,14 +133,7 @@ class Planner:
         chosen: dict[str, StorageType] = {}
         for glob, type_name in self.overrides.items():
             wanted = self._named(type_name.lower())
-            matches = [
-                name
-                for name, tensor in matrices.items()
-                if any(
-                    fnmatchcase(spelling, glob)
-                    for spelling in (name, name.removesuffix(".weight"), role(name), tensor.source_name)
-                )
-            ]
+            matches = matching(matrices, glob)
             if not matches:
                 raise UsageError(f"--tensor-type {glob} matches no matrix. Names are like {listing(matrices, 3)}.")
             chosen = {name: self._fitting(name, matrices[name], wanted) for name in matches} | chosen

@@ -1,13 +1,15 @@
 """Files to checkpoints and back: N readers and N writers. A format is known by content, never by name."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import DamagedError, Error, listing
 from ..registry import Checkpoint, File
 from . import gguf, hf, legacy, llama2c, meta, nanochat, state_dicts, vocabularies, weight_files
 from .impostors import open_file
-from .target import Target
+from .output import OutputFile
+from .target import Request, Target
 from .vocabularies import finding
 from .vocabularies import write as vocabulary_targets
 
@@ -27,6 +29,7 @@ TARGETS: dict[str, Target] = {
     **vocabulary_targets.TARGETS,
 }
 SHORTEST_HEADER = 32
+_FOLDER_WEIGHTS = re.compile("|".join([*hf.WEIGHTS, meta.SHARD.pattern, nanochat.MODEL.pattern]))
 
 
 def read(path: Path) -> Checkpoint:
@@ -35,7 +38,11 @@ def read(path: Path) -> Checkpoint:
         return _read_folder(path)
     if not path.exists():
         raise Error(f"{path} does not exist. Check the path; a model on Hugging Face is named hf:OWNER/NAME.")
-    if path.name in ("config.json", "params.json") or path.name.endswith(".index.json"):
+    if path.name in hf.INDEXES:
+        return hf.read_folder(path.parent, path)
+    if path.name == meta.PARAMS and path.with_name(meta.FIRST_SHARD).exists():
+        return read(path.with_name(meta.FIRST_SHARD))
+    if path.name in ("config.json", meta.PARAMS) or path.name.endswith(".index.json"):
         return _read_folder(path.parent)
     file = open_file(path, zip_expected=True)
     for sniff, reader in READERS:
@@ -43,7 +50,8 @@ def read(path: Path) -> Checkpoint:
             return reader(file)
     if kind := vocabularies.kind_of(file):
         vocabulary = finding.with_side_files(kind.read(file), path)
-        return Checkpoint(kind.format, None, {}, {}, vocabulary, files=file.paths, description=kind.description)
+        files = (*file.paths, *finding.files_of(path)[1:])
+        return Checkpoint(kind.format, None, {}, {}, vocabulary, files=files, description=kind.description)
     if file.size < SHORTEST_HEADER:
         raise DamagedError(f"{path} has only {file.size} bytes, too few for any model. Download it again.")
     raise Error(
@@ -54,9 +62,24 @@ def read(path: Path) -> Checkpoint:
 
 def is_model(path: Path) -> bool:
     try:
-        return path.is_file() and any(sniff(File.open(path)) for sniff, _ in READERS)
+        if not path.is_file():
+            return False
+        file = File.open(path)
+        if file.head(2) == b"PK":  # torch's archives, unlike NumPy's and others, start with their pickle
+            return b"/data.pkl" in file.head(512)
+        return any(sniff(file) for sniff, _ in READERS)
     except Error:
         return False
+
+
+def refuse_other_models(files: Sequence[OutputFile], request: Request) -> None:
+    """A folder holds one model: a second would share its tokenizer's files, and a reader could open either."""
+    if files[0].path.parent != request.path or not request.path.is_dir():
+        return
+    names = {path.name for path in request.path.iterdir()} - {file.path.name for file in files}
+    others = [name for name in names if _FOLDER_WEIGHTS.fullmatch(name) and not re.fullmatch(request.claims, name)]
+    if others:
+        raise Error(f"{request.path} holds another model, {listing(sorted(others))}. Choose another folder.")
 
 
 def _read_folder(folder: Path) -> Checkpoint:

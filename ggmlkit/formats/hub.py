@@ -5,8 +5,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error, UsageError, listing
+from . import nanochat
 from .documents import Document
-from .hf.read import WEIGHTS
+from .hf.read import INDEXES, WEIGHTS
 from .vocabularies.write import CLAIMS
 
 PREFIX = "hf:"
@@ -85,8 +86,11 @@ def choose(name: str, files: list[str], wanted: str) -> str:
     weights = [f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)]
     weights = [file for file in weights if file.endswith(".gguf")] or weights
     models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
+    steps = {int(step[1]): file for file in models if (step := nanochat.MODEL.fullmatch(PurePosixPath(file).name))}
     if len(models) == 1:
         return models[0]
+    if len(steps) == len(models) and len({PurePosixPath(file).parent for file in models}) == 1:
+        return steps[max(steps)]
     if models:
         raise Error(f"{name} holds several models: {listing(models, 40)}. Name one, as {name}/{models[0]}")
     raise Error(f"{name} names no model weights. The repository has: {listing(files, 20)}.")
@@ -99,7 +103,7 @@ def needed(files: list[str], entry: str) -> list[str]:
         file
         for file, path in zip(files, map(PurePosixPath, files))
         if path.parent in (folder, folder.parent)
-        and (_COMPANIONS.fullmatch(path.name) or (path.parent == folder and path.name in WEIGHTS[::2]))
+        and (_COMPANIONS.fullmatch(path.name) or (path.parent == folder and path.name in INDEXES))
     ]
     if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
         companions = [file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")]

@@ -141,6 +141,8 @@ def _types(version: int, checkpoint: Checkpoint, request: Request) -> Mapping[st
 def _write(version: int, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     if request.path.name == tokenizer_bin.NAME:
         raise UsageError(f"the vocabulary is written to {tokenizer_bin.NAME}. Give the model another name.")
+    if not Llama.of(checkpoint).has_usual_head_size:  # nothing could find its tensors, so not even with --lossy
+        raise UnsupportedError(f"{request.to} has no room for this model's head size (head_dim). Choose gguf or hf.")
     llama, tensors = require_first_generation(checkpoint, request), checkpoint.tensors
     warn_of_changes(llama, request, norm_eps=NORM_EPS)
     sizes, tied = [getattr(llama, key) for key in _SIZES], OUTPUT not in tensors

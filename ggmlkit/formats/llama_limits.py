@@ -45,13 +45,9 @@ def require_first_generation(checkpoint: Checkpoint, request: Request) -> Llama:
         request.cannot_store(f"{llama.rope_scaling} rope scaling")
     if window and window < llama.context_length:
         request.cannot_store(f"a sliding window of {window}")
-    require_usual_head_size(llama, request)
-    return llama
-
-
-def require_usual_head_size(llama: Llama, request: Request) -> None:
-    if llama.head_size * llama.head_count != llama.embedding_length:
+    if not llama.has_usual_head_size:
         request.cannot_store(f"a head size (head_dim) of {llama.head_size}, which is not the width over the heads")
+    return llama
 
 
 def warn_of_changes(config: Schema, request: Request, **assumed: object) -> None:

@@ -57,6 +57,12 @@ def join_shards(shards: Sequence[Mapping[str, Tensor]], paths: Sequence[Path], w
     return joined
 
 
+def usual_hidden_width(width: int, multiple: int = 1, stretch: float = 1) -> int:
+    """Meta's code rounds 8/3 of the width, times a multiplier, up to a multiple."""
+    base = int(8 * width // 3 * stretch)
+    return base + -base % multiple
+
+
 def split_shard(name: str, tensor: Tensor, index: int, parts: int, *, embedding_axis: int = 1) -> Tensor:
     axis = embedding_axis if name == EMBEDDING else _AXES[role(name)]
     if axis is None or parts == 1:
@@ -80,7 +86,7 @@ def reorder_heads(tensors: Mapping[str, Tensor], head_size: int, *, to_hf: bool)
     }
 
 
-def sizes_from(tensors: Mapping[str, Tensor], head_size: int, origin: object) -> dict[str, Any]:
+def sizes_from(tensors: Mapping[str, Tensor], heads: int, origin: object) -> dict[str, Any]:
     """The sizes that headers leave out or get wrong."""
 
     def rows(name: str) -> int:
@@ -88,6 +94,7 @@ def sizes_from(tensors: Mapping[str, Tensor], head_size: int, origin: object) ->
             raise DamagedError(f"{origin} lacks the matrix {META.theirs(name)}. Download it again.")
         return tensors[name].shape[0]
 
+    head_size = rows("blk.0.attn_q.weight") // heads
     return {
         "vocab_size": rows(EMBEDDING),
         "feed_forward_length": rows("blk.0.ffn_gate.weight"),

@@ -11,8 +11,8 @@ from ..schemas import Llama
 from . import state_dicts
 from .documents import Document, to_json
 from .impostors import open_part
-from .llama_limits import require_first_generation, require_usual_head_size, warn_of_changes, with_named_scaling
-from .llama_names import EMBEDDING, META, OUTPUT, join_shards, meta_order, sizes_from, split_shard
+from .llama_limits import require_first_generation, warn_of_changes, with_named_scaling
+from .llama_names import EMBEDDING, META, OUTPUT, join_shards, meta_order, sizes_from, split_shard, usual_hidden_width
 from .output import OutputFile
 from .state_dicts import StateDict
 from .target import Request
@@ -21,6 +21,7 @@ from .vocabularies import write as vocabularies
 
 ANCHOR = "tok_embeddings.weight"
 SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
+FIRST_SHARD = "consolidated.00.pth"
 PARAMS = "params.json"
 
 
@@ -32,13 +33,17 @@ def read(state: StateDict) -> Checkpoint | None:
     if not path.with_name(PARAMS).exists():
         return None
     params = Document.read(path.with_name(PARAMS))
-    shards = _all_shards(state, params.size("dim"))
+    shards = _all_shards(state, _query_rows(params))
     found = _model(state_dicts.merged(shards), shards, params)
     return replace(found, description="Meta folder", files=(*found.files, path.with_name(PARAMS)))
 
 
+def _query_rows(params: Document) -> int:
+    return params.size("n_heads") * params.size("head_dim") if "head_dim" in params else params.size("dim")
+
+
 def _all_shards(state: StateDict, width: int) -> list[StateDict]:
-    """Shards split the attention output by columns and the queries by rows, so the width counts them."""
+    """Shards split the queries by rows, so the `width` of all the heads counts them."""
     path = state.checkpoint.files[0]
     if not SHARD.fullmatch(path.name):
         return [state]
@@ -67,7 +72,7 @@ def _model(source: Checkpoint, shards: list[StateDict], params: Document) -> Che
     norm_eps = params.get("norm_eps", 1e-5)
     context = params.get("max_seq_len", _usual_context(rope_base, scaled, norm_eps))
     llama = Llama(
-        **sizes_from(tensors, params.size("head_dim", width // heads), source.name),
+        **sizes_from(tensors, heads, source.name),
         context_length=context,
         embedding_length=width,
         layer_count=params.size("n_layers"),
@@ -106,10 +111,9 @@ def _sizes(llama: Llama) -> dict[str, Any]:
 
 
 def _hidden_rule(llama: Llama, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Meta's code rounds 8/3 of the width, times a multiplier, up to a multiple."""
-    hidden, base = llama.feed_forward_length, 8 * llama.embedding_length // 3
+    hidden, base = llama.feed_forward_length, usual_hidden_width(llama.embedding_length)
     multiple = checkpoint.metadata.get("multiple_of", 256)
-    if type(multiple) is int and multiple > 0 and base + -base % multiple == hidden:
+    if type(multiple) is int and multiple > 0 and usual_hidden_width(llama.embedding_length, multiple) == hidden:
         return {"multiple_of": multiple}
     return {"multiple_of": hidden} | ({"ffn_dim_multiplier": hidden / base} if hidden < base else {})
 
@@ -121,7 +125,11 @@ def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         params["rope_theta"] = llama.rope_base
     if llama.sliding_window:
         params["sliding_window"] = llama.sliding_window
-    require_usual_head_size(llama, request)
+    if not llama.has_usual_head_size:
+        params["head_dim"] = llama.head_size
+        request.cannot_store(f"a head size (head_dim) of {llama.head_size} in a way that Meta's code reads")
+    if OUTPUT not in checkpoint.tensors and parts > 1:
+        request.warn("shards may not be able to tie the output to the embedding, and then store that matrix twice.")
     if llama.rope_scaling:
         params["use_scaled_rope"] = True
         usual = replace(llama, rope_scaling="llama3", rope_factor=8.0, rope_original_context_length=8192)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from ..registry import Tensor
 
@@ -33,6 +34,19 @@ def _translate(name: str, table: Mapping[str, str]) -> str:
         if pattern.endswith(suffix) and (found := table.get(pattern.removesuffix(suffix))):
             return found.format(layer and layer[0]) + suffix
     return name
+
+
+def matching(tensors: Mapping[str, Tensor], glob: str) -> dict[str, Tensor]:
+    """By our name, with or without .weight, by its role, or by the file's name."""
+
+    def spellings(name: str) -> tuple[str, ...]:
+        return name, name.removesuffix(".weight"), role(name), tensors[name].source_name
+
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if any(spelling == glob or fnmatchcase(spelling, glob) for spelling in spellings(name))
+    }
 
 
 def role(name: str) -> str:

@@ -105,11 +105,15 @@ def read(state: StateDict) -> Checkpoint | None:
 
 def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     nanochat, folder, step = Nanochat.of(checkpoint), request.path, checkpoint.metadata.get("step", 0)
-    warn_of_changes(nanochat, request, **_generation(checkpoint.tensors, nanochat.training_length)[1])
+    implied = _generation(checkpoint.tensors, nanochat.training_length)[1]
+    warn_of_changes(nanochat, request, norm_eps=implied.pop("norm_eps"), context_length=10 * nanochat.training_length)
+    for key, value in implied.items():
+        if getattr(nanochat, key) != value:
+            request.cannot_store(f"a {key} of {getattr(nanochat, key)} (its readers use {value})", "Choose gguf")
     config = {theirs: getattr(nanochat, ours) for theirs, ours in _SIZES.items()}
     if nanochat.long_window:
         config["window_pattern"] = nanochat.window_pattern
-    request.claims = rf"{MODEL.pattern}|meta_\d+\.json|{CLAIMS}"
+    request.claims = CLAIMS
     files = [
         write_saved(folder / f"model_{step:06}.pt", NAMES.give(checkpoint.tensors)),
         OutputFile(folder / f"meta_{step:06}.json", to_json({"step": step, "model_config": config})),

@@ -9,7 +9,7 @@ import pickle
 import pickletools
 import struct
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,7 +70,8 @@ def _key(key: Any) -> Any:
 class _Machine:
     """A stack, the stacks that marks have set aside, and a memo."""
 
-    def __init__(self, stand_ins: StandIns, persistent: Callable[[Any], Any]) -> None:
+    def __init__(self, stand_ins: StandIns, persistent: Callable[[Any], Any], allowance: int) -> None:
+        self.allowance = allowance  # of items that stand-ins may be given
         self.stand_ins, self.persistent = {**_COMMON, **stand_ins}, persistent
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
@@ -145,6 +146,9 @@ class _Machine:
         if not isinstance(arguments, tuple):
             raise TypeError("arguments are not a tuple")
         if isinstance(function, Global) and function in self.stand_ins:
+            self.allowance -= sum(len(each) for each in arguments if isinstance(each, Sized))
+            if self.allowance < 0:  # the memo lets one large argument be copied again and again
+                raise ValueError("too much copying")
             return self.stand_ins[function](*arguments)
         return Call(function, arguments)
 
@@ -173,7 +177,7 @@ def load(
     persistent: Callable[[Any], Any] = Persistent,
 ) -> Loaded:
     """The pickle at `start`. A call to a name in `stand_ins` runs ours; any other call stays a `Call`."""
-    machine, stream = _Machine(stand_ins or {}, persistent), io.BytesIO(data)
+    machine, stream = _Machine(stand_ins or {}, persistent, 8 * len(data)), io.BytesIO(data)
     operations = machine.operations()
     stream.seek(start)
     try:

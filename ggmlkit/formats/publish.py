@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -48,14 +48,14 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
-def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Path]) -> Delivery:
+def prepare(files: Sequence[OutputFile], claims: str, inputs: Sequence[Path]) -> Delivery:
     """Check that the files could be written, without touching anything."""
     folder = files[0].path.parent
     if not _nearest_existing(folder).is_dir():
         raise Error(f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
     names = {file.path.name for file in files}
     present = sorted(folder.iterdir()) if claims and folder.exists() else []
-    obsolete = [path for path in present if re.fullmatch(claims or "", path.name) and path.name not in names]
+    obsolete = [path for path in present if re.fullmatch(claims, path.name) and path.name not in names]
     delivery = Delivery([file for file in files if not (file.shared and _already_there(file))], obsolete)
     for path in delivery.replaced:
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
@@ -66,8 +66,7 @@ def prepare(files: Sequence[OutputFile], claims: str | None, inputs: Sequence[Pa
 
 
 def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool) -> None:
-    if delivery.replaced and not force:
-        raise Error(f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it.")
+    _require_vacancy(delivery, force)
     home = _nearest_existing(delivery.folder)
     if (free := shutil.disk_usage(home).free) < delivery.size:
         raise Error(
@@ -78,6 +77,7 @@ def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool
             staged = Path(scratch, "new")
             staged.mkdir()
             _write(delivery, staged, threads, progress)
+            _require_vacancy(delivery, force)  # writing may have taken an hour
             with _uninterrupted():
                 _swap(delivery, staged)
     except OSError as error:
@@ -85,6 +85,11 @@ def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool
             f"cannot write {delivery.files[0].path}: {error.strerror or error}. Nothing was changed. "
             "Check the free space and the permissions there."
         ) from None
+
+
+def _require_vacancy(delivery: Delivery, force: bool) -> None:
+    if delivery.replaced and not force:
+        raise Error(f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it.")
 
 
 def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -> None:
@@ -110,18 +115,30 @@ def _swap(delivery: Delivery, staged: Path) -> None:
     folder, files = delivery.folder, delivery.files
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        moves = [(staged, folder)]
+        staged.replace(folder)
+    elif len(files) == 1 and not delivery.obsolete:
+        (staged / files[0].path.name).replace(files[0].path)
     else:
-        aside = [] if len(files) == 1 and not delivery.obsolete else delivery.replaced
-        moves = [(path, staged.with_name(f"old-{path.name}")) for path in aside]
-        moves += [(staged / file.path.name, file.path) for file in reversed(files)]
+        earlier = Path(tempfile.mkdtemp(prefix=".ggmlkit-earlier-", dir=folder))
+        moves = [(path, earlier / path.name) for path in delivery.replaced]
+        _all_or_none(moves + [(staged / file.path.name, file.path) for file in reversed(files)], earlier)
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _all_or_none(moves: list[tuple[Path, Path]], earlier: Path) -> None:
     for done, (source, destination) in enumerate(moves):
         try:
             source.replace(destination)
-        except OSError:
-            for original, moved in reversed(moves[:done]):
-                with suppress(OSError):
+        except OSError as error:
+            try:
+                for original, moved in reversed(moves[:done]):
                     moved.replace(original)
+            except OSError:
+                raise Error(
+                    f"cannot rename files in {earlier.parent}: {error.strerror}. Whatever is missing of the earlier "
+                    f"output is in {earlier}. Move it back."
+                ) from None
+            earlier.rmdir()
             raise
 
 

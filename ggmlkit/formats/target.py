@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import UnsupportedError, UsageError
 from ..quant import StorageType
-from ..registry import Checkpoint, Tensor
+from ..registry import Checkpoint, Tensor, Vocabulary
 from .output import OutputFile, balanced
 
 
@@ -20,8 +20,8 @@ class Request:
     meta: Mapping[str, str] = field(default_factory=dict)
     lossy: bool = False
     warnings: list[str] = field(default_factory=list)
-    # Names beside the output, as a pattern, that a reader would take for part of it.
-    claims: str | None = None
+    # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
+    claims: str = ""
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
@@ -31,6 +31,10 @@ class Request:
         if not self.lossy:
             raise UnsupportedError(f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway.")
         self.warn(f"{self.to} cannot store {what}, so the result will not behave as the source does.")
+
+    def refuse_quirks(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
+        for quirk in vocabulary.quirks:
+            self.cannot_store(f"the tokenizer's {quirk}", remedy)
 
     def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
         if self.parts and self.parts > max(1, len(tensors)):

@@ -18,21 +18,22 @@ class Cache:
         self, shapes: Callable[[int], list[tuple[int, ...]]], allocate: Callable[[tuple[int, ...]], Array]
     ) -> None:
         self._shapes, self._allocate = shapes, allocate
-        self.capacity = 0
+        self.capacity = self._goal = 0
         self.arrays = [allocate(shape) for shape in shapes(0)]
         self.addresses = np.zeros(len(self.arrays), np.int64)
 
     def reserve(self, positions: int) -> None:
         if positions <= self.capacity:
             return
-        capacity = max(positions, self.capacity * 3 // 2)
-        capacity += -capacity % SMALLEST_CACHE
-        for index, shape in enumerate(self._shapes(capacity)):
+        wanted = max(positions, self.capacity * 3 // 2, self._goal)
+        # Arrays grow one by one, to spare memory. If that is interrupted, the next call must finish it.
+        self.capacity, self._goal = 0, wanted + -wanted % SMALLEST_CACHE
+        for index, shape in enumerate(self._shapes(self._goal)):
             old, new = self.arrays[index], self._allocate(shape)
             kept = min(old.shape[1], shape[1])
             new[:, :kept] = old[:, :kept]
             self.arrays[index], self.addresses[index] = new, new.ctypes.data
-        self.capacity = capacity
+        self.capacity = self._goal
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The jit backend: a graph bound once to buffers and kernels, then run as one compiled program."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -139,7 +140,7 @@ class JitBackend:
         self._lanes = _panel_lanes()
         self._bindings: dict[int, _Binding] = {}
         self._crew = Crew(threads)
-        self._buffers_in_use = threading.Lock()
+        self._buffers_in_use: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a held one
 
     def new_cache(self) -> Cache:
         def shapes(capacity: int) -> list[tuple[int, ...]]:
@@ -158,7 +159,7 @@ class JitBackend:
             2 * matmul.STAGING_BYTES + 4 * rows * self._lanes,
             attention.scratch_bytes(self._head_size, self._lanes, cache.capacity),
         )
-        with self._buffers_in_use:
+        with self._buffers_in_use.setdefault(os.getpid(), threading.Lock()):
             if rows not in self._bindings:
                 self._bindings[rows] = _Binding(self._graph, rows, self._cache_type)
             binding = self._bindings[rows]

@@ -1,6 +1,7 @@
 """Reading every byte of a model. Its structure, shapes and ranges were checked when it was opened."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,25 +10,31 @@ from ..formats import TARGETS
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
-from ..schemas import SCHEMAS
+from ..schemas import schema_of
 from ..text.tokenizer import Tokenizer
 
+PAGE = 4096
 SMALLEST_SUSPECT = 1024  # weights. A small gate may well be all zeros
 
 
-def _scan(tensor: Tensor) -> tuple[int, bool]:
-    """How many values are NaN or infinite, and whether all are zero."""
-    bad, zero = 0, True
+class _Scan(NamedTuple):
+    bad: int  # NaN or infinite values
+    all_zero: bool
+    gaps: int  # pages of nothing but zero bytes
+
+
+def _scan(tensor: Tensor) -> _Scan:
+    bad, all_zero, gaps = 0, True, 0
     for tile in tensor.tiles():
-        values = tensor.rows(*tile)
+        data = tensor.raw(*tile)
+        values = tensor.storage.decode(data)
         bad += values.size - int(np.count_nonzero(np.isfinite(values)))
-        zero = zero and not bad and not values.any()
-    return bad, zero
+        all_zero = all_zero and not bad and not values.any()
+        gaps += int(np.count_nonzero(~data.ravel()[: data.size // PAGE * PAGE].reshape(-1, PAGE).any(axis=1)))
+    return _Scan(bad, all_zero and len(tensor.shape) > 1 and tensor.size >= SMALLEST_SUSPECT, gaps)
 
 
-def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
-    """Raise `DamagedError` unless the model is whole. Returns remarks on what is odd, but may be meant."""
-    checkpoint = as_checkpoint(model)
+def _check_all_but_weights(checkpoint: Checkpoint) -> None:
     for check in checkpoint.checks:
         check()
     if checkpoint.tokenizer_fault:
@@ -37,24 +44,33 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
     if checkpoint.vocabulary:
         with suppress(UnsupportedError):  # a kind that can only be listed is no damage
             Tokenizer(checkpoint.vocabulary).encode("text")
-    broken, empty, unread = [], [], []
+
+
+def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
+    """Raise `DamagedError` unless the model is whole. Returns remarks on what is odd, but may be meant."""
+    checkpoint = as_checkpoint(model)
+    _check_all_but_weights(checkpoint)
+    scans, unread = {}, []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
         label = name if tensor.source_name in ("", name) else f"{name} ({tensor.source_name})"
         try:
-            bad, zero = _scan(tensor)
+            scans[label] = _scan(tensor)
         except UnsupportedError:
             unread.append(label)
-            continue
-        broken += [f"{label} has {bad:,} NaN or infinite values"] * bool(bad)
-        empty += [f"{label} is all zeros"] * (zero and len(tensor.shape) > 1 and tensor.size >= SMALLEST_SUSPECT)
         if progress:
             progress(done, len(checkpoint.tensors))
-    # Adapters and optimiser states start as zeros, but a model's own matrices never end so.
-    if faults := broken + (empty if checkpoint.architecture in SCHEMAS else []):
+    faults = [f"{label} has {scan.bad:,} NaN or infinite values" for label, scan in scans.items() if scan.bad]
+    if known := schema_of(checkpoint):  # adapters and optimiser states start as zeros, but no model ends so
+        faults += [f"{label} is all zeros" for label, scan in scans.items() if scan.all_zero]
+    if faults:
         raise DamagedError(
             f"{checkpoint.name} is damaged: {listing(faults)}. Download it again, or remake it from its source."
         )
-    remarks = [f"{listing(empty)}."] * bool(empty) + [f"values were not checked in {listing(unread)}."] * bool(unread)
-    if checkpoint.architecture not in SCHEMAS or checkpoint.obstacles:
-        remarks += ["ggmlkit does not know which tensors this model should have."] * bool(checkpoint.tensors)
+    remarks = []
+    if hollow := [label for label, scan in scans.items() if scan.gaps or scan.all_zero]:
+        remarks.append(f"long runs of zeros lie in {listing(hollow)}: unused rows, or else gaps in the download.")
+    if unread:
+        remarks.append(f"values were not checked in {listing(unread)}.")
+    if checkpoint.tensors and not known:
+        remarks.append("ggmlkit does not know which tensors this model should have.")
     return remarks

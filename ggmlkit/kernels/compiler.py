@@ -182,7 +182,13 @@ def step(function: Callable[..., None]) -> Routine:
         return numba.types.Tuple(kinds)(arguments, work), _unpack_arguments
 
     unpack, compiled = intrinsic(define), numba.njit(**_OPTIONS)(function)
-    return _compile(function.__name__, numba.njit(lambda arguments, work: compiled(*unpack(arguments, work))))
+
+    def body(arguments: int, work: int) -> None:
+        compiled(*unpack(arguments, work))
+
+    # Symbols are made of a name and a count, and counts repeat among the processes that fill one cache.
+    body.__qualname__ = f"{function.__name__}_step"
+    return _compile(function.__name__, numba.njit(body))
 
 
 def _unpack_arguments(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:

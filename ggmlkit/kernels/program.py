@@ -26,8 +26,8 @@ from .vectors import I64, Value
 
 EVERY_TOKEN = 1 << 30
 LINE = 8  # integers in a cache line. Each counter has one to itself
-SPINS_BEFORE_YIELDING = 2000
-LINGERING, FOR_EVER = 10_000, 1 << 62  # spins; the first is a few milliseconds
+SPINS_PER_YIELD = 1024
+LINGERING, FOR_EVER = 100_000, 1 << 62  # spins; the first is a few milliseconds
 
 
 @primitive(numba.int64)
@@ -48,7 +48,7 @@ def _await(counter: int, target: int, yield_core: int, patience: int) -> None:
     spins = 0
     while _peek(counter) < target and spins < patience:
         spins += 1
-        if spins < SPINS_BEFORE_YIELDING:
+        if spins % SPINS_PER_YIELD:
             _relax(spins)
         else:
             call(yield_core, 0)

@@ -81,6 +81,11 @@ class Vocabulary:
     def stop_ids(self) -> frozenset[int]:
         return frozenset(index for index in (self.bos, self.eos, *self.stops) if index is not None)
 
+    @property
+    def end_ids(self) -> list[int]:
+        """EOS and the other stops, as Hugging Face lists them."""
+        return [index for index in (self.eos, *self.stops) if index is not None]
+
     def of_type(self, *types: TokenType) -> dict[str, int]:
         return {self.tokens[index]: index for index, kind in enumerate(self.types) if kind in types}
 
@@ -119,9 +124,10 @@ class Vocabulary:
             return self.merges
         normal = self.of_type(TokenType.NORMAL)
         order = sorted(normal.values(), key=lambda index: -self.scores[index] if self.scores else index)
-        merges = []
+        merges, lengths = [], set(map(len, normal))
         for token in (self.tokens[index] for index in order):
-            pairs = [(token[:cut], token[cut:]) for cut in range(1, len(token))]
+            cuts = (cut for cut in range(1, len(token)) if cut in lengths and len(token) - cut in lengths)
+            pairs = ((token[:cut], token[cut:]) for cut in cuts)
             known = sorted((normal[a], f"{a} {b}") for a, b in pairs if a in normal and b in normal)
             merges += [merge for _, merge in known if merge.count(" ") == 1]
         return tuple(merges)

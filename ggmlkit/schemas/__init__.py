@@ -6,12 +6,16 @@ from .llama import Llama
 from .nanochat import Nanochat
 from .whisper import Whisper
 
-__all__ = ["SCHEMAS", "Llama", "Nanochat", "Schema", "Transformer", "Whisper", "runs"]
+__all__ = ["SCHEMAS", "Llama", "Nanochat", "Schema", "Transformer", "Whisper", "runs", "schema_of"]
 
 SCHEMAS: dict[str | None, type[Schema]] = {"llama": Llama, "nanochat": Nanochat, "whisper": Whisper}
 
 
+def schema_of(checkpoint: Checkpoint) -> type[Schema] | None:
+    """Its architecture, if ggmlkit understands every part of it. Otherwise it can only be listed and copied."""
+    return SCHEMAS.get(checkpoint.architecture) if checkpoint.tensors and not checkpoint.obstacles else None
+
+
 def runs(checkpoint: Checkpoint) -> bool:
     """Whether it is a language model that ggmlkit can run. Each `Transformer` has a graph in `models`."""
-    schema = SCHEMAS.get(checkpoint.architecture, Schema)
-    return issubclass(schema, Transformer) and bool(checkpoint.tensors) and not checkpoint.obstacles
+    return issubclass(schema_of(checkpoint) or Schema, Transformer)

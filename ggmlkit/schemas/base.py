@@ -98,6 +98,10 @@ class Transformer(Schema):
                 "heads: the size must be even and the counts must divide. Correct the config."
             )
 
+    @property
+    def has_usual_head_size(self) -> bool:
+        return self.head_size * self.head_count == self.embedding_length
+
     def rope_frequencies(self) -> list[float]:
         return [math.pow(self.rope_base, -pair / self.head_size) for pair in range(0, self.head_size, 2)]
 

@@ -32,9 +32,11 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
     except (subprocess.TimeoutExpired, ValueError):
         result = {"error": f"it did not finish within {TEMPLATE_SECONDS} s and {TEMPLATE_MEMORY >> 20} MiB"}
     if "error" in result:
+        has_system = any(message["role"] == "system" for message in variables["messages"])
+        remedy = "Try it without a system prompt, or replace" if has_system else "Replace"
         raise UnsupportedError(
             f"the model's chat template failed ({result['error']}). "
-            "Replace it with: ggmlkit convert --meta tokenizer.chat_template=@FILE"
+            f"{remedy} it with: ggmlkit convert --meta tokenizer.chat_template=@FILE"
         )
     return str(result["text"])
 

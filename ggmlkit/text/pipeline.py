@@ -1,6 +1,7 @@
 """Any vocabulary with merges as a tokenizer.json, for the tokenizers library to run or for a file."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,11 @@ def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     prefix = [{"type": "Prepend", "prepend": SPACE}] * vocabulary.add_space
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
     hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in ((" ", SPACE), (SPACE, " ")))
-    return {
-        "normalizer": _sequence("normalizers", *prefix, hide),
-        "decoder": _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip),
-    }
+    decoder = _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip)
+    if vocabulary.add_space and not vocabulary.space_after_special:
+        only_first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
+        return {"pre_tokenizer": only_first, "decoder": decoder}
+    return {"normalizer": _sequence("normalizers", *prefix, hide), "decoder": decoder}
 
 
 def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def _bos_first(token: str, index: int) -> dict[str, Any]:
 
 
 def serialise(vocabulary: Vocabulary) -> bytes:
-    if ORIGINAL in vocabulary.originals and vocabulary.kind != "sentencepiece":
+    if ORIGINAL in vocabulary.originals:
         return vocabulary.originals[ORIGINAL]
     if vocabulary.kind == "other" or (vocabulary.kind == "bpe" and vocabulary.quirks and not vocabulary.splits):
         what = vocabulary.quirks[0] if vocabulary.quirks else "kind"
@@ -79,6 +81,8 @@ def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     import tokenizers
 
     text = serialise(vocabulary).decode()
+    if not vocabulary.add_space:
+        text = re.sub(r'("prepend_scheme":\s*)"first"', r'\1"never"', text)
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except BaseException as error:  # the library's panics do not derive from Exception

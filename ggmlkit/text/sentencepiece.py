@@ -41,7 +41,9 @@ def serialise(vocabulary: Vocabulary) -> bytes:
     model, pieces = new_model(), _acceptable(vocabulary)
     if ORIGINAL in vocabulary.originals:
         model.ParseFromString(vocabulary.originals[ORIGINAL])
-        if [(piece.piece, piece.type) for piece in model.pieces] == list(pieces.items()):
+        stated = (model.trainer_spec.bos_id, model.trainer_spec.eos_id, model.normalizer_spec.add_dummy_prefix)
+        wanted = (*(-1 if index is None else index for index in (vocabulary.bos, vocabulary.eos)), vocabulary.add_space)
+        if stated == wanted and [(piece.piece, piece.type) for piece in model.pieces] == list(pieces.items()):
             return vocabulary.originals[ORIGINAL]
         del model.pieces[:]
     else:

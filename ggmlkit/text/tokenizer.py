@@ -31,6 +31,11 @@ def _tiktoken(vocabulary: Vocabulary) -> Encoder:
 _ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
 
 
+def _engine(vocabulary: Vocabulary) -> Encoder:
+    from_json = pipeline.ORIGINAL in vocabulary.originals
+    return (pipeline.encoder if from_json else _ENGINES.get(vocabulary.kind, pipeline.encoder))(vocabulary)
+
+
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -40,21 +45,19 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return _ENGINES.get(self._vocabulary.kind, pipeline.encoder)(self._vocabulary)
+        return _engine(self._vocabulary)
 
     @cached_property
     def _continuation(self) -> Encoder:
         """For text that follows a special token."""
         if self._vocabulary.kind != "sentencepiece" or self._vocabulary.space_after_special:
             return self._encoder
-        return sentencepiece.encoder(replace(self._vocabulary, add_space=False))
+        return _engine(replace(self._vocabulary, add_space=False))
 
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Ids for text, in which `<s>` and the like are only text. `bos` puts BOS first if the model uses one."""
         first = self._vocabulary.bos
-        return self.encode_parts([first] if bos and self._vocabulary.add_bos and first is not None else []) + (
-            self.encode_parts([text])
-        )
+        return ([first] if bos and self._vocabulary.add_bos and first is not None else []) + self.encode_parts([text])
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Ids for stretches of text and the special ids between them."""

@@ -60,10 +60,13 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(to, out, cli):
 )
 def test_what_a_target_cannot_express_is_refused_unless_lossy(to, config, cause, out, tmp_path):
     source = llama(tokenizer=bpe_tokenizer(tmp_path)) if config == "bpe" else llama(**config)
-    with pytest.raises(ggmlkit.UnsupportedError, match=rf"{cause}.*--lossy"):
-        ggmlkit.convert(source, out, to=to)
+    hopeless = cause == "head_dim" and to.startswith("llama2c")
+    with pytest.raises(ggmlkit.UnsupportedError, match=cause if hopeless else rf"{cause}.*--lossy"):
+        ggmlkit.convert(source, out, to=to, lossy=hopeless)
     assert not out.exists()
-    assert cause in " ".join(ggmlkit.convert(source, out, to=to, lossy=True).warnings)
+    if not hopeless:
+        assert cause in " ".join(ggmlkit.convert(source, out, to=to, lossy=True).warnings)
+        assert ggmlkit.load(out).config["head_size"] == source.config["head_size"]
 
 
 def test_another_epsilon_or_context_is_only_a_warning(out):
@@ -180,7 +183,29 @@ def test_a_conversion_never_holds_a_whole_large_tensor(to, outtype, out, monkeyp
         (["--to", "gguf", "--tensor-type", "nothing=f16"], "matches no matrix"),
         (["--to", "gguf", "--set", "epsilon=1"], "norm_eps"),
         (["--to", "gguf", "--set", "head_count=8"], "do not fit"),
+        (["--to", "gguf", "--set", "rope_factor=4"], "without rope scaling"),
+        (["--to", "gguf", "--set=head_count=8", "--set=kv_head_count=4", "--set=head_size=16"], "config.json"),
     ],
 )
 def test_wrong_usage_is_explained_with_status_2(flags, cause, cli, out):
     assert cause in cli("convert", HF, out, *flags, status=2).err
+
+
+@pytest.mark.parametrize(("to", "outtype"), [("hf", "bf16"), ("torch", "f16")])
+def test_narrowing_the_weights_leaves_rope_scaling_exact(to, outtype, out):
+    source = llama(**LLAMA3_SCALING)
+    assert (
+        ggmlkit.load(written(written(source, out.with_suffix(".gguf")), out, to, outtype=outtype)).config
+        == source.config
+    )
+
+
+def test_metas_params_hold_an_unusual_head_size(out):
+    written(llama(head_size=32), out, "torch", parts=2, lossy=True)
+    np.testing.assert_array_equal(logits_of(out), logits_of(llama(head_size=32)))
+
+
+@pytest.mark.parametrize("change", [{"rope_scaling": None}, {"rope_factor": 2.0}])
+def test_a_setting_replaces_the_old_spelling_of_its_gguf_key(change, out):
+    source = written(llama(), out.with_suffix(".gguf"), meta={"llama.rope.scale_linear": "4.0"})
+    assert ggmlkit.load(written(ggmlkit.load(source, config=change), out, "gguf")).config.items() >= change.items()

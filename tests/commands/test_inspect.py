@@ -74,7 +74,7 @@ def test_verify_names_a_tensor_with_impossible_values(value, cause, cli, out):
 
 def test_verify_finds_one_changed_byte_of_a_torch_archive(cli, tmp_path):
     folder = copied(META, tmp_path)
-    assert "nothing is wrong" in cli("inspect", folder, "--verify").out
+    assert "no fault was found" in cli("inspect", folder, "--verify").out
     patch_bytes(folder / "consolidated.01.pth", 1_000_000, b"\x01")
     assert re.search(r"consolidated\.01\.pth .* CRC", cli("inspect", folder, "--verify", status=1).err)
 
@@ -119,3 +119,9 @@ def test_inspecting_imports_nothing_heavy(out):
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
     assert "numpy" in modules
     assert not {"numba", "gguf", "matplotlib", "tokenizers", "huggingface_hub", "jinja2", "tqdm"} & set(modules)
+
+
+def test_verify_remarks_on_a_gap_of_zeros(out):
+    tensor = ggmlkit.load(written(llama(), out, "gguf")).tensors["blk.1.ffn_up.weight"]
+    patch_bytes(out, tensor.source.offset + 999, bytes(8192))
+    assert "runs of zeros lie in blk.1.ffn_up" in ggmlkit.verify(out)[0]

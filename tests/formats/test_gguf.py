@@ -142,3 +142,12 @@ def test_split_rules_without_a_name_need_the_override(out, tmp_path):
     with pytest.raises(ggmlkit.UnsupportedError, match=r"--meta tokenizer\.ggml\.pre=NAME"):
         ggmlkit.convert(source, out, to="gguf")
     assert keys_of(written(source, out, "gguf", meta={"tokenizer.ggml.pre": "mpt"}))["tokenizer.ggml.pre"][1] == "mpt"
+
+
+def test_a_split_rule_that_may_be_mistyped_gets_a_warning(out):
+    assert "llama-3" in ggmlkit.convert(llama(), out, to="gguf", meta={"tokenizer.ggml.pre": "llama-3"}).warnings[0]
+
+
+def test_a_numpy_archive_beside_a_model_is_no_second_model(out):
+    np.savez(out.with_name("dump.npz"), VALUES)
+    assert ggmlkit.load(written(llama(), out, "gguf").parent).files == (out,)

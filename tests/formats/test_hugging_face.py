@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import HF, LLAMA3_SCALING, copied, edit_json, llama, logit_error, logits_of, written
+from support import HF, LLAMA3_SCALING, META, copied, edit_json, llama, logit_error, logits_of, written
 
 import ggmlkit
 from ggmlkit.formats import hub
@@ -144,3 +144,30 @@ def test_absent_keys_get_transformers_defaults(folder):
     checkpoint = ggmlkit.load(folder)
     assert checkpoint.config.items() >= {"sliding_window": 4096, "rope_base": 10000, "norm_eps": 1e-6}.items()
     assert [note.split()[1] for note in checkpoint.notes] == ["norm_eps", "rope_base"]
+
+
+def test_the_latest_nanochat_step_of_a_repository_is_chosen():
+    files = ["meta_000050.json", "meta_000650.json", "model_000050.pt", "model_000650.pt", "tokenizer.pkl"]
+    assert set(hub.needed(files, hub.choose("hf:a/b", files, ""))) == {*files[1::2], files[4]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "sampling"),
+    [({"do_sample": False}, {"temperature": 0}), ({"do_sample": True, "top_k": 5}, {"top_k": 5})],
+)
+def test_a_models_sampling_defaults_travel(settings, sampling, folder, out):
+    edit_json(folder / "generation_config.json", **settings)
+    back = written(written(folder, out.with_suffix(".gguf")), out, "hf")
+    assert ggmlkit.load(folder).sampling == ggmlkit.load(back).sampling == sampling
+    assert json.loads((back / "generation_config.json").read_text()).items() >= settings.items()
+
+
+def test_an_adapter_beside_the_weights_gets_a_note(folder):
+    edit_json(folder / "adapter_config.json", r=8)
+    assert "not applied" in ggmlkit.load(folder).notes[0]
+
+
+def test_the_file_that_is_named_is_the_model_that_opens(folder):
+    for path in META.glob("*.*"):
+        shutil.copy(path, folder)
+    assert [ggmlkit.load(folder / name).format for name in ("", INDEX, "params.json")] == ["hf", "hf", "torch"]

@@ -26,7 +26,7 @@ def january(out):
     }
     dropped = dict.fromkeys(("smear_gate.weight", "smear_lambda", "backout_lambda"))
     edited = latest.replace(tensors=gates | dropped, config={"smear_channels": 0, "value_gate_channels": 32})
-    return ggmlkit.load(written(edited, out, "torch"))
+    return ggmlkit.load(written(edited, out, "torch", lossy=True))
 
 
 @each_generation
@@ -127,3 +127,8 @@ def test_unknown_keys_and_tensors_are_refused_by_name(tmp_path):
     edit_json(meta, model_config=json.loads(meta.read_text())["model_config"] | {"n_experts": 8})
     with pytest.raises(ggmlkit.UnsupportedError, match="n_experts"):
         ggmlkit.Model(ggmlkit.load(meta.parent))
+
+
+def test_a_constant_that_the_folder_cannot_store_is_refused(out):
+    with pytest.raises(ggmlkit.UnsupportedError, match="rope_base"):
+        ggmlkit.convert(ggmlkit.load(NANOCHAT, config={"rope_base": 5000}), out, to="torch")

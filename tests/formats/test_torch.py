@@ -17,7 +17,7 @@ EXPECTED = np.load(FIXTURES / "expected" / "torch.npz")
 
 
 def save(path, root):
-    publish(prepare([write_saved(path, root)], None, ()), 1, lambda *_: None, force=True)
+    publish(prepare([write_saved(path, root)], "", ()), 1, lambda *_: None, force=True)
     return path
 
 
@@ -145,3 +145,17 @@ def test_a_bare_state_dict_is_copied_whole(out):
         result = ggmlkit.load(written(source, out.with_name(to), to))
         assert result.tensors.keys() == source.tensors.keys()
         assert all(tensor.same_bytes(source.tensors[name]) for name, tensor in result.tensors.items())
+
+
+def test_a_pickle_cannot_copy_one_string_without_bound(out):
+    text = b"X" + (60_000).to_bytes(4, "little") + b"a" * 60_000 + b"q\0"
+    data = b"c_codecs\nencode\nq\1" + text + b"h\1h\0N\x86R" * 10_000 + b"."
+    with pytest.raises(ggmlkit.DamagedError, match="malformed"):
+        ggmlkit.load(archive(out, data))
+
+
+def test_names_that_collide_stay_short(out):
+    one = ggmlkit.Tensor.of([1.0])
+    tensors = ggmlkit.load(save(out, {"k" * 2000: dict.fromkeys(range(3000), one)})).tensors
+    assert len(tensors) == 3000
+    assert max(map(len, tensors)) < 1100

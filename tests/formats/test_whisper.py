@@ -54,7 +54,7 @@ def test_openais_checkpoint_converts_with_its_tokenizer(tokenizer, out, cli):
     source, path = whisper(tokenizer), out.with_suffix(".pt")
     dims = {"n_audio_head": 2, "n_audio_layer": 2, "n_text_head": 2, "n_text_layer": 1}
     saved = write_saved(path, {"dims": dims, "model_state_dict": source.tensors})
-    publish(prepare([saved], None, ()), 1, lambda *_: None, force=False)
+    publish(prepare([saved], "", ()), 1, lambda *_: None, force=False)
     assert "--tokenizer" in cli("convert", path, out, "--to", "ggml", status=1).err
     cli("convert", path, out, "--to", "ggml", "--tokenizer", tokenizer)
     assert out.read_bytes() == written(source, out.with_name("direct"), "ggml").read_bytes()

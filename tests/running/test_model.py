@@ -1,5 +1,7 @@
 import multiprocessing
 import os
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,7 +107,8 @@ def test_a_model_survives_a_fork():
     child = multiprocessing.get_context("fork").Process(
         target=lambda: np.testing.assert_array_equal(model.logits([1, 2]), before)
     )
-    child.start()
+    with model._backend._buffers_in_use[os.getpid()]:  # as if another thread were in the middle of a run
+        child.start()
     child.join(60)
     assert child.exitcode == 0
 
@@ -123,3 +126,31 @@ def test_without_numba_auto_is_numpy_and_jit_is_refused(monkeypatch):
     assert ggmlkit.Model(llama()).backend == "numpy"
     with pytest.raises(ggmlkit.UnsupportedError, match="needs Numba"):
         ggmlkit.Model(llama(), "jit")
+
+
+@each_backend
+@pytest.mark.parametrize("failing", range(4))
+def test_a_state_is_sound_after_its_cache_fails_to_grow(backend, failing):
+    model, tokens = ggmlkit.Model(llama(context_length=1000), backend), some_tokens(600)
+    state, calls = model.start(), iter(range(99))
+    state.feed(tokens[:100])
+    allocate = state._cache._allocate
+    state._cache._allocate = lambda shape: allocate((1 << 50,) if next(calls) == failing else shape)
+    with pytest.raises(MemoryError):
+        state.feed(tokens[100:])
+    np.testing.assert_allclose(state.feed(tokens[100:101]), model.logits(tokens[:101])[-1], atol=1e-4)
+
+
+def test_steps_that_different_processes_cached_do_not_collide(tmp_path):
+    program = """
+import sys, numpy as np
+from ggmlkit.kernels import compiler, steps
+x, work = np.full((1, 4), 3, "f4"), np.array(compiler.Work(0, 0, 1, 0, 1, 1, 0, 0, 0))
+for name in sys.argv[1:]:
+    compiler.step(getattr(steps, name))(compiler.words(out := 0 * x, x), work.ctypes.data)
+    print(out[0, 0])
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for names in (["outputs"], ["relu_squared"], ["outputs", "relu_squared"]):
+        done = subprocess.run([sys.executable, "-c", program, *names], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["3.0", "9.0"], done.stderr

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import HF, contents, copied, llama, written
+from support import HF, META, NANOCHAT, bpe_tokenizer, contents, copied, llama, written
 
 import ggmlkit
 
@@ -107,3 +107,52 @@ def test_an_input_is_never_overwritten_even_with_force(alias, out):
     with pytest.raises(ggmlkit.Error, match="never overwritten"):
         ggmlkit.convert(source, target, to=to, force=True)
     assert contents(out.parent) == before
+
+
+def test_a_tokenizers_side_files_are_inputs_too(out, tmp_path):
+    before = contents(written(llama(tokenizer=bpe_tokenizer(tmp_path / "source")), out, "hf"))
+    assert {path.name for path in ggmlkit.load(out).files} == {path.name for path in before}
+
+
+@pytest.mark.parametrize(("present", "source", "to"), [(HF, META, "torch"), (META, HF, "hf"), (NANOCHAT, HF, "hf")])
+def test_force_never_mixes_two_models_in_a_folder(present, source, to, tmp_path):
+    before = contents(folder := copied(present, tmp_path))
+    with pytest.raises(ggmlkit.Error, match="holds another model"):
+        ggmlkit.convert(source, folder, to=to, force=True)
+    assert contents(folder) == before
+
+
+def test_force_never_removes_other_training_steps(tmp_path):
+    (folder := copied(NANOCHAT, tmp_path)).joinpath("model_000900.pt").write_text("a later step")
+    with pytest.raises(ggmlkit.Error, match=r"model_000900\.pt"):
+        ggmlkit.convert(NANOCHAT, folder, to="torch", force=True)
+
+
+@pytest.mark.parametrize(("to", "name"), [("ggml", "m.bin"), ("gguf", "m.gguf")])
+def test_force_removes_only_the_earlier_outputs_parts_and_says_so(to, name, out):
+    (path := out.with_name(name)).with_name(f"{name}.4").write_text("mine")
+    ggmlkit.convert(llama(kv_head_count=4), path, to=to, parts=4)
+    result = ggmlkit.convert(llama(kv_head_count=4), path, to=to, parts=2, force=True)
+    assert set(out.parent.iterdir()) == {*result.files, path.with_name(f"{name}.4")}
+    assert "goes too" in result.warnings[-1]
+
+
+def test_when_even_undoing_fails_the_earlier_files_are_kept(out, monkeypatch):
+    written(llama(), out, "ggml", parts=2)
+    before, rename, calls = contents(out.parent), Path.replace, iter(range(99))
+
+    def failing(path, target):
+        if next(calls) >= 2:
+            raise OSError(28, "No space left on device")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "replace", failing)
+    with pytest.raises(ggmlkit.Error, match=r"is in .*ggmlkit-earlier"):
+        ggmlkit.convert(HF, out, to="ggml", parts=2, force=True)
+    assert list(contents(out.parent).values()) == list(before.values())
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(out):
+    with pytest.raises(ggmlkit.Error, match="already exists"):
+        ggmlkit.convert(HF, out, to="gguf", progress=lambda *_: out.write_text("mine"))
+    assert out.read_text() == "mine"

@@ -17,6 +17,7 @@ from support import (
     TARGETS,
     WISP,
     bpe_tokenizer,
+    contents,
     copied,
     edit_json,
     expected,
@@ -161,3 +162,51 @@ def test_a_damaged_tokenizer_stops_a_conversion(tmp_path, out):
     (folder / "tokenizer.model").write_bytes(PIECES.read_bytes()[:3000])
     with pytest.raises(ggmlkit.Error, match=r"tokenizer\.model is damaged"):
         ggmlkit.convert(folder, out, to="gguf")
+
+
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+UNUSUAL_RULES = {
+    "metaspace": {"normalizer": None, "pre_tokenizer": METASPACE},
+    "nfkc": {"normalizer": {"type": "NFKC"}, "pre_tokenizer": METASPACE},
+    "no prefix": {"normalizer": None, "pre_tokenizer": METASPACE | {"prepend_scheme": "never"}},
+}
+
+
+@pytest.mark.parametrize("rules", UNUSUAL_RULES)
+def test_a_sentencepiece_tokenizer_json_keeps_its_own_rules(rules, out):
+    path = written(PIECES, out.with_name("tokenizer.json"))
+    edit_json(path, **UNUSUAL_RULES[rules])
+    theirs = tokenizers.Tokenizer.from_file(str(path))
+    for source in (path, written(llama(tokenizer=path), out, "hf")):
+        parts = [" the ｋｉｎｇ", 2, "the king"]
+        assert tokenizer_of(source).encode_parts(parts) == theirs.encode(" the ｋｉｎｇ</s>the king").ids[1:]
+
+
+@pytest.mark.parametrize("rules", ["metaspace", "no prefix"])
+@pytest.mark.parametrize("to", ["gguf", "torch"])
+def test_a_tokenizer_json_beside_the_model_file_decides_on_spaces(rules, to, out):
+    edit_json(written(llama(), out, "hf") / "tokenizer.json", **UNUSUAL_RULES[rules])
+    edit_json(out / "tokenizer_config.json", legacy=None)
+    back = written(written(out, out.with_name("between"), to), out.with_name("back"), "hf")
+    wanted, got = (tokenizers.Tokenizer.from_file(str(f / "tokenizer.json")).encode("a</s>b").ids for f in (out, back))
+    assert [1, *tokenizer_of(out).encode_parts(["a", 2, "b"])] == wanted == got
+
+
+@pytest.mark.parametrize("to", ["gguf", "hf", "torch"])
+def test_settings_from_side_files_are_applied_and_survive(to, out, tmp_path):
+    edit_json(copied(HF, tmp_path) / "tokenizer_config.json", add_prefix_space=False, eos_token="<0x0A>")
+    source, result = (ggmlkit.load(path).vocabulary for path in (tmp_path / "hf", written(tmp_path / "hf", out, to)))
+    assert (source.add_space, source.eos) == (result.add_space, result.eos) == (False, 13)
+    assert result.stop_ids == source.stop_ids
+
+
+def test_flags_of_added_tokens_are_copied_or_refused(out, tmp_path):
+    path = bpe_tokenizer(tmp_path / "source")
+    theirs = tokenizers.Tokenizer.from_file(str(path))
+    theirs.add_tokens([tokenizers.AddedToken("[M]", lstrip=True)])
+    theirs.save(str(path))
+    assert tokenizer_of(path).encode("a [M] b") == theirs.encode("a [M] b").ids
+    written(llama(tokenizer=path), out, "hf")
+    assert contents(path.parent).items() <= contents(out).items()
+    with pytest.raises(ggmlkit.UnsupportedError, match="nearby spaces"):
+        ggmlkit.convert(out, out.with_suffix(".gguf"))

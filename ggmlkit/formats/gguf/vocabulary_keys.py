@@ -29,6 +29,12 @@ _RULES = [
     ("tekken", (splits.TEKKEN,), True),
 ]
 _BY_NAME = {name: (patterns, whole) for names, patterns, whole in _RULES for name in names.split()}
+_NAMES = ", ".join(names.split()[0] for names, _, _ in _RULES)
+
+
+def warn_of_unknown_rule(request: Request) -> None:
+    if (name := request.meta.get(PRE, "default")) not in ("default", *_BY_NAME):
+        request.warn(f"ggmlkit does not know the split rule {name}: check that llama.cpp does. Usual are {_NAMES}.")
 
 
 def read_vocabulary(keys: Document) -> Vocabulary | None:
@@ -88,7 +94,7 @@ def _split_keys(vocabulary: Vocabulary, architecture: str | None, request: Reque
         return {PRE: name}
     if architecture != "nanochat" and PRE not in request.meta:
         what = ", ".join(vocabulary.quirks) or f"split rules, which no {PRE} stands for"
-        request.cannot_store(f"the tokenizer's {what}", f"Name the nearest rule with --meta {PRE}=NAME")
+        request.cannot_store(f"the tokenizer's {what}", f"Name the nearest of {_NAMES} with --meta {PRE}=NAME")
     return {PRE: name or "default", SPLITS: list(vocabulary.splits), WHOLE_WORDS: vocabulary.whole_words}
 
 
@@ -97,8 +103,7 @@ def vocabulary_keys(vocabulary: Vocabulary, architecture: str | None, request: R
     if vocabulary.kind == "other":
         request.cannot_store("this kind of tokenizer", "Give a SentencePiece or BPE one with --tokenizer")
     if vocabulary.kind == "sentencepiece":
-        for quirk in vocabulary.quirks:
-            request.cannot_store(f"the tokenizer's {quirk}", "Choose hf or torch")
+        request.refuse_quirks(vocabulary)
         keys[PRE] = "default"
         keys["tokenizer.ggml.scores"] = np.array(vocabulary.scores, np.float32)
         keys["tokenizer.ggml.add_space_prefix"] = vocabulary.add_space

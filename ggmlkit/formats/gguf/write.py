@@ -18,7 +18,7 @@ from ..target import Request, Target
 from .container import alignment_of, typed, write_contents
 from .model_keys import model_keys
 from .read import describe, shard_path
-from .vocabulary_keys import PREFIXES, STOPS, vocabulary_keys
+from .vocabulary_keys import PREFIXES, STOPS, vocabulary_keys, warn_of_unknown_rule
 
 _TEXT_KEYS = re.compile(r".*(chat_template.*|\.pre|\.model)|general\.(name|version|description|license|size_label)")
 _FLOAT_KEYS = re.compile(r".*(epsilon|freq_base|factor|\.temp|_p|penalty_repeat)")
@@ -29,26 +29,29 @@ def _types(checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType
     return {name: storage for name, number in GGML_IDS.items() if (storage := ggml_type(number))}
 
 
+def _kept(checkpoint: Checkpoint, keys: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """Of a GGUF source: its keys that still hold, those of `keys` that are news, and whether its vocabulary holds."""
+    source = describe(checkpoint.metadata, checkpoint.tensors, checkpoint.files)
+    before, same_vocabulary = model_keys(source), checkpoint.vocabulary == source.vocabulary
+    outdated = before.keys() - keys.keys()
+    if any(source.config.get(key) != checkpoint.config.get(key) for key in ("rope_scaling", "rope_factor")):
+        outdated |= {f"{source.architecture}.rope.scale_linear"}
+        before = {key: value for key, value in before.items() if ".rope.scaling." not in key}
+    if not same_vocabulary:
+        outdated |= {key for key in checkpoint.metadata if key.startswith(PREFIXES)}
+    kept = {key: value for key, value in checkpoint.metadata.items() if key not in outdated}
+    return kept, {key: value for key, value in keys.items() if before.get(key) != value}, same_vocabulary
+
+
 def _metadata(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
-    keys, vocabulary = model_keys(checkpoint), checkpoint.vocabulary
-    metadata: dict[str, Any] = {}
-    if checkpoint.format == "gguf":
-        metadata = dict(checkpoint.metadata)
-        source = describe(metadata, checkpoint.tensors, checkpoint.files)
-        before = model_keys(source)
-        metadata = {key: value for key, value in metadata.items() if key in keys or key not in before}
-        keys = {key: value for key, value in keys.items() if before.get(key) != value}
-        if vocabulary == source.vocabulary:
-            vocabulary = None
-        else:
-            metadata = {key: value for key, value in metadata.items() if not key.startswith(PREFIXES)}
-    elif vocabulary is None:
-        keys["tokenizer.ggml.model"] = "no_vocab"
-    if checkpoint.tensors and (checkpoint.format != "gguf" or request.outtype):
+    keys, from_gguf = model_keys(checkpoint), checkpoint.format == "gguf"
+    kept, keys, vocabulary_is_kept = _kept(checkpoint, keys) if from_gguf else ({}, keys, False)
+    if checkpoint.tensors and (request.outtype or not from_gguf):
         keys |= {"general.file_type": FILE_TYPES[label(checkpoint, request)], "general.quantization_version": 2}
-    if vocabulary:
-        keys |= vocabulary_keys(vocabulary, checkpoint.architecture, request)
-    return metadata | {key: typed(value) for key, value in keys.items()}
+    if not vocabulary_is_kept:
+        vocabulary, none = checkpoint.vocabulary, {"tokenizer.ggml.model": "no_vocab"}
+        keys |= vocabulary_keys(vocabulary, checkpoint.architecture, request) if vocabulary else none
+    return kept | {key: typed(value) for key, value in keys.items()}
 
 
 def _parse(key: str, text: str, present: Any) -> Any:
@@ -85,6 +88,7 @@ def _repaired(metadata: dict[str, Any], checkpoint: Checkpoint, request: Request
         if beyond or key.startswith("split.") or alignment_of(metadata) is None:
             raise UsageError(f"{key} cannot be {text!r:.40} in this file. Give another value.")
     if request.meta:
+        warn_of_unknown_rule(request)
         try:
             describe(metadata, checkpoint.tensors, (request.path,))
         except Error as error:
@@ -111,6 +115,7 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     if len(shards) == 1:
         return [write_contents(path, metadata, tensors)]
     files = []
+    request.claims = rf"{re.escape(path.stem)}-\d{{5}}-of-\d{{5}}{re.escape(path.suffix)}"
     for number, shard in enumerate(shards):
         keys = metadata if number == 0 else {key: metadata[key] for key in metadata.keys() & {"general.alignment"}}
         split = {"no": np.uint16(number), "count": np.uint16(len(shards)), "tensors.count": np.int32(len(tensors))}

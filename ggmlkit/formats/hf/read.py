@@ -15,6 +15,7 @@ from . import llama, whisper
 CONFIG = "config.json"
 # In order of preference. An index is followed, whatever else lies in the folder.
 WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+INDEXES = WEIGHTS[::2]
 SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
 SAMPLING_KEYS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
@@ -85,6 +86,10 @@ def read_beside(state: StateDict) -> Checkpoint | None:
     config = Document.read(path)
     generation = Document.read(path.with_name("generation_config.json"), optional=True)
     sampling = {ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation}
+    if not generation.get("do_sample", True):
+        sampling["temperature"] = 0.0
+    if path.with_name("adapter_config.json").exists():
+        source = source.noting("a LoRA adapter lies beside these weights, and is not applied. Merge it first.")
     guess = "llama" if "LlamaForCausalLM" in config.items("architectures", str) else None
     plain = replace(
         source,

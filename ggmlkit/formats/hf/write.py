@@ -37,12 +37,18 @@ def _weights(folder: Path, tensors: dict[str, Tensor], request: Request) -> list
 
 
 def _token_ids(vocabulary: Vocabulary) -> dict[str, Any]:
-    stops = [index for index in (vocabulary.eos, *vocabulary.stops) if index is not None]
     return {
         "bos_token_id": vocabulary.bos,
-        "eos_token_id": stops if len(stops) > 1 else vocabulary.eos,
+        "eos_token_id": vocabulary.end_ids if vocabulary.stops else vocabulary.eos,
         "pad_token_id": vocabulary.pad,
     }
+
+
+def _sampling(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.sampling.get("temperature") == 0:
+        return {"do_sample": False}
+    values = {SAMPLING_KEYS[key]: int(value) if key == "top_k" else value for key, value in checkpoint.sampling.items()}
+    return values | {"do_sample": True} if values else {}
 
 
 def _tokenizer(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
@@ -59,9 +65,8 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     described, tensors = describe(checkpoint, request) if describe else ({}, as_named(checkpoint))
     if describe and checkpoint.architecture == "llama":
         ids = _token_ids(vocabulary) if vocabulary else {}
-        sampling = {SAMPLING_KEYS[key]: int(v) if key == "top_k" else v for key, v in checkpoint.sampling.items()}
         described |= ids
-        generation |= ids | sampling | ({"do_sample": True} if sampling and not generation else {})
+        generation = (generation or _sampling(checkpoint)) | ids
     if config := config | described:
         config |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[main_type(tensors.values()).name][0])
     request.claims = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.CLAIMS])

@@ -42,11 +42,11 @@ def read(front: Front) -> Checkpoint:
         parts = [{name: as_planar(tensor) for name, tensor in part.items()} for part in parts]
     paths = [part.file.path for part in fronts]
     tensors = join_shards(parts, paths, header["embedding_length"])
-    sizes = sizes_from(tensors, header["embedding_length"] // header["head_count"], paths[0])
+    sizes = sizes_from(tensors, header["head_count"], paths[0])
     unstored = {**unstored_values(sizes["kv_head_count"] < header["head_count"]), "rope_base": 10000}
     sizes |= {key: header[key] for key in ("vocab_size", "embedding_length", "head_count", "layer_count")}
     notes = [assumed(key, value, "legacy ggml files do not store it") for key, value in unstored.items()]
-    if container.name.startswith("ggjt") and unstored["norm_eps"] == 1e-6:
+    if container.mappable and unstored["norm_eps"] == 1e-6:
         notes[0] += " Llama 2 needs norm_eps=1e-5."
         notes[1] += " Llama 2 has 4096."
     return Checkpoint(
@@ -58,7 +58,7 @@ def read(front: Front) -> Checkpoint:
         notes=tuple(notes),
         files=tuple(path for part in fronts for path in part.file.paths),
         description=container.description + (", row-planar blocks" if planar else ""),
-        metadata={"multiple_of": header["multiple_of"], "planar": planar},
+        metadata={"multiple_of": header["multiple_of"]},
     )
 
 
@@ -87,7 +87,7 @@ def _whole_part(front: Front) -> dict[str, Tensor]:
     tensors, layers = META.adopt(front.tensors()), front.header["layer_count"]
     if not 0 < layers <= MAX_LAYERS:
         raise front.file.damaged(f"its header claims {layers:,} layers")
-    order = meta_order(layers, norm_before_feed_forward=front.container.alignment > 1)
+    order = meta_order(layers, norm_before_feed_forward=front.container.mappable)
     if missing := [name for name in order if name not in tensors]:
         raise DamagedError(
             f"{front.file.path} is cut short: it ends after {front.file.size:,} bytes, with {len(tensors)} of "

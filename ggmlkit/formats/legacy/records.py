@@ -21,6 +21,11 @@ class Container(NamedTuple):
     description: str
 
     @property
+    def mappable(self) -> bool:
+        """ggjt aligned its tensors, and with that gave up parts and changed the order of a layer's records."""
+        return self.alignment > 1
+
+    @property
     def prefix(self) -> bytes:
         return self.magic + (struct.pack("<I", self.version) if self.version else b"")
 

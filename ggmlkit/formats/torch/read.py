@@ -26,7 +26,6 @@ _HARMLESS = {
 
 @dataclass(frozen=True)
 class Saved:
-    file: File
     description: str
     root: Any
     tensors: dict[str, Tensor]  # nested keys are joined with "/"; one view under two keys shares its source
@@ -96,12 +95,12 @@ def _collect(
         if view not in made:
             made[view] = as_tensor(view, locate(view.storage.key), name)
         while name in tensors:  # as from the keys 1 and "1"
-            name += "'"
+            name += f"#{len(tensors)}"
         tensors[name] = Tensor(view.shape, made[view].storage, made[view].source, name)
         Cursor(file, what="its pickle").limited(len(tensors), MAX_TENSORS, "tensors")
     unknown = sorted({str(name) for name in loaded.names - STAND_INS.keys() - TYPES.keys()} - _HARMLESS)
     note = f"the pickle names {listing(unknown, 20)}. Each became an inert placeholder: none was imported or called."
-    return Saved(file, description, loaded.value, tensors, (note,) if unknown else (), checks)
+    return Saved(description, loaded.value, tensors, (note,) if unknown else (), checks)
 
 
 def _children(value: Any) -> Iterator[tuple[object, Any]]:

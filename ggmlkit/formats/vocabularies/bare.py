@@ -88,8 +88,7 @@ def storable(checkpoint: Checkpoint, request: Request) -> Vocabulary | None:
         tokens = [vocabulary.token_bytes(index).decode(errors="replace") for index in range(len(vocabulary))]
         scores = tuple(-float(index) for index in range(len(tokens)))
         return replace(vocabulary, kind="sentencepiece", tokens=tuple(tokens), scores=scores)
-    for quirk in vocabulary.quirks:
-        request.cannot_store(f"the tokenizer's {quirk}", "Choose hf or torch")
+    request.refuse_quirks(vocabulary)
     if (vocabulary.bos, vocabulary.add_bos, vocabulary.add_space) != (1, True, True):
         request.cannot_store("a tokenizer that does not start each text with token 1 and a space")
     return vocabulary

@@ -1,6 +1,7 @@
 """Finding the tokenizer that belongs to a model, and fitting it to the model's rows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 from ...errors import Error, listing
 from ...registry import Checkpoint, File, TokenType, Vocabulary
 from ..impostors import open_file
-from . import kind_of, side_files
+from . import kind_of, side_files, tokenizer_json
 
 SUFFIXES = (".model", ".json", ".pkl", ".bin", ".tiktoken")
+STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json")  # side files speak only of these
 LARGEST_FILE = 1 << 27
 LEAST_SHARE = 0.75  # of the rows that must have a token, for the rest to count as padding
 
@@ -24,9 +26,20 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
 
 def with_side_files(vocabulary: Vocabulary, path: Path) -> Vocabulary:
-    """Side files speak only of the tokenizer that has a standard name."""
-    standard = path.name in ("tokenizer.model", "tokenizer.json", "vocab.json")
-    return side_files.gather(vocabulary, path.parent) if standard else vocabulary
+    if path.name not in STANDARD_NAMES:
+        return vocabulary
+    twin = path.with_name("tokenizer.json")
+    if vocabulary.kind == "sentencepiece" and twin != path and twin.exists():  # it is the one that transformers runs
+        theirs = tokenizer_json.read(open_file(twin))
+        settings = {key: getattr(theirs, key) for key in ("add_bos", "add_space", "space_after_special")}
+        vocabulary = replace(vocabulary, **settings) if theirs.kind == "sentencepiece" else vocabulary
+    return side_files.gather(vocabulary, path.parent)
+
+
+def files_of(path: Path) -> tuple[Path, ...]:
+    """A tokenizer's file and those that were read with it."""
+    beside = (path.with_name(name) for name in (*side_files.NAMES, "tokenizer.json", "merges.txt"))
+    return (path, *(other for other in beside if path.name in STANDARD_NAMES and other != path and other.exists()))
 
 
 def fitted(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
@@ -78,27 +91,43 @@ def _folders(checkpoint: Checkpoint) -> list[Path]:
     return [own, own.parent, *(folder / "tokenizer" for folder in above)]
 
 
-def with_nearby_vocabulary(checkpoint: Checkpoint) -> Checkpoint:
-    """A tokenizer that cannot be used is an error only to whoever needs one, so the cause is kept."""
-    misfit = None
+def _fitting(group: list[Path], checkpoint: Checkpoint, misfits: list[str], *, own: bool) -> dict[Path, Vocabulary]:
+    """Those that fit. Only the tokenizer that is plainly the model's `own` may be padded to do so."""
+    fitting = {}
+    for path in group:
+        with suppress(*(() if path.stem == "tokenizer" else (Error,))):
+            vocabulary = read_vocabulary(path)
+            try:
+                usable = fitted(vocabulary, checkpoint)
+            except Error as error:
+                misfits += [str(error)] if path.stem == "tokenizer" else []
+                continue
+            if own or path.name == "vocab.json" or len(vocabulary) == checkpoint.config.get("vocab_size"):
+                fitting[path] = usable
+    return fitting
+
+
+def _find(checkpoint: Checkpoint) -> tuple[Path, Vocabulary] | None:
+    misfits: list[str] = []
     for distance, folder in enumerate(_folders(checkpoint)):
         for group in candidates(folder):
-            own = distance == 0 and not _rank(group[0])[0]
-            fitting = {}
-            for path in group:
-                vocabulary = None
-                try:
-                    vocabulary = read_vocabulary(path)
-                    exact = len(vocabulary) == checkpoint.config.get("vocab_size")
-                    if (usable := fitted(vocabulary, checkpoint)) and (exact or own or path.name == "vocab.json"):
-                        fitting[path] = usable
-                except Error as error:
-                    if vocabulary is None and path.stem == "tokenizer":
-                        return replace(checkpoint, tokenizer_fault=str(error))
-                    misfit = misfit or (str(error) if path.stem == "tokenizer" else None)
+            fitting = _fitting(group, checkpoint, misfits, own=distance == 0 and group[0].stem == "tokenizer")
             if len({(found.tokens, found.scores, found.merges) for found in fitting.values()}) > 1:
-                fault = f"these tokenizers all fit but disagree: {listing(fitting, 9)}. Choose one with --tokenizer."
-                return replace(checkpoint, tokenizer_fault=fault)
-            for path, vocabulary in fitting.items():
-                return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, path))
-    return replace(checkpoint, tokenizer_fault=misfit)
+                names = listing(fitting, 9)
+                raise Error(f"these tokenizers all fit but disagree: {names}. Choose one with --tokenizer.")
+            if fitting:
+                return next(iter(fitting.items()))
+    if misfits:
+        raise Error(misfits[0])
+    return None
+
+
+def with_nearby_vocabulary(checkpoint: Checkpoint) -> Checkpoint:
+    """A tokenizer that cannot be used is an error only to whoever needs one, so the cause is kept."""
+    try:
+        found = _find(checkpoint)
+    except Error as error:
+        return replace(checkpoint, tokenizer_fault=str(error))
+    if found is None:
+        return checkpoint
+    return replace(checkpoint, vocabulary=found[1], files=(*checkpoint.files, *files_of(found[0])))

@@ -16,6 +16,7 @@ NAMES = (
     "chat_template.json", "generation_config.json",
 )  # fmt: skip
 MAX_GAP = 1 << 16
+_DECIDE_IDS = ("tokens", "add_space", "space_after_special")
 
 
 def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> Vocabulary:
@@ -34,6 +35,15 @@ def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> 
 
 
 def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
+    gathered = _gathered(vocabulary, folder)
+    same = all(getattr(gathered, key) == getattr(vocabulary, key) for key in _DECIDE_IDS)
+    if same or vocabulary.quirks or vocabulary.kind == "other":
+        return gathered
+    # The tokenizer.json no longer says it all, and the vocabulary's own fields do.
+    return replace(gathered, originals={name: data for name, data in gathered.originals.items() if name != ORIGINAL})
+
+
+def _gathered(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
     settings, specials, listed, generation, config = (
         Document.read(folder / name, optional=True) for name in (*NAMES[:3], NAMES[5], "config.json")
     )
@@ -42,8 +52,8 @@ def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
         listed.need(text, int): Document({"content": text, "special": text in named.values()}, listed.origin)
         for text in listed.values
     }
-    if ORIGINAL not in vocabulary.originals and (folder / ORIGINAL).exists():
-        twin = Document.read(folder / ORIGINAL)
+    if ORIGINAL not in vocabulary.originals:
+        twin = Document.read(folder / ORIGINAL, optional=True)
         added |= {token.need("id", int): token for token in twin.sections("added_tokens")}
     decoder = settings.section("added_tokens_decoder")
     added |= {int(key): decoder.section(key) for key in decoder.values if key.isdecimal() and len(key) < 10}
@@ -57,12 +67,14 @@ def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
         choices = [vocabulary.ids.get(named[role] or ""), getattr(vocabulary, role), *stated[role]]
         changes[role] = next((n for n in choices if n is not None and 0 <= n < len(vocabulary)), None)
     stops = dict.fromkeys([*stated["eos"], *vocabulary.stops])
+    if vocabulary.kind == "sentencepiece":
+        changes["add_space"] = settings.get("add_prefix_space", vocabulary.add_space)
+        changes["space_after_special"] = settings.get("legacy", vocabulary.space_after_special)
     return replace(
         vocabulary,
         **changes,
         stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
         add_bos=settings.get("add_bos_token", vocabulary.add_bos) and changes["bos"] is not None,
-        space_after_special=settings.get("legacy", vocabulary.space_after_special),
         chat_template=_chat_template(folder, settings) or vocabulary.chat_template,
     )
 

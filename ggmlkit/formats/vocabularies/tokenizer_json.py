@@ -40,8 +40,11 @@ def read(file: File) -> Vocabulary:
     vocabulary = with_added_tokens(vocabulary, added)
     for step in _steps(document.section("post_processor")):
         for first in step.sections("single")[:1]:
-            if (bos := vocabulary.ids.get(first.section("SpecialToken").get("id", ""))) is not None:
-                vocabulary = replace(vocabulary, bos=bos, add_bos=True)
+            bos = vocabulary.ids.get(first.section("SpecialToken").get("id", ""))
+            vocabulary = replace(vocabulary, bos=vocabulary.bos if bos is None else bos, add_bos=bos is not None)
+    typed = [token for token in added.values() if not token.get("special", False)]
+    if any(token.get(flag, False) for token in typed for flag in ("lstrip", "rstrip", "single_word")):
+        vocabulary = replace(vocabulary, quirks=(*vocabulary.quirks, "added tokens that depend on nearby spaces"))
     return vocabulary
 
 

@@ -8,10 +8,10 @@ from ...errors import UnsupportedError
 from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
 from ...text import pipeline, sentencepiece
-from ..documents import to_json
+from ..documents import read_text, to_json
 from ..output import OutputFile
 from ..target import Request, Target
-from . import bare, ranks, side_files, tokenizer_bin
+from . import bare, finding, ranks, side_files, tokenizer_bin
 
 CLAIMS = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
 
@@ -19,7 +19,7 @@ CLAIMS = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt
 def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
     if vocabulary.kind == "sentencepiece":
         if sentencepiece.ORIGINAL not in vocabulary.originals:
-            _refuse_quirks(vocabulary, request)
+            request.refuse_quirks(vocabulary, "Keep the tokenizer in its own format")
         return sentencepiece.serialise(vocabulary)
     if ranks.as_list(vocabulary):
         return ranks.encode_list(vocabulary, request)
@@ -28,18 +28,13 @@ def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
 
 def _tokenizer_json(vocabulary: Vocabulary, request: Request) -> bytes:
     if pipeline.ORIGINAL not in vocabulary.originals:
-        _refuse_quirks(vocabulary, request)
+        request.refuse_quirks(vocabulary, "Keep the tokenizer in its own format")
     return pipeline.serialise(vocabulary)
 
 
 def _tokenizer_bin(vocabulary: Vocabulary, request: Request) -> bytes:
     storable = bare.storable(Checkpoint("", None, {}, {}, vocabulary), request)
     return tokenizer_bin.encode(storable or vocabulary, request)
-
-
-def _refuse_quirks(vocabulary: Vocabulary, request: Request) -> None:
-    for quirk in vocabulary.quirks:
-        request.cannot_store(f"the tokenizer's {quirk}", "Give the original tokenizer with --tokenizer")
 
 
 def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -> list[OutputFile]:
@@ -58,10 +53,23 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
     return [OutputFile(folder / "tokenizer_config.json", to_json(settings))]
 
 
+def _unchanged_files(vocabulary: Vocabulary) -> dict[str, bytes]:
+    """The files of a Hugging Face tokenizer, if they still say what the vocabulary does. They also say more."""
+    origin = Path(vocabulary.origin)
+    paths = [path for path in finding.files_of(origin) if path.name != "generation_config.json"]
+    if not {"tokenizer.json", "tokenizer_config.json"} <= {path.name for path in paths}:
+        return {}
+    stored = finding.read_vocabulary(origin)
+    if len(stored) > len(vocabulary) or stored.resized(len(vocabulary)) != vocabulary:
+        return {}
+    return {path.name: path.read_bytes() if path.suffix == ".model" else read_text(path).encode() for path in paths}
+
+
 def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
     """tokenizer.json is what transformers runs. tokenizer.model keeps the scores for other converters."""
-    contents = {}
-    if vocabulary.kind == "sentencepiece":
+    if contents := _unchanged_files(vocabulary):
+        return [OutputFile(folder / name, content) for name, content in contents.items()]
+    if vocabulary.kind == "sentencepiece" and pipeline.ORIGINAL not in vocabulary.originals:
         contents["tokenizer.model"] = _tokenizer_model(vocabulary, request)
     exact = not vocabulary.quirks or pipeline.ORIGINAL in vocabulary.originals
     if exact or not contents:
@@ -83,8 +91,7 @@ def for_meta(folder: Path, vocabulary: Vocabulary, request: Request, *, shared: 
         if not (plain or implied == vocabulary):
             files += settings_files(folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer")
     if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:
-        stops = [index for index in (vocabulary.eos, *vocabulary.stops) if index is not None]
-        files.append(OutputFile(folder / "generation_config.json", to_json({"eos_token_id": stops})))
+        files.append(OutputFile(folder / "generation_config.json", to_json({"eos_token_id": vocabulary.end_ids})))
     for file in files:
         file.shared = shared
     return files
