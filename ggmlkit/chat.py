@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .model import Generation, Model
+from .model import Generation, Model, token_limit
 from .text.conversation import chat_stop_ids, prompt_parts
 
 
@@ -28,9 +28,7 @@ class Chat:
         prompt = self._model.tokenizer.encode_parts(prompt_parts(self._vocabulary, messages))
         if self._vocabulary.add_bos and prompt[:1] != [self._vocabulary.bos]:
             prompt = self._model.tokenizer.encode("", bos=True) + prompt
-        if steps is not None and steps > 0:
-            max_tokens = min(max(0, steps + 1 - len(prompt)), steps if max_tokens is None else max_tokens)
-        stop_ids = chat_stop_ids(self._vocabulary)
-        reply = Generation(self._state, prompt, self._sampler, stop_ids, max_tokens, stop, fresh_text=True)
+        stop_ids, limit = chat_stop_ids(self._vocabulary), token_limit(len(prompt), max_tokens, steps)
+        reply = Generation(self._state, prompt, self._sampler, stop_ids, limit, stop, fresh_text=True)
         self._messages, self._reply = messages, reply
         return reply

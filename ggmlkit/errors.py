@@ -11,6 +11,10 @@ class DamagedError(Error):
     """A file is cut short, incomplete or inconsistent with itself."""
 
 
+class CutShortError(DamagedError):
+    """A file ends before something that it should hold."""
+
+
 class UnsupportedError(Error):
     """The input is sound, but the request cannot be met faithfully."""
 

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -86,26 +86,31 @@ def perplexity(
     windows = _windows(model, text, length, chunks)
     if against:
         _require_same_tokens(model, against, text)
-    rows = []
+    surprises, comparisons = [], []
     for done, window in enumerate(windows, 1):
         for target, ours, *others in zip(window[length // 2 + 1 :], *(_predictions(each, window) for each in models)):
-            compared = [(-other[target], divergence(other, ours), other.argmax() == ours.argmax()) for other in others]
-            rows.append([-ours[target], *(figure for figures in compared for figure in figures)])
+            surprises.append(-ours[target])
+            for theirs in others:
+                comparisons.append((-theirs[target], divergence(theirs, ours), theirs.argmax() == ours.argmax()))
         if progress:
             progress(done, len(windows))
-    surprise, *comparison = np.array(rows).T
-    value = math.exp(min(700, surprise.mean()))
-    figures = (value, value * float(surprise.std()) / math.sqrt(max(1, len(rows) - 1)), len(rows), len(windows))
-    if not comparison:
-        return Perplexity(*figures)
-    theirs, kl, agreed = comparison
-    return Perplexity(
-        *figures,
-        math.exp(min(700, theirs.mean())),
-        float(kl.mean()),
-        float(np.percentile(kl, 99)),
-        float(agreed.mean()),
+    value = _exp_mean(surprises)
+    stderr = value * float(np.std(surprises)) / math.sqrt(max(1, len(surprises) - 1))
+    result = Perplexity(value, stderr, tokens=len(surprises), chunks=len(windows))
+    if not against:
+        return result
+    their_surprises, divergences, agreements = zip(*comparisons)
+    return replace(
+        result,
+        reference_perplexity=_exp_mean(their_surprises),
+        kl_mean=float(np.mean(divergences)),
+        kl_p99=float(np.percentile(divergences, 99)),
+        top1_agreement=float(np.mean(agreements)),
     )
+
+
+def _exp_mean(surprises: Sequence[float]) -> float:
+    return math.exp(min(700, float(np.mean(surprises))))  # beyond that, a float overflows
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,13 @@ LARGEST_BATCH = 4096
 DEFAULT_STEPS = 256
 
 
+def token_limit(prompt_length: int, max_tokens: int | None, steps: int | None) -> int | None:
+    """The new tokens that both limits allow. The last step's token is printed but never run."""
+    if steps is None or steps <= 0:
+        return max_tokens
+    return min(max(0, steps + 1 - prompt_length), steps if max_tokens is None else max_tokens)
+
+
 class Model:
     """A checkpoint bound to a backend: "numpy", "jit", or "auto" for jit wherever Numba is installed."""
 
@@ -80,8 +87,8 @@ class Model:
             steps, max_tokens = (DEFAULT_STEPS, None) if len(tokens) <= DEFAULT_STEPS else (None, DEFAULT_STEPS)
         if steps is not None and steps > 0:
             tokens = tokens[: steps + 1]
-            max_tokens = min(steps + 1 - len(tokens), steps if max_tokens is None else max_tokens)
-        return Generation(self.start(), tokens, sampler, vocabulary.stop_ids, max_tokens, stop)
+        limit = token_limit(len(tokens), max_tokens, steps)
+        return Generation(self.start(), tokens, sampler, vocabulary.stop_ids, limit, stop)
 
     def _sampler(self, settings: dict[str, Any]) -> Sampler:
         if unknown := settings.keys() - {spec.name for spec in fields(Sampling)}:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..evaluation import bench, perplexity
-from ..formats.documents import read_text
+from ..formats.plain_text import read_text
 from ..graph import BACKENDS
 from ..loading import load
 from ..model import Model

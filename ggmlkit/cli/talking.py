@@ -81,7 +81,8 @@ def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[st
     interactive, result = sys.stdin.isatty(), {}
     if not model.checkpoint.require_vocabulary().chat_template:
         console.tell("note", ["the model has no chat template, so Llama 2's [INST] form is assumed."])
-    console.tell("note", ["Ctrl-C ends a reply, and Ctrl-D the chat."] * interactive)
+    if interactive:
+        console.tell("note", ["Ctrl-C ends a reply, and Ctrl-D the chat."])
     for turn in _turns(options.prompt, interactive):
         try:
             reply = conversation.say(turn, **_limits(options))

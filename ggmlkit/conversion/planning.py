@@ -19,6 +19,7 @@ _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
     r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
 )
+_HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
 
 
 def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) -> StorageType:
@@ -29,9 +30,9 @@ def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) 
     exact = [kind for kind in fitting if isinstance(kind, BlockType) and kind.holds_codes_of(storage)]
     if exact:
         return next((kind for kind in exact if kind.name == storage.name), exact[0])
-    wide = storage.bits >= 32 and not storage.quantised
-    wanted = ["f32"] if wide else ["q8_0", "f16", "f32"] if storage.bits < 8 else ["f16", "f32"]
-    return next((types[name] for name in wanted if types.get(name) in fitting), fitting[-1])
+    bits = min(storage.bits, 16) if storage.quantised else storage.bits
+    wanted = (types.get(name) for name, limit in _HOLDS_BITS_BELOW.items() if bits < limit)
+    return next((kind for kind in wanted if kind in fitting and kind), fitting[-1])
 
 
 @dataclass
@@ -87,9 +88,8 @@ class Planner:
     def _common_type(self, matrices: Mapping[str, Tensor], plain: StorageType | None) -> StorageType:
         options = {nearest(tensor.storage, tensor.width, self.types) for tensor in matrices.values()}
         if plain is None and len(options) > 1:
-            return nearest(
-                F32 if F32 in options else F16 if F16 in options else self.types.get("q8_0", F16), 32, self.types
-            )
+            floats = [kind for kind in (F32, F16) if kind in options]
+            return floats[0] if floats else self.types.get("q8_0", F16)
         common = plain or options.pop()
         for name, tensor in matrices.items():
             if tensor.width % common.block:

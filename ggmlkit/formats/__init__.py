@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import DamagedError, Error, listing
 from ..registry import Checkpoint, File
 from . import gguf, hf, legacy, llama2c, meta, nanochat, state_dicts, vocabularies, weight_files
-from .impostors import open_file
+from .opening import open_file
 from .output import OutputFile
 from .target import Request, Target
 from .vocabularies import finding

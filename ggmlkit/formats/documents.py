@@ -1,48 +1,18 @@
-"""Text and JSON as people's editors save them, and typed access to what they hold."""
+"""JSON files, and typed access to keys and values from any file."""
 
-import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import DamagedError, Error
+from ..errors import DamagedError
 from ..registry import File
 from .cursor import MAX_HEADER_BYTES
-from .impostors import open_file
+from .opening import open_file
+from .plain_text import decode_text
 
 T = TypeVar("T")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
-
-
-def encoding_of(head: bytes) -> str:
-    """By the byte order mark, or else by the zeros in ASCII text that is stored as UTF-16."""
-    marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
-    zeros = tuple(byte == 0 for byte in head[:4])
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return next(marked, None) or unmarked.get(zeros, "utf-8-sig")  # type: ignore[arg-type]
-
-
-def decode_text(data: bytes, origin: object) -> str:
-    """Line ends are kept as they are."""
-    try:
-        return data.decode(encoding_of(data[:4]))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Error(f"{origin} is not UTF-8 or UTF-16 text (see line {line}). Save it as UTF-8.") from None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes(), path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
 def whole(file: File) -> bytes:

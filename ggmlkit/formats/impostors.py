@@ -1,9 +1,8 @@
 """Files that people take for a model, a shard or a tokenizer, and what to tell them."""
 
 import re
-from pathlib import Path
 
-from ..errors import DamagedError, Error
+from ..errors import Error
 from ..registry import File
 
 _UNPACK = "Unpack it, and give the path of what comes out"
@@ -31,40 +30,15 @@ _IMPOSTORS = [
     (rb"\x93NUMPY", "is a single NumPy array, not a model", "Open it with numpy.load"),
     (rb"\0{64}", "starts with nothing but zeros, as an unfinished download does", "Download it again"),
 ]
-_SLICE = re.compile(r"(.*\.part)(\d+)(of(\d+))")
+_FAILED_DOWNLOADS = _IMPOSTORS[:3]
 
 
-def open_file(path: Path, *, zip_expected: bool = False) -> File:
-    """Map a file, or all the byte slices that it is one of, unless it is plainly something else."""
-    paths = _slices(path)
-    for index, piece in enumerate(paths):
-        head = File.open(piece).head(512)
-        for pattern, what, remedy in _IMPOSTORS[: 3 if index else None]:  # later slices start with anything
-            if re.match(pattern, head):
-                raise Error(f"{piece} {what}. {remedy}.")
-    file = File.open(*paths)
-    if not zip_expected and file.head(4) == b"PK\x03\x04":
-        raise zipped(file)
-    return file
+def refuse_impostor(file: File, *, later_slice: bool) -> None:
+    """A later slice of a file may start with any bytes, so only the plainest signs count."""
+    for pattern, what, remedy in _FAILED_DOWNLOADS if later_slice else _IMPOSTORS:
+        if re.match(pattern, file.head(512)):
+            raise Error(f"{file.path} {what}. {remedy}.")
 
 
 def zipped(file: File) -> Error:
     return Error(f"{file.path} is a zip archive of other files. {_UNPACK}.")
-
-
-def open_part(path: Path, number: int, count: int, *, zip_expected: bool = False) -> File:
-    if not path.exists():
-        raise DamagedError(f"{path} is missing: it is part {number} of {count}. Download it into that folder.")
-    return open_file(path, zip_expected=zip_expected)
-
-
-def _slices(path: Path) -> list[Path]:
-    named = _SLICE.fullmatch(path.name)
-    if not named or not 1 <= int(named[2]) <= int(named[4]) <= 999:
-        return [path]
-    digits = len(named[4]) if len(named[2]) == len(named[4]) else 1
-    paths = [path.with_name(f"{named[1]}{n + 1:0{digits}}{named[3]}") for n in range(int(named[4]))]
-    for piece in paths:
-        if not piece.exists():
-            raise DamagedError(f"{piece} is missing: it is one of {len(paths)} slices. Download it too.")
-    return paths

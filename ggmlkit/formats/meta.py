@@ -10,9 +10,9 @@ from ..registry import Checkpoint, Tensor, assumed
 from ..schemas import Llama
 from . import state_dicts
 from .documents import Document, to_json
-from .impostors import open_part
 from .llama_limits import require_first_generation, warn_of_changes, with_named_scaling
 from .llama_names import EMBEDDING, META, OUTPUT, join_shards, meta_order, sizes_from, split_shard, usual_hidden_width
+from .opening import open_part
 from .output import OutputFile
 from .state_dicts import StateDict
 from .target import Request

@@ -9,8 +9,9 @@ from ..errors import UnsupportedError
 from ..quant import PLAIN
 from ..registry import File, Tensor
 from .cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
-from .documents import Document, decode_text
+from .documents import Document
 from .output import OutputFile
+from .plain_text import decode_text
 
 
 def sniff(file: File) -> bool:

@@ -57,8 +57,9 @@ def plot_weights(checkpoint: Checkpoint, kind: str) -> bytes:
     """A panel for each kind of tensor, the largest first, and in it a line for each layer."""
     kinds: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in sorted(checkpoint.tensors.items(), key=lambda item: _kind_and_layer(item[0])[1] or 0):
-        kinds[_kind_and_layer(name)[0]] += [tensor] * bool(tensor.size)
-    shown = sorted(filter(kinds.get, kinds), key=lambda key: -sum(tensor.size for tensor in kinds[key]))[:MOST_PANELS]
+        if tensor.size:
+            kinds[_kind_and_layer(name)[0]].append(tensor)
+    shown = sorted(kinds, key=lambda key: -sum(tensor.size for tensor in kinds[key]))[:MOST_PANELS]
     if not shown:
         raise UnsupportedError(f"{checkpoint.name} holds no values to plot. Give a model.")
     rows = math.ceil(len(shown) / 4)

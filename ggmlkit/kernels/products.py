@@ -10,7 +10,7 @@ For `dot` the codes lie in two runs, each with one half of every group. Both hal
 lanes, so scales are applied half as often, and the two nibbles of a byte come from one load.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
@@ -18,7 +18,7 @@ from math import lcm
 
 from ..quant import BlockType
 from .isa import InstructionSet
-from .unpacking import Row, Weights, load_floats
+from .unpacking import Row, Span, Weights, load_floats
 from .vectors import F32, I8, I32, Value, Variable, join, loop, sweep, transposed, zeros
 
 DEPTH = 1024  # bytes of each row that are staged at a time, so that a panel stays in the first-level cache
@@ -87,37 +87,45 @@ def quantise(isa: InstructionSet, group: int, order: str, out: Value, x: Value, 
         (place + width // group * 4).store(codes.sum() * scale)
 
 
+def _group_factors(span: Span, int8: Int8) -> list[Value]:
+    """The weights' scales and minimums, one for each group of activations."""
+    groups = [start // span.layout.group for start in range(0, span.count, int8.group)]
+    return [factor.pick(groups) for factor in span.affine(int8.bias)]
+
+
+def _dot_halves(span: Span, int8: Int8, runs: list[Value]) -> Iterator[tuple[Value, list[int]]]:
+    """Integer products with the activations at the start of both runs, and the group that each lane is of."""
+    isa = span.isa
+    groups = (range(start, start + int8.group) for start in range(0, span.count, int8.group))
+    indices = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.halves], groups))]
+    for start in range(0, span.count // 2, isa.width):
+        products = zeros(runs[0], I32, isa.lanes)
+        for run, wanted in zip(runs, (each[start : start + isa.width] for each in indices)):
+            codes, activations = span.codes_at(wanted) ^ int8.flip, (run + start).load(I8, len(wanted))
+            products = isa.dot(products, codes.padded(isa.width), activations.padded(isa.width), int8.signed)
+        yield products, [index // int8.group for index in wanted[::4]]
+
+
 def dot_int8(
     isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value, x: Value, width: Value
 ) -> None:
     matrix, int8 = Row(isa, weights, planes), Int8.of(isa, weights)
+    most_groups = 256 // int8.group
     for row in loop(rows):
         sums = [Variable(zeros(x, F32, isa.lanes)) for _ in range(2)]
-        shifts = Variable(zeros(x, F32, 256 // int8.group))
+        shifts = Variable(zeros(x, F32, most_groups))
         for column, count in sweep(width, _int8_steps(weights)):
             span, place = matrix.span(first + row, column, count), x + width + column // int8.group * 4
             span.prefetch()
-            groups = [range(start, start + int8.group) for start in range(0, count, int8.group)]
-            scales, minimums = (f.pick(g.start // span.layout.group for g in groups) for f in span.affine(int8.bias))
-            scales = scales * place.load(F32, len(groups))
-            x_sums = (place + width // int8.group * 4).load(F32, len(groups))
-            shifts.add_product(minimums.padded(shifts.value.lanes), x_sums.padded(shifts.value.lanes))
-            runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.halves], groups))]
-            for n, start in enumerate(range(0, count // 2, isa.width)):
-                products = zeros(x, I32, isa.lanes)
-                for half, run in enumerate(runs):
-                    wanted = run[start : start + isa.width]
-                    codes = (span.codes_at(wanted) ^ int8.flip).padded(isa.width)
-                    activations = (x + (width * half + column) // 2 + start).load(I8, len(wanted)).padded(isa.width)
-                    products = isa.dot(products, codes, activations, int8.signed)
-                lane_scales = scales.pick(index // int8.group for index in wanted[::4])
-                sums[n % 2].add_product(products.to(F32), lane_scales.padded(isa.lanes))
-        parts = [
-            sums[0].value,
-            sums[1].value,
-            *shifts.value.padded(max(isa.lanes, shifts.value.lanes)).split(isa.lanes),
-        ]
-        (out + row * 4).store(reduce(Value.__add__, parts).sum())
+            scales, minimums = _group_factors(span, int8)
+            scales = scales * place.load(F32, scales.lanes)
+            x_sums = (place + width // int8.group * 4).load(F32, scales.lanes)
+            shifts.add_product(minimums.padded(most_groups), x_sums.padded(most_groups))
+            runs = [x + (width * half + column) // 2 for half in range(2)]
+            for n, (products, groups) in enumerate(_dot_halves(span, int8, runs)):
+                sums[n % 2].add_product(products.to(F32), scales.pick(groups).padded(isa.lanes))
+        rest = shifts.value.padded(max(isa.lanes, most_groups)).split(isa.lanes)
+        (out + row * 4).store(reduce(Value.__add__, [sums[0].value, sums[1].value, *rest]).sum())
 
 
 def dot_float(
@@ -150,9 +158,8 @@ def stage_int8(
             span = matrix.span(first + row, start + column, count)
             for wanted, codes in span.codes(min(count, isa.width)):
                 (staged + column + wanted.start).store(codes ^ int8.flip)
-            groups = [index // span.layout.group for index in range(0, count, int8.group)]
-            for n, factor in enumerate(span.affine(int8.bias)):
-                (staged + DEPTH + (column + n * DEPTH) // int8.group * 4).store(factor.pick(groups))
+            for n, factor in enumerate(_group_factors(span, int8)):
+                (staged + DEPTH + (column + n * DEPTH) // int8.group * 4).store(factor)
 
 
 def stage_float(

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..errors import DamagedError, Error
+from ..errors import CutShortError, DamagedError, Error
 from ..quant import Bytes
 
 
@@ -36,7 +36,7 @@ class File:
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
-            raise DamagedError(
+            raise CutShortError(
                 f"{self.paths[-1]} is cut short: {what} needs bytes up to {end:,} "
                 f"but the file has {self.size:,}. Download it again."
             )

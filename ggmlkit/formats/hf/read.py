@@ -8,7 +8,7 @@ from ...errors import DamagedError
 from ...registry import Checkpoint, Tensor
 from .. import state_dicts
 from ..documents import Document
-from ..impostors import open_part
+from ..opening import open_part
 from ..state_dicts import StateDict
 from . import llama, whisper
 

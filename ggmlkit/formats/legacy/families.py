@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DamagedError
+from ...errors import CutShortError, DamagedError
 from ...quant import F32
 from ...registry import Checkpoint, File, Tensor, TokenType, Vocabulary
 from ...registry.vocabulary import spell
@@ -88,7 +88,7 @@ def read_front(file: File) -> Front:
             faults.append(fault)
     if unnamed:
         return unnamed[0]
-    raise next((fault for fault in faults if "cut short" in str(fault)), faults[0])
+    raise next((fault for fault in faults if isinstance(fault, CutShortError)), faults[0])
 
 
 def _parse(file: File, container: Container, family: Family) -> Front:

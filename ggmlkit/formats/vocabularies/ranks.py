@@ -11,8 +11,9 @@ from ...registry import File, TokenType, Vocabulary
 from ...registry.vocabulary import spell, unspell
 from ...text import templates
 from ...text.splits import LLAMA3
-from ..documents import Document, decode_text, encoding_of, whole
+from ..documents import Document, whole
 from ..pickles import Call, Global, Instance, dump, load
+from ..plain_text import decode_text, encoding_of
 from ..target import Request
 
 _LLAMA3_SPECIALS = {

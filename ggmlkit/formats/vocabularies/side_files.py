@@ -9,7 +9,8 @@ from ...errors import DamagedError
 from ...registry import TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
 from ...text.pipeline import ORIGINAL
-from ..documents import Document, read_text
+from ..documents import Document
+from ..plain_text import read_text
 
 NAMES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",

@@ -10,7 +10,8 @@ from ...registry.vocabulary import BYTE_PIECE, SPACE
 from ...text.pipeline import ORIGINAL
 from ...text.splits import DIGIT, GPT2
 from ..cursor import MAX_TOKENS
-from ..documents import Document, decode_text, encoding_of, read_text, whole
+from ..documents import Document, whole
+from ..plain_text import decode_text, encoding_of, read_text
 from .side_files import with_added_tokens
 
 

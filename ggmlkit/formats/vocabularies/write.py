@@ -8,8 +8,9 @@ from ...errors import UnsupportedError
 from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
 from ...text import pipeline, sentencepiece
-from ..documents import read_text, to_json
+from ..documents import to_json
 from ..output import OutputFile
+from ..plain_text import read_text
 from ..target import Request, Target
 from . import bare, finding, ranks, side_files, tokenizer_bin
 

@@ -1,0 +1,143 @@
+"""A graph bound to buffers and kernels, as programs that the jit backend runs."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..kernels import attention, matmul, products, steps
+from ..kernels.compiler import kernel
+from ..kernels.isa import host
+from ..kernels.program import Program, aligned_zeros
+from ..kernels.unpacking import Weights
+from ..quant import Array
+from . import ops
+from .placement import Patch, patches
+
+FEW = 4  # tokens, up to which unpacking weights into panels does not pay
+TOKENS_PER_TASK = 8
+NO_WINDOW = 1 << 40
+
+# Each op's step, and the fields of the node that follow the buffers among its arguments.
+_STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
+    ops.Norm: (steps.norm, ("gain", "eps")),
+    ops.Rope: (steps.rope, ("halves",)),
+    ops.Mix: (steps.mix, ("x_share", "y_share")),
+    ops.SwiGlu: (steps.swiglu, ()),
+    ops.ReluSquared: (steps.relu_squared, ()),
+    ops.GatedAdd: (steps.gated_add, ("gates", "gain")),
+    ops.SoftCap: (steps.soft_cap, ("cap",)),
+    ops.Outputs: (steps.outputs, ()),
+}
+
+
+def panel_lanes() -> int:
+    return products.tile_shape(host(), int8=False)[0] * host().lanes
+
+
+def _has_kernels(node: ops.Node) -> bool:
+    return isinstance(node, ops.MatMul) and Weights(node.weight.storage).has_kernels
+
+
+class _Product(NamedTuple):
+    node: ops.MatMul
+    patch: Patch
+    way: matmul.Arithmetic
+
+    @classmethod
+    def of(cls, node: ops.MatMul, patch: Patch, *, many: bool) -> "_Product":
+        return cls(node, patch, matmul.Arithmetic.of(patch.weights, patch.width, many=many))
+
+    @property
+    def int8_form(self) -> tuple[int, int, int, str] | None:
+        """Which columns of the input it takes as int8, and how. Products with the same form share them."""
+        return self.way.int8_form and (self.patch.column, self.patch.width, *self.way.int8_form)
+
+
+class Binding:
+    """A graph as stages for batches of up to `rows` tokens. A node without a kernel is a stage that NumPy runs."""
+
+    def __init__(self, graph: ops.Graph, rows: int, cache_type: str) -> None:
+        self.graph, self.rows, self.cache_type = graph, rows, cache_type
+        self.stages: list[Program | ops.Node] = []
+        self.buffers: dict[ops.Node, Array] = {}
+        self.outputs_only: set[ops.Node] = set()
+        self._free: dict[object, list[Array]] = defaultdict(list)
+        ordered = sorted(graph.nodes, key=lambda node: bool(node.inputs))  # inputs first, to leave one program
+        for _, nodes in groupby(ordered, lambda node: node.inputs if _has_kernels(node) else node):
+            self._bind(*nodes)
+
+    def _buffer(self, width: int, dtype: Any = np.float32) -> Array:
+        free = self._free[width, np.dtype(dtype)]
+        return free.pop() if free else aligned_zeros((self.rows, width), dtype)
+
+    def _bind(self, node: ops.Node, *siblings: ops.Node) -> None:
+        """Siblings are products of one input, such as Q, K and V."""
+        nodes, inputs = (node, *siblings), [self.buffers[source] for source in node.inputs]
+        if isinstance(node, ops.Outputs) or self.outputs_only.intersection(node.inputs):
+            self.outputs_only.update(nodes)
+        self.buffers |= {each: self._buffer(each.width) for each in nodes}
+        if _has_kernels(node):
+            self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
+        elif isinstance(node, ops.Attention):
+            self._attention(node, self.buffers[node], *inputs)
+        elif type(node) in _STEPS:
+            function, fields = _STEPS[type(node)]
+            self._add(node, function, self.buffers[node], *inputs, *(getattr(node, field) for field in fields))
+        else:
+            self.stages.append(node)
+        # Outputs reads other tokens' rows, which a later step of the same phase must not overwrite.
+        for source in dict.fromkeys(() if isinstance(node, ops.Outputs) else node.inputs):
+            if self.graph.last_readers[source] in nodes:
+                self._release(self.buffers[source])
+
+    def _release(self, buffer: Array) -> None:
+        self._free[buffer.shape[1], buffer.dtype].append(buffer)
+
+    @property
+    def _program(self) -> Program:
+        if not isinstance(last := self.stages[-1], Program):
+            self.stages.append(last := Program())
+        return last
+
+    def _add(self, node: ops.Node, function: Callable[..., None], *arguments: Any, **split: Any) -> None:
+        split = split or {"tokens_per_task": TOKENS_PER_TASK}
+        self._program.add(function, *arguments, **split, outputs_only=node in self.outputs_only)
+
+    def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
+        """Patches that start at one column run side by side. Those of later columns add to their sums."""
+        found = [_Product.of(node, patch, many=self.rows > FEW) for node in nodes for patch in patches(node.weight)]
+        forms = dict.fromkeys(product.int8_form for product in found if product.int8_form)
+        int8 = {form: self._int8(nodes[0], x, *form) for form in forms}
+        for column in sorted({product.patch.column for product in found}):
+            for n, product in enumerate(product for product in found if product.patch.column == column):
+                self._multiply(product, int8[product.int8_form] if product.int8_form else x[:, column:], beside=n > 0)
+        for buffer in int8.values():
+            self._release(buffer)
+
+    def _multiply(self, product: _Product, x: Array, *, beside: bool) -> None:
+        node, patch, way = product
+        table = np.array([(plane.ctypes.data, plane.strides[0]) for plane in patch.planes], np.int64)
+        rows = len(patch.planes[0])
+        self._add(
+            node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table, rows,
+            way.rows_per_piece, x.ctypes.data, x.strides[0], patch.width, *way.kernels,
+            pieces=-(-rows // way.rows_per_piece), beside=beside,
+        )  # fmt: skip
+        self._program.keep(patch.planes, x)
+
+    def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str) -> Array:
+        out = self._buffer(width + 8 * width // group + -(8 * width // group) % 64, np.uint8)
+        self._add(node, matmul.quantise, out, x, column, width, kernel(products.quantise, group, order).address)
+        return out
+
+    def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
+        cache = (self.graph.layers[node], node.head_size, panel_lanes(), 4 if self.cache_type == "f32" else 2)
+        tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
+        self._add(node, attention.remember, k, v, *cache, tokens_per_task=panel_lanes())
+        self._add(
+            node, attention.attend, out, q, *cache, sharing, node.window or NO_WINDOW, tile,
+            pieces=node.kv_heads, tokens_per_task=attention.QUERIES,
+        )  # fmt: skip
