@@ -65,7 +65,7 @@ def speeds(threads: str, rounds: str, depth: str, *contenders: str) -> dict[str,
     known, read = int(depth), reader(int(threads))
     ids = [(7919 * n + 13) % 30000 for n in range(known + PROMPT)]
     engines = [
-        {"ours": ours, "peer": peer}[name](path, int(threads), len(ids))
+        {"ours": ours, "peer": peer}[name](path, int(threads), len(ids) + 1)
         for name, _, path in (contender.partition("=") for contender in contenders)
     ]
     for feed, _ in (variant for variants in engines for variant in variants):

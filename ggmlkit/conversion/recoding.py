@@ -1,6 +1,7 @@
 """A tensor in another storage type, made tile by tile as the writer asks, and what that cost in accuracy."""
 
 import math
+import threading
 
 import numpy as np
 
@@ -31,12 +32,13 @@ class Recoded(Source):
         self.count = tensor.source.count
         self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
         self._method = method(tensor.storage, target)
-        self._sums: list[Array] = []  # of squared errors and of squared values; appending is safe from any thread
+        # Squared errors and squared values. Arrays kept for each tile would pin the heap between the large buffers.
+        self._sums, self._summing = np.zeros(2), threading.Lock()
 
     @property
     def error(self) -> float:
         """The root mean square error, relative to the values' own."""
-        error, energy = np.sum([np.zeros(2), *self._sums], axis=0)
+        error, energy = self._sums
         return math.sqrt(error / energy) if energy else 0.0
 
     def rows(self, start: int, stop: int) -> Bytes:
@@ -49,6 +51,10 @@ class Recoded(Source):
             tile = data[source.bytes_for(first) : source.bytes_for(first + step)]
             out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(tile[None])
         return out.reshape(stop - start, -1)
+
+    def _count(self, sums: Array) -> None:
+        with self._summing:
+            self._sums += sums
 
     def _with_kernel(self, out: Bytes, data: Bytes, count: int) -> int:
         """Returns how many weights it did. The last few are left to NumPy, and so is any trouble."""
@@ -63,7 +69,7 @@ class Recoded(Source):
         sums = encoders.encode(out, self._target, data, source, count)
         if _overflowed(sums):
             return 0
-        self._sums.append(sums)
+        self._count(sums)
         return count
 
     def _with_numpy(self, tile: Bytes) -> Bytes:
@@ -80,7 +86,7 @@ class Recoded(Source):
                 )
             if _overflowed(sums):
                 raise self._refusal(values)
-            self._sums.append(sums)
+            self._count(sums)
         return encoded
 
     def _refusal(self, values: Array) -> UnsupportedError:

@@ -12,7 +12,7 @@ import numpy as np
 from ..quant import Bytes
 from ..registry import Tensor
 
-WEIGHTS_PER_WRITE = 1 << 21
+WEIGHTS_PER_WRITE = 1 << 20
 
 
 @dataclass
