@@ -129,7 +129,7 @@ class Binding:
         self._program.keep(patch.planes, x)
 
     def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str) -> Array:
-        out = self._buffer(width + 8 * width // group + -(8 * width // group) % 64, np.uint8)
+        out = self._buffer(2 * width + 64, np.uint8)  # room for the finest scales, and no power of two
         self._add(node, matmul.quantise, out, x, column, width, kernel(products.quantise, group, order).address)
         return out
 

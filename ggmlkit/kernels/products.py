@@ -7,7 +7,8 @@ An int8 activation row is `width` codes, then for each group a scale, then for e
 values. A staged int8 row is DEPTH codes, then scales, then minimums.
 
 For `dot` the codes lie in two runs, each with one half of every group. Both halves then add up in the same
-lanes, so scales are applied half as often, and the two nibbles of a byte come from one load.
+lanes, so scales are applied half as often, and the two nibbles of a byte come from one load. The eight
+activations that meet in a lane have a scale of their own, which costs almost nothing and rounds them more finely.
 """
 
 from collections.abc import Callable, Iterator
@@ -72,19 +73,28 @@ def _float_steps(isa: InstructionSet, weights: Weights) -> list[int]:
     return sorted({max(1, size // block) * block for size in (CHAINS * isa.lanes, isa.lanes, 1)}, reverse=True)
 
 
+def _shared_maximum(magnitudes: Value, count: int) -> Value:
+    """In each lane, the largest of its run of `count` lanes."""
+    for bit in range(count.bit_length() - 1):
+        magnitudes = magnitudes.apply("smax", magnitudes.pick(lane ^ 1 << bit for lane in range(magnitudes.lanes)))
+    return magnitudes
+
+
 def quantise(isa: InstructionSet, group: int, order: str, out: Value, x: Value, width: Value) -> None:
     runs = ORDERS[order](range(group))
+    sharing = group if len(runs) == 1 else 4  # codes of each run that share a scale
+    per_scale = sharing * len(runs)
     for column in loop(width, group):
-        values = (x + column * 4).load(F32, group)
+        parts = [(x + column * 4).load(F32, group).pick(run) for run in runs]
         # As integers NaN is the largest magnitude of all, so it reaches the scale and is not lost.
-        largest = values.apply("fabs").view(I32).fold(lambda a, b: a.apply("smax", b)).view(F32)
-        usable = (largest > 1e-30) & (largest < float("inf"))
-        codes = usable.select((values * (127 / largest)).apply("rint"), 0)
-        scale, place = largest * (1 / 127), out + width + column // group * 4
-        for n, run in enumerate(runs):
-            (out + (width * n + column) // len(runs)).store(codes.to(I32).to(I8).pick(run))
-        place.store(scale)
-        (place + width // group * 4).store(codes.sum() * scale)
+        magnitudes = reduce(lambda a, b: a.apply("smax", b), (part.apply("fabs").view(I32) for part in parts))
+        largest = _shared_maximum(magnitudes, sharing).view(F32)
+        usable, scales = (largest > 1e-30) & (largest < float("inf")), largest * (1 / 127)
+        codes = [usable.select((part * (127 / largest)).apply("rint"), 0) for part in parts]
+        for n, part in enumerate(codes):
+            (out + (width * n + column) // len(runs)).store(part.to(I32).to(I8))
+        (out + width + column // per_scale * 4).store(scales.pick(range(0, scales.lanes, sharing)))
+        (out + width + (width // per_scale + column // group) * 4).store((reduce(Value.__add__, codes) * scales).sum())
 
 
 def _group_factors(span: Span, int8: Int8) -> list[Value]:
@@ -115,15 +125,15 @@ def dot_int8(
         sums = [Variable(zeros(x, F32, isa.lanes)) for _ in range(2)]
         shifts = Variable(zeros(x, F32, most_groups))
         for column, count in sweep(width, _int8_steps(weights)):
-            span, place = matrix.span(first + row, column, count), x + width + column // int8.group * 4
+            span = matrix.span(first + row, column, count)
             span.prefetch()
             scales, minimums = _group_factors(span, int8)
-            scales = scales * place.load(F32, scales.lanes)
-            x_sums = (place + width // int8.group * 4).load(F32, scales.lanes)
+            x_sums = (x + width + width // 2 + column // int8.group * 4).load(F32, scales.lanes)
             shifts.add_product(minimums.padded(most_groups), x_sums.padded(most_groups))
             runs = [x + (width * half + column) // 2 for half in range(2)]
             for n, (products, groups) in enumerate(_dot_halves(span, int8, runs)):
-                sums[n % 2].add_product(products.to(F32), scales.pick(groups).padded(isa.lanes))
+                x_scales = (x + width + column // 2 + n * isa.width).load(F32, len(groups))
+                sums[n % 2].add_product(products.to(F32), (scales.pick(groups) * x_scales).padded(isa.lanes))
         rest = shifts.value.padded(max(isa.lanes, most_groups)).split(isa.lanes)
         (out + row * 4).store(reduce(Value.__add__, [sums[0].value, sums[1].value, *rest]).sum())
 

@@ -49,7 +49,7 @@ def product(weight, x, backend):
 def whole_steps(random, tokens, width):
     """Activations that int8 holds exactly, so that no tolerance has to hide a wrong lane."""
     x = random.integers(-127, 128, (tokens, width)).astype(np.float32)
-    x[:, ::16] = random.choice([-127, 127], x[:, ::16].shape)
+    x[:, ::4] = random.choice([-127, 127], x[:, ::4].shape)
     return x * 2.0 ** random.integers(-3, 3, (tokens, 1))
 
 

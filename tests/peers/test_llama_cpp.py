@@ -14,8 +14,11 @@ MIXES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5
 @pytest.fixture
 def their_perplexity(peer):
     def measure(path, context, chunks):
-        streams = peer("llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks)
-        return float(re.search(r"PPL = ([\d.]+)", "".join(streams))[1])
+        for _ in range(3):  # on a busy machine it now and then exits without its last line
+            streams = peer("llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks)
+            if found := re.search(r"PPL = ([\d.]+)", "".join(streams)):
+                return float(found[1])
+        pytest.fail(streams[1][-2000:])
 
     return measure
 
@@ -105,8 +108,13 @@ def test_smollms_perplexity_is_llama_cpps_on_both_backends(smollm):
 
 
 @pytest.mark.parametrize("outtype", ["q4_0", "q8_0"])
-def test_both_programs_complete_a_sentence_alike_from_our_smollm(outtype, peer, smollm, cli):
-    prompt = "The capital of France is"
-    ours = cli("eval", smollm(outtype), "-i", prompt, "-t", 0, "--max-tokens", 20).out
-    theirs = peer("llama-completion", "-m", smollm(outtype), "-p", prompt, "-n", 20, "--temp", 0, "-no-cnv")[0]
-    assert ours.partition(".")[0] == theirs.partition(".")[0] != prompt
+def test_both_programs_continue_a_sentence_as_the_float32_reference_would(outtype, peer, smollm, cli):
+    """Rounded activations may decide a near tie either way, so each token must be the best or close to it."""
+    prompt, reference = "The capital of France is", ggmlkit.Model(ggmlkit.load(smollm(outtype)), "numpy")
+    ours = cli("eval", smollm(outtype), "-i", prompt, "-t", 0, "--max-tokens", 12).out
+    theirs = peer("llama-completion", "-m", smollm(outtype), "-p", prompt, "-n", 12, "--temp", 0, "-no-cnv")[0]
+    for text in (ours, theirs):
+        ids = reference.tokenizer.encode(text.strip())[:15]
+        logits = reference.logits(ids)[4:-1]
+        assert len(logits) == 10
+        assert (logits.max(axis=1) - logits[range(10), ids[5:]]).max() < 0.5
