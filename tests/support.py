@@ -12,6 +12,8 @@ import numpy as np
 import tokenizers
 
 import ggmlkit
+from ggmlkit.formats.publish import prepare, publish
+from ggmlkit.formats.torch import write_saved
 from ggmlkit.registry.sources import Computed
 from ggmlkit.schemas import Llama, Whisper
 
@@ -106,6 +108,12 @@ def written(model, out, to=None, **options):
     """Convert, and return the path that opens the result."""
     result = ggmlkit.convert(model, out, to=to, **options)
     return out if out.exists() else result.files[0]
+
+
+def save(path, root):
+    """A torch file of any nested dicts."""
+    publish(prepare([write_saved(path, root)], "", ()), 1, lambda *_: None, force=True)
+    return path
 
 
 def copied(source, folder):

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 
 from ..errors import UnsupportedError
+from ..formats.naming import with_alias
 from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
 from ..registry import Tensor
 from ..registry.sources import Source
@@ -90,8 +91,7 @@ class Recoded(Source):
         return encoded
 
     def _refusal(self, values: Array) -> UnsupportedError:
-        alias = self._tensor.source_name
-        name = self._name + (f" ({alias})" if alias not in ("", self._name) else "")
+        name = with_alias(self._name, self._tensor)
         if not np.isfinite(values).all():
             return UnsupportedError(
                 f"{name} holds NaN or infinity, so it cannot become {self._target}. The source is probably "

@@ -88,8 +88,8 @@ def _read_folder(folder: Path) -> Checkpoint:
         return hf.read_folder(folder)
     if shards := [path for path in paths if meta.SHARD.fullmatch(path.name)]:
         return read(shards[0])
-    if steps := {int(step[1]): path for path in paths if (step := nanochat.MODEL.fullmatch(path.name))}:
-        return read(steps[max(steps)])
+    if latest := nanochat.latest_step(path.name for path in paths):
+        return read(folder / latest)
     models = [path for path in paths if is_model(path)]
     models = models or [path for path in paths if path.suffix in (".gguf", ".safetensors", ".pth", ".pt")]
     if models:

@@ -86,11 +86,13 @@ def choose(name: str, files: list[str], wanted: str) -> str:
     weights = [f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)]
     weights = [file for file in weights if file.endswith(".gguf")] or weights
     models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
-    steps = {int(step[1]): file for file in models if (step := nanochat.MODEL.fullmatch(PurePosixPath(file).name))}
     if len(models) == 1:
         return models[0]
-    if len(steps) == len(models) and len({PurePosixPath(file).parent for file in models}) == 1:
-        return steps[max(steps)]
+    paths = [PurePosixPath(file) for file in models]
+    if all(path.parent == paths[0].parent and nanochat.MODEL.fullmatch(path.name) for path in paths) and (
+        latest := nanochat.latest_step(path.name for path in paths)
+    ):
+        return str(paths[0].with_name(latest))
     if models:
         raise Error(f"{name} holds several models: {listing(models, 40)}. Name one, as {name}/{models[0]}")
     raise Error(f"{name} names no model weights. The repository has: {listing(files, 20)}.")

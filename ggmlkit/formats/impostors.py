@@ -35,8 +35,9 @@ _FAILED_DOWNLOADS = _IMPOSTORS[:3]
 
 def refuse_impostor(file: File, *, later_slice: bool) -> None:
     """A later slice of a file may start with any bytes, so only the plainest signs count."""
+    head = file.head(512)
     for pattern, what, remedy in _FAILED_DOWNLOADS if later_slice else _IMPOSTORS:
-        if re.match(pattern, file.head(512)):
+        if re.match(pattern, head):
             raise Error(f"{file.path} {what}. {remedy}.")
 
 

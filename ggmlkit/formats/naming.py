@@ -49,6 +49,11 @@ def matching(tensors: Mapping[str, Tensor], glob: str) -> dict[str, Tensor]:
     }
 
 
+def with_alias(name: str, tensor: Tensor) -> str:
+    """For a message: our name, and the file's if that differs."""
+    return name if tensor.source_name in ("", name) else f"{name} ({tensor.source_name})"
+
+
 def role(name: str) -> str:
     """`attn_q` for `blk.3.attn_q.weight`."""
     return name.removesuffix(".weight").rpartition(".")[2]

@@ -1,7 +1,7 @@
 """nanochat's folder: model_STEP.pt and meta_STEP.json. Its generation shows only in its keys."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,11 @@ _SIZES = {
     "sequence_len": "training_length", "vocab_size": "vocab_size", "n_layer": "layer_count",
     "n_head": "head_count", "n_kv_head": "kv_head_count", "n_embd": "embedding_length",
 }  # fmt: skip
+
+
+def latest_step(names: Iterable[str]) -> str | None:
+    steps = {int(step[1]): name for name in names if (step := MODEL.fullmatch(name))}
+    return steps[max(steps)] if steps else None
 
 
 def _generation(tensors: Mapping[str, Tensor], length: int) -> tuple[str, dict[str, Any]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import DamagedError, UnsupportedError, listing
 from ..formats import TARGETS
+from ..formats.naming import with_alias
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
@@ -52,7 +53,7 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
     _check_all_but_weights(checkpoint)
     scans, unread = {}, []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
-        label = name if tensor.source_name in ("", name) else f"{name} ({tensor.source_name})"
+        label = with_alias(name, tensor)
         try:
             scans[label] = _scan(tensor)
         except UnsupportedError:

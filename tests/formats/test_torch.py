@@ -6,19 +6,24 @@ import zipfile
 
 import numpy as np
 import pytest
-from support import FIXTURES, LLAMA3_SCALING, META, copied, edit_json, llama, logit_error, logits_of, rank_list, written
+from support import (
+    FIXTURES,
+    LLAMA3_SCALING,
+    META,
+    copied,
+    edit_json,
+    llama,
+    logit_error,
+    logits_of,
+    rank_list,
+    save,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.formats import llama_names
-from ggmlkit.formats.publish import prepare, publish
-from ggmlkit.formats.torch import write_saved
 
 EXPECTED = np.load(FIXTURES / "expected" / "torch.npz")
-
-
-def save(path, root):
-    publish(prepare([write_saved(path, root)], "", ()), 1, lambda *_: None, force=True)
-    return path
 
 
 def archive(path, data):

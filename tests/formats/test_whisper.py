@@ -3,11 +3,9 @@ import struct
 
 import numpy as np
 import pytest
-from support import edit_json, rank_list, ranks, whisper, written
+from support import edit_json, rank_list, ranks, save, whisper, written
 
 import ggmlkit
-from ggmlkit.formats.publish import prepare, publish
-from ggmlkit.formats.torch import write_saved
 
 
 @pytest.fixture
@@ -53,8 +51,7 @@ def test_sizes_come_from_the_tensors_and_the_way_back_keeps_them(tokenizer, out)
 def test_openais_checkpoint_converts_with_its_tokenizer(tokenizer, out, cli):
     source, path = whisper(tokenizer), out.with_suffix(".pt")
     dims = {"n_audio_head": 2, "n_audio_layer": 2, "n_text_head": 2, "n_text_layer": 1}
-    saved = write_saved(path, {"dims": dims, "model_state_dict": source.tensors})
-    publish(prepare([saved], "", ()), 1, lambda *_: None, force=False)
+    save(path, {"dims": dims, "model_state_dict": source.tensors})
     assert "--tokenizer" in cli("convert", path, out, "--to", "ggml", status=1).err
     cli("convert", path, out, "--to", "ggml", "--tokenizer", tokenizer)
     assert out.read_bytes() == written(source, out.with_name("direct"), "ggml").read_bytes()
