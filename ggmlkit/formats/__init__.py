@@ -29,6 +29,7 @@ TARGETS: dict[str, Target] = {
     **vocabulary_targets.TARGETS,
 }
 SHORTEST_HEADER = 32
+ZIP_DIRECTORY_BYTES = 1 << 22
 _FOLDER_WEIGHTS = re.compile("|".join([*hf.WEIGHTS, meta.SHARD.pattern, nanochat.MODEL.pattern]))
 
 
@@ -65,8 +66,9 @@ def is_model(path: Path) -> bool:
         if not path.is_file():
             return False
         file = File.open(path)
-        if file.head(2) == b"PK":  # torch's archives, unlike NumPy's and others, start with their pickle
-            return b"/data.pkl" in file.head(512)
+        if file.head(2) == b"PK":  # torch's pickle comes first or, once repacked, shows in the directory at the end
+            tail = min(file.size, ZIP_DIRECTORY_BYTES)
+            return b"/data.pkl" in file.head(512) + file.array(file.size - tail, tail).tobytes()
         return any(sniff(file) for sniff, _ in READERS)
     except Error:
         return False

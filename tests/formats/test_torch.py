@@ -164,3 +164,10 @@ def test_names_that_collide_stay_short(out):
     tensors = ggmlkit.load(save(out, {"k" * 2000: dict.fromkeys(range(3000), one)})).tensors
     assert len(tensors) == 3000
     assert max(map(len, tensors)) < 1100
+
+
+def test_a_repacked_archive_is_still_a_model_that_no_dump_replaces(cli, out):
+    with zipfile.ZipFile(out, "w") as file:
+        file.writestr("archive/data/0", bytes(1000))
+        file.writestr("archive/data.pkl", b"}.")
+    assert "never overwritten" in cli("inspect", META, "--tensor", "output_norm", "--dump", out, status=1).err
