@@ -7,7 +7,7 @@ import numpy as np
 
 import ggmlkit
 from ggmlkit.formats import TARGETS
-from ggmlkit.formats.target import Request
+from ggmlkit.formats.writing.target import Request
 from ggmlkit.quant import F16, F32, StorageType
 from ggmlkit.registry.sources import Computed
 from ggmlkit.schemas import Llama

@@ -12,8 +12,8 @@ import numpy as np
 import tokenizers
 
 import ggmlkit
-from ggmlkit.formats.publish import prepare, publish
 from ggmlkit.formats.torch import write_saved
+from ggmlkit.formats.writing.publish import prepare, publish
 from ggmlkit.registry.sources import Computed
 from ggmlkit.schemas import Llama, Whisper
 

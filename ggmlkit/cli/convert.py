@@ -9,7 +9,7 @@ from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
 from ..errors import Error, listing
 from ..formats import TARGETS
-from ..formats.plain_text import read_text
+from ..formats.reading.plain_text import read_text
 from .console import Console, in_units, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
 

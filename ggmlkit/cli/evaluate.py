@@ -10,12 +10,12 @@ import numpy as np
 
 from ..errors import UsageError
 from ..evaluation import bench, perplexity
-from ..formats.plain_text import read_text
+from ..formats.reading.plain_text import read_text
 from ..graph import BACKENDS
 from ..loading import load
 from ..model import Model
 from ..registry import Checkpoint
-from . import talking
+from . import chat
 from .console import Console, print_fields, print_json
 from .files import saving
 from .options import open_model, positive, text
@@ -128,7 +128,7 @@ def _save_logits(model: Model, options: argparse.Namespace, console: Console) ->
 
 def run(options: argparse.Namespace, console: Console) -> None:
     options.chat = options.mode == "chat"
-    tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": talking.chat}
+    tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": chat.chat}
     asked = [name for name in tasks if getattr(options, name)]
     if len(asked) > 1:
         raise UsageError(f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-"))
@@ -139,6 +139,6 @@ def run(options: argparse.Namespace, console: Console) -> None:
     if options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)
-    result = (tasks[asked[0]] if asked else talking.generate)(model, options, console)
+    result = (tasks[asked[0]] if asked else chat.generate)(model, options, console)
     if options.json:
         print_json({"backend": model.backend, **result})

@@ -7,8 +7,8 @@ from pathlib import Path
 from ..errors import Error, UnsupportedError, UsageError, listing
 from ..formats import TARGETS, refuse_other_models
 from ..formats.llama_names import EMBEDDING, OUTPUT
-from ..formats.publish import prepare, publish
-from ..formats.target import Request, Target
+from ..formats.writing.publish import prepare, publish
+from ..formats.writing.target import Request, Target
 from ..host import Progress, has_numba, thread_count
 from ..loading import Location, as_checkpoint
 from ..quant import StorageType
@@ -75,7 +75,7 @@ def convert(
     recoded = _recoded(original, types, request)
     try:
         refuse_other_models(files := target.write(recoded, request), request)
-        delivery = prepare(files, request.claims, checkpoint.files)
+        delivery = prepare(files, request.leftovers, checkpoint.files)
     except OSError as error:
         raise Error(f"cannot write {out}: {error.strerror}. Choose another place.") from None
     if delivery.obsolete:

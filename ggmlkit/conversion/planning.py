@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.llama_names import EMBEDDING, OUTPUT, ROPE_DIVISORS
 from ..formats.naming import matching, role
-from ..formats.target import Request, Target
+from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, LAYOUTS, BlockType, StorageType
 from ..registry import Checkpoint, Tensor
 from ..schemas import schema_of

@@ -7,11 +7,11 @@ from pathlib import Path
 from ..errors import DamagedError, Error, listing
 from ..registry import Checkpoint, File
 from . import gguf, hf, legacy, llama2c, meta, nanochat, state_dicts, vocabularies, weight_files
-from .opening import open_file
-from .output import OutputFile
-from .target import Request, Target
+from .reading.opening import open_file
 from .vocabularies import finding
 from .vocabularies import write as vocabulary_targets
+from .writing.output import OutputFile
+from .writing.target import Request, Target
 
 # Those with a magic number come first.
 READERS: list[tuple[Callable[[File], bool], Callable[[File], Checkpoint]]] = [
@@ -79,7 +79,7 @@ def refuse_other_models(files: Sequence[OutputFile], request: Request) -> None:
     if files[0].path.parent != request.path or not request.path.is_dir():
         return
     names = {path.name for path in request.path.iterdir()} - {file.path.name for file in files}
-    others = [name for name in names if _FOLDER_WEIGHTS.fullmatch(name) and not re.fullmatch(request.claims, name)]
+    others = [name for name in names if _FOLDER_WEIGHTS.fullmatch(name) and not re.fullmatch(request.leftovers, name)]
     if others:
         raise Error(f"{request.path} holds another model, {listing(sorted(others))}. Choose another folder.")
 

@@ -6,13 +6,13 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import Error, UsageError, listing
 from . import nanochat
-from .documents import Document
 from .hf.read import INDEXES, WEIGHTS
-from .vocabularies.write import CLAIMS
+from .reading.documents import Document
+from .vocabularies.write import FILE_NAMES
 
 PREFIX = "hf:"
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
-_COMPANIONS = re.compile(rf"{CLAIMS}|config\.json|params\.json|tok\w*\.(bin|model)")
+_COMPANIONS = re.compile(rf"{FILE_NAMES}|config\.json|params\.json|tok\w*\.(bin|model)")
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
 _PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 

@@ -12,12 +12,12 @@ from ..quant import F32, Bytes, StorageType, int8_groups
 from ..registry import Checkpoint, File, Tensor, assumed
 from ..registry.sources import Computed, Planes, Source, Stored
 from ..schemas import Llama
-from .cursor import Cursor
 from .llama_limits import require_first_generation, warn_of_changes
 from .llama_names import META, OUTPUT
-from .output import Custom, OutputFile, Stream
-from .target import Request, Target
+from .reading.cursor import Cursor
 from .vocabularies import tokenizer_bin
+from .writing.output import Custom, OutputFile, Stream
+from .writing.target import Request, Target
 
 MAGIC = b"24ka"
 NORM_EPS = 1e-5

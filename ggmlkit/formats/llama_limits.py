@@ -7,7 +7,7 @@ import numpy as np
 from ..registry import Checkpoint
 from ..schemas import Llama, Schema
 from .llama_names import ROPE_DIVISORS
-from .target import Request
+from .writing.target import Request
 
 
 def with_named_scaling(checkpoint: Checkpoint, request: Request) -> Llama:

@@ -9,15 +9,15 @@ from ..errors import DamagedError
 from ..registry import Checkpoint, Tensor, assumed
 from ..schemas import Llama
 from . import state_dicts
-from .documents import Document, to_json
 from .llama_limits import require_first_generation, warn_of_changes, with_named_scaling
 from .llama_names import EMBEDDING, META, OUTPUT, join_shards, meta_order, sizes_from, split_shard, usual_hidden_width
-from .opening import open_part
-from .output import OutputFile
+from .reading.documents import Document, to_json
+from .reading.opening import open_part
 from .state_dicts import StateDict
-from .target import Request
 from .torch import write_saved
 from .vocabularies import write as vocabularies
+from .writing.output import OutputFile
+from .writing.target import Request
 
 ANCHOR = "tok_embeddings.weight"
 SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
@@ -138,7 +138,7 @@ def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     if llama.context_length != _usual_context(llama.rope_base, bool(llama.rope_scaling), llama.norm_eps):
         params["max_seq_len"] = llama.context_length
         request.warn(f"{PARAMS} holds max_seq_len. Meta's own loader takes that as an argument: remove it there.")
-    request.claims = rf"{SHARD.pattern}|{vocabularies.CLAIMS}"
+    request.leftovers = rf"{SHARD.pattern}|{vocabularies.FILE_NAMES}"
     files = [OutputFile(folder / PARAMS, to_json(params))]
     for index in range(parts):
         files.append(write_saved(folder / f"consolidated.{index:02}.pth", _state_dict(checkpoint, llama, index, parts)))

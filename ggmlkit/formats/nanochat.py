@@ -7,16 +7,16 @@ from typing import Any
 
 from ..registry import Checkpoint, Tensor, assumed
 from ..schemas import Nanochat
-from .documents import Document, to_json
 from .llama_limits import warn_of_changes
 from .llama_names import EMBEDDING
 from .naming import Naming
-from .output import OutputFile
+from .reading.documents import Document, to_json
 from .state_dicts import StateDict, dimension
-from .target import Request
 from .torch import write_saved
 from .vocabularies import ranks
-from .vocabularies.write import CLAIMS
+from .vocabularies.write import FILE_NAMES
+from .writing.output import OutputFile
+from .writing.target import Request
 
 ANCHOR = "transformer.wte.weight"
 MODEL = re.compile(r"model_(\d+)\.pt")
@@ -118,7 +118,7 @@ def write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     config = {theirs: getattr(nanochat, ours) for theirs, ours in _SIZES.items()}
     if nanochat.long_window:
         config["window_pattern"] = nanochat.window_pattern
-    request.claims = CLAIMS
+    request.leftovers = FILE_NAMES
     files = [
         write_saved(folder / f"model_{step:06}.pt", NAMES.give(checkpoint.tensors)),
         OutputFile(folder / f"meta_{step:06}.json", to_json({"step": step, "model_config": config})),

@@ -8,10 +8,10 @@ from pathlib import Path
 from ..errors import UnsupportedError
 from ..quant import PLAIN
 from ..registry import File, Tensor
-from .cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
-from .documents import Document
-from .output import OutputFile
-from .plain_text import decode_text
+from .reading.cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
+from .reading.documents import Document
+from .reading.plain_text import decode_text
+from .writing.output import OutputFile
 
 
 def sniff(file: File) -> bool:

@@ -6,10 +6,10 @@ from ..errors import UsageError
 from ..quant import PLAIN
 from ..registry import Checkpoint, File
 from . import hf, meta, nanochat, state_dicts
-from .output import OutputFile
 from .state_dicts import StateDict
-from .target import Request, Target
 from .torch import write_saved
+from .writing.output import OutputFile
+from .writing.target import Request, Target
 
 # A tensor that marks a family, its reader, and what the reader needs beside the file.
 _FAMILIES: list[tuple[str, Callable[[StateDict], Checkpoint | None], str]] = [

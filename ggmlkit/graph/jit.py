@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels import attention, matmul
 from ..kernels.compiler import Work
-from ..kernels.program import Crew, Program, aligned_zeros
+from ..kernels.program import Program, ThreadPool, aligned_zeros
 from ..quant import Floats
 from . import ops, reference
 from .backend import Batch, Cache
@@ -26,7 +26,7 @@ class JitBackend:
         self._head_size = max(node.head_size for node in graph.layers)
         self._lanes = panel_lanes()
         self._bindings: dict[int, Binding] = {}
-        self._crew = Crew(threads)
+        self._pool = ThreadPool(threads)
         self._buffers_in_use: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a held one
 
     def new_cache(self) -> Cache:
@@ -52,7 +52,7 @@ class JitBackend:
             binding = self._bindings[rows]
             for stage in binding.stages:
                 if isinstance(stage, Program):
-                    self._crew.run(stage, work, scratch)
+                    self._pool.run(stage, work, scratch)
                 else:
                     used = batch.outputs if stage in binding.outputs_only else count
                     inputs = [binding.buffers[source][:used] for source in stage.inputs]

@@ -169,7 +169,7 @@ class Program:
         return list(map(int, words(*tables)))
 
 
-class Crew:
+class ThreadPool:
     """The calling thread and its helpers."""
 
     def __init__(self, threads: int) -> None:

@@ -29,10 +29,10 @@ def build(config: Llama, tensors: Mapping[str, Tensor]) -> Graph:
         q = Rope(h @ weight(f"{layer}.attn_q"), angles)
         k = Rope(h @ weight(f"{layer}.attn_k"), angles)
         v = h @ weight(f"{layer}.attn_v")
-        heard: Node = Attention(q, k, v, config.head_size, config.sliding_window)
+        attended: Node = Attention(q, k, v, config.head_size, config.sliding_window)
         if n == config.layer_count - 1:  # from here on, no token looks at another
-            x, heard = Outputs(x), Outputs(heard)
-        x += heard @ weight(f"{layer}.attn_output")
+            x, attended = Outputs(x), Outputs(attended)
+        x += attended @ weight(f"{layer}.attn_output")
 
         h = norm(x, f"{layer}.ffn_norm")
         x += SwiGlu(h @ weight(f"{layer}.ffn_gate"), h @ weight(f"{layer}.ffn_up")) @ weight(f"{layer}.ffn_down")

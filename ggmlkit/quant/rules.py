@@ -63,13 +63,13 @@ def symmetric(x: Array, *, limit: int) -> Blocks:
     return Blocks(away(x * ratio(1.0, d), 0), d)
 
 
-def lopsided(x: Array, *, half: int, rounding: Rounding) -> Blocks:
+def signed_peak(x: Array, *, half: int, rounding: Rounding) -> Blocks:
     """The peak becomes the code `-half`, which has no positive twin."""
     d = peak(x) / -half
     return Blocks(np.minimum(rounding(x * ratio(1.0, d), half), half - 1), d)
 
 
-def spanning(x: Array, *, top: int, rounding: Rounding) -> Blocks:
+def min_max(x: Array, *, top: int, rounding: Rounding) -> Blocks:
     """The codes 0 to `top` span the block from its least value to its greatest."""
     m = lowest(x)
     d = (highest(x) - m) / top

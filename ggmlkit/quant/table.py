@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from .layout import Array, Bits, Blocks, Field, Layout
-from .rules import away, llama2c, lopsided, spanning, symmetric, upward
+from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, with_minimum
 from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, NumPyType, StorageType
 
@@ -41,8 +41,8 @@ SPLIT = Bits("q", 4, lambda i: (i % 16, i // 16 * 4))
 FIFTH = Bits("h", 1, lambda i: (i // 8, i % 8), low=4)
 INT8 = Field((Bits("q", 8, lambda i: (i, 0)),))
 
-_q4_0, _q4_1 = partial(lopsided, half=8, rounding=upward), partial(spanning, top=15, rounding=upward)
-_q5_0, _q5_1 = partial(lopsided, half=16, rounding=upward), partial(spanning, top=31, rounding=upward)
+_q4_0, _q4_1 = partial(signed_peak, half=8, rounding=upward), partial(min_max, top=15, rounding=upward)
+_q5_0, _q5_1 = partial(signed_peak, half=16, rounding=upward), partial(min_max, top=31, rounding=upward)
 _q8_0 = partial(symmetric, limit=127)
 
 _GGML = [

@@ -9,7 +9,7 @@ from functools import cached_property
 from ..errors import DamagedError, UsageError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import SPACE, unspell
-from . import pipeline, sentencepiece
+from . import bpe, sentencepiece
 
 Encoder = Callable[[str], list[int]]
 _SURROGATES = re.compile("[\ud800-\udfff]")
@@ -32,8 +32,8 @@ _ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
 
 
 def _engine(vocabulary: Vocabulary) -> Encoder:
-    from_json = pipeline.ORIGINAL in vocabulary.originals
-    return (pipeline.encoder if from_json else _ENGINES.get(vocabulary.kind, pipeline.encoder))(vocabulary)
+    from_json = bpe.ORIGINAL in vocabulary.originals
+    return (bpe.encoder if from_json else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
 
 
 class Tokenizer:

@@ -160,7 +160,7 @@ def test_an_edited_checkpoint_is_saved_and_its_source_is_untouched(out):
 
 @pytest.mark.parametrize(("to", "outtype"), [("gguf", "f32"), ("torch", "f32"), ("hf", "f32"), ("ggml", "f16")])
 def test_a_conversion_never_holds_a_whole_large_tensor(to, outtype, out, monkeypatch):
-    monkeypatch.setattr("ggmlkit.formats.output.WEIGHTS_PER_WRITE", 1 << 14)
+    monkeypatch.setattr("ggmlkit.formats.writing.output.WEIGHTS_PER_WRITE", 1 << 14)
     wide = {"blk.0.ffn_gate": (60_000, 64), "blk.0.ffn_up": (60_000, 64), "blk.0.ffn_down": (64, 60_000)}
     tensors = {f"{name}.weight": zeros(shape, F16) for name, shape in wide.items()}
     source = llama(layer_count=1).replace(tensors=tensors, config={"feed_forward_length": 60_000})

@@ -16,8 +16,8 @@ SENTENCE = "thank you very much for your help"
 @pytest.mark.parametrize("outtype", [None, "q5_0", "q8_0"])
 def test_whisper_cli_transcribes_with_our_file(outtype, peer, out):
     peer("espeak-ng", "-v", "en-us", "-s", 150, "-w", speech := out.with_suffix(".wav"), f"{SENTENCE}.")
-    heard = peer("whisper-cli", "-m", written(f"hf:{NAME}", out, "ggml", outtype=outtype), "-f", speech, "-nt")[0]
-    assert re.findall(r"\w+", heard.lower()) == SENTENCE.split()
+    attended = peer("whisper-cli", "-m", written(f"hf:{NAME}", out, "ggml", outtype=outtype), "-f", speech, "-nt")[0]
+    assert re.findall(r"\w+", attended.lower()) == SENTENCE.split()
 
 
 def test_quantising_gives_whisper_quantizes_bytes(peer, out):

@@ -21,7 +21,7 @@ OUTPUTS = {
 SABOTAGED = """
 import itertools, os, resource, signal, sys
 from ggmlkit.cli import main
-from ggmlkit.formats.output import Stream
+from ggmlkit.formats.writing.output import Stream
 
 fault, tiles, calls = sys.argv.pop(1), Stream.tiles, itertools.count()
 if fault == "full disk":

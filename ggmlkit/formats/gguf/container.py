@@ -14,8 +14,8 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...quant import GGML_IDS, ggml_type
 from ...registry import File, Tensor
-from ..cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
-from ..output import OutputFile
+from ..reading.cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
+from ..writing.output import OutputFile
 
 MAGIC = b"GGUF"
 MAX_KEYS = 1 << 16

@@ -9,8 +9,8 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...registry import Checkpoint, assumed
 from ...schemas import Llama, Nanochat
-from ..documents import Document
 from ..llama_names import EMBEDDING
+from ..reading.documents import Document
 from ..state_dicts import dimension
 
 NANOCHAT_VERSION = 1

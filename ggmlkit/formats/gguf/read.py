@@ -7,8 +7,8 @@ from typing import Any
 
 from ...errors import DamagedError
 from ...registry import Checkpoint, File, Tensor
-from ..documents import Document
-from ..opening import open_part
+from ..reading.documents import Document
+from ..reading.opening import open_part
 from .container import MAGIC, Contents, plain, read_contents
 from .model_keys import read_model
 from .vocabulary_keys import read_vocabulary

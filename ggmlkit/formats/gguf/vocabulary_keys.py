@@ -8,8 +8,8 @@ import numpy as np
 from ...errors import DamagedError
 from ...registry import TokenType, Vocabulary
 from ...text import splits
-from ..documents import Document
-from ..target import Request
+from ..reading.documents import Document
+from ..writing.target import Request
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
 PRE = "tokenizer.ggml.pre"

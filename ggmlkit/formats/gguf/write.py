@@ -11,10 +11,10 @@ from ...errors import Error, UsageError
 from ...quant import GGML_IDS, StorageType, ggml_type
 from ...registry import Checkpoint, Tensor
 from ...schemas import Llama
-from ..file_types import FILE_TYPES, label
 from ..llama_names import ROPE_DIVISORS
-from ..output import OutputFile
-from ..target import Request, Target
+from ..writing.file_types import FILE_TYPES, label
+from ..writing.output import OutputFile
+from ..writing.target import Request, Target
 from .container import alignment_of, typed, write_contents
 from .model_keys import model_keys
 from .read import describe, shard_path
@@ -115,7 +115,7 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     if len(shards) == 1:
         return [write_contents(path, metadata, tensors)]
     files = []
-    request.claims = rf"{re.escape(path.stem)}-\d{{5}}-of-\d{{5}}{re.escape(path.suffix)}"
+    request.leftovers = rf"{re.escape(path.stem)}-\d{{5}}-of-\d{{5}}{re.escape(path.suffix)}"
     for number, shard in enumerate(shards):
         keys = metadata if number == 0 else {key: metadata[key] for key in metadata.keys() & {"general.alignment"}}
         split = {"no": np.uint16(number), "count": np.uint16(len(shards)), "tensors.count": np.int32(len(tensors))}

@@ -7,11 +7,11 @@ from typing import Any
 from ...errors import DamagedError
 from ...registry import Checkpoint, Tensor, assumed
 from ...schemas import Llama
-from ..documents import Document
 from ..llama_limits import with_named_scaling
 from ..llama_names import EMBEDDING, HF, OUTPUT, ROPE_DIVISORS, reorder_heads
+from ..reading.documents import Document
 from ..state_dicts import StateDict, dimension, tied_if_shared
-from ..target import Request
+from ..writing.target import Request
 
 MISTRAL_WINDOW = 4096  # where the key is absent; null turns it off
 _SIZES = {

@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from ...errors import DamagedError
 from ...registry import Checkpoint, Tensor
 from .. import state_dicts
-from ..documents import Document
-from ..opening import open_part
+from ..reading.documents import Document
+from ..reading.opening import open_part
 from ..state_dicts import StateDict
 from . import llama, whisper
 

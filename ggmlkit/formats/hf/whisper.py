@@ -6,10 +6,10 @@ from typing import Any
 
 from ...registry import Checkpoint, Tensor, TokenType
 from ...schemas import Whisper
-from ..documents import Document
 from ..naming import Naming
+from ..reading.documents import Document
 from ..state_dicts import StateDict, dimension
-from ..target import Request
+from ..writing.target import Request
 
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 _IN_BLOCK = {

@@ -5,13 +5,13 @@ from typing import Any
 
 from ...quant import PLAIN
 from ...registry import Checkpoint, Tensor, Vocabulary
-from ..documents import to_json
-from ..file_types import main_type
-from ..output import OutputFile
+from ..reading.documents import to_json
 from ..safetensors import write_tensors
-from ..target import Request, Target
 from ..torch.views import DTYPES
 from ..vocabularies import write as vocabularies
+from ..writing.file_types import main_type
+from ..writing.output import OutputFile
+from ..writing.target import Request, Target
 from . import llama, whisper
 from .read import CONFIG, SAMPLING_KEYS, SHARD, WEIGHTS
 
@@ -69,7 +69,7 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         generation = (generation or _sampling(checkpoint)) | ids
     if config := config | described:
         config |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[main_type(tensors.values()).name][0])
-    request.claims = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.CLAIMS])
+    request.leftovers = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
     documents = {CONFIG: config, "generation_config.json": generation}
     if describe and checkpoint.architecture == "whisper":
         documents["preprocessor_config.json"] = whisper.preprocessor(checkpoint)

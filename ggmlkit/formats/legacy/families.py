@@ -12,7 +12,7 @@ from ...quant import F32
 from ...registry import Checkpoint, File, Tensor, TokenType, Vocabulary
 from ...registry.vocabulary import spell
 from ...schemas import Whisper
-from ..cursor import MAX_TOKENS, Cursor
+from ..reading.cursor import MAX_TOKENS, Cursor
 from .records import Container, container_of, read_record_header, read_records
 
 LONGEST_TOKEN = 4095

@@ -9,8 +9,8 @@ from ...registry import Checkpoint, Tensor, assumed
 from ...schemas import Llama
 from ...schemas.base import MAX_LAYERS
 from ..llama_names import EMBEDDING, META, join_shards, meta_order, sizes_from
-from ..opening import open_part
-from ..vocabularies.bare import restore
+from ..reading.opening import open_part
+from ..vocabularies.piece_list import restore
 from .families import Front, read_front
 from .planar import as_planar, is_planar
 

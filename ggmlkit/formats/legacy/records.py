@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ...errors import UnsupportedError
 from ...quant import GGML_IDS, ggml_type
 from ...registry import File, Tensor
-from ..cursor import MAX_TENSORS, Cursor
-from ..output import OutputFile
+from ..reading.cursor import MAX_TENSORS, Cursor
+from ..writing.output import OutputFile
 
 ADAPTER_MAGIC = b"algg"
 

@@ -11,9 +11,9 @@ from ...registry import Checkpoint, Tensor, TokenType
 from ...registry.sources import Stored
 from ...registry.vocabulary import unspell
 from ...schemas import Whisper
-from ..file_types import FILE_TYPES
-from ..output import OutputFile
-from ..target import Request
+from ..writing.file_types import FILE_TYPES
+from ..writing.output import OutputFile
+from ..writing.target import Request
 from .families import Front
 from .records import CONTAINERS, counted, write_record
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from ...quant import LAYOUTS, StorageType
 from ...registry import Checkpoint, File
 from ...schemas import Llama
-from ..file_types import FILE_TYPES, label
 from ..llama_limits import require_first_generation, warn_of_changes
 from ..llama_names import META, meta_order, split_shard, usual_hidden_width
-from ..output import OutputFile
-from ..target import Request, Target
-from ..vocabularies import bare
+from ..vocabularies import piece_list
+from ..writing.file_types import FILE_TYPES, label
+from ..writing.output import OutputFile
+from ..writing.target import Request, Target
 from . import whisper
 from .llama import unstored_values
 from .records import CONTAINERS, Container, counted, write_record
@@ -40,10 +40,12 @@ def _multiple_of(llama: Llama, checkpoint: Checkpoint, request: Request) -> int:
 
 
 def _vocabulary(container: Container, checkpoint: Checkpoint, request: Request) -> bytes:
-    vocabulary = bare.storable(checkpoint, request) or bare.placeholder(checkpoint.config["vocab_size"], request)
-    entries = bare.legacy_entries(vocabulary)
+    vocabulary = piece_list.storable(checkpoint, request) or piece_list.placeholder(
+        checkpoint.config["vocab_size"], request
+    )
+    entries = piece_list.legacy_entries(vocabulary)
     scores = vocabulary.scores if container.version else ()
-    bare.compare(vocabulary, bare.restore(entries, scores, ""), request)
+    piece_list.compare(vocabulary, piece_list.restore(entries, scores, ""), request)
     packed = [struct.pack("<f", score) for score in scores] or [b""] * len(entries)
     return b"".join(counted(entry) + score for entry, score in zip(entries, packed))
 
@@ -72,7 +74,7 @@ def _write(container: Container, checkpoint: Checkpoint, request: Request) -> li
         FILE_TYPES[label(checkpoint, request)],
     )
     front = container.prefix + header + _vocabulary(container, checkpoint, request)
-    request.claims = "|".join(re.escape(path.name) for path in _earlier_parts(request.path))
+    request.leftovers = "|".join(re.escape(path.name) for path in _earlier_parts(request.path))
     files, parts = [], request.parts or 1
     for index in range(parts):
         out = OutputFile(request.path.with_name(request.path.name + (f".{index}" if index else "")), front)

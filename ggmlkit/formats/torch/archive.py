@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from ...errors import DamagedError, UnsupportedError
 from ...registry import File, Range
 from ...registry.files import map_stream
-from ..cursor import MAX_TENSORS, Cursor
-from ..impostors import zipped
+from ..reading.cursor import MAX_TENSORS, Cursor
+from ..reading.impostors import zipped
 
 MAGIC = b"PK\x03\x04"
 INFLATION_RATIO, INFLATION_ALLOWANCE = 100, 1 << 28  # weights hardly compress; bombs do

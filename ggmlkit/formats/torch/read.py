@@ -6,10 +6,9 @@ from typing import Any
 
 from ...errors import UnsupportedError, listing
 from ...registry import File, Range, Tensor
-from .. import pickles
-from ..cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor
-from ..pickles import Call, Global
-from . import archive
+from ..reading.cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor
+from . import archive, pickles
+from .pickles import Call, Global
 from .views import STAND_INS, TYPES, Storage, View, as_tensor, persistent, type_of
 
 OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

@@ -12,7 +12,7 @@ from ...quant import PLAIN, Bytes, StorageType
 from ...registry import Range, Tensor
 from ...registry.sources import Computed
 from ...registry.tensor import check_shape
-from ..pickles import Global
+from .pickles import Global
 
 MAX_EXPANSION = 1 << 26  # elements that a view may have beyond its storage's, by repeating them
 

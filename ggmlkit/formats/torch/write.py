@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...registry import Tensor
-from ..output import Custom, OutputFile, Stream
-from ..pickles import Call, Global, Persistent, dump
+from ..writing.output import Custom, OutputFile, Stream
+from .pickles import Call, Global, Persistent, dump
 from .views import DTYPES, UNTYPED, contiguous_strides
 
 ALIGNMENT = 64

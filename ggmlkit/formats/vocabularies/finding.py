@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import Error, listing
 from ...registry import Checkpoint, File, TokenType, Vocabulary
-from ..opening import open_file
+from ..reading.opening import open_file
 from . import kind_of, side_files, tokenizer_json
 
 SUFFIXES = (".model", ".json", ".pkl", ".bin", ".tiktoken")

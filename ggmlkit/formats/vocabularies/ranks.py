@@ -11,10 +11,10 @@ from ...registry import File, TokenType, Vocabulary
 from ...registry.vocabulary import spell, unspell
 from ...text import templates
 from ...text.splits import LLAMA3
-from ..documents import Document, whole
-from ..pickles import Call, Global, Instance, dump, load
-from ..plain_text import decode_text, encoding_of
-from ..target import Request
+from ..reading.documents import Document, whole
+from ..reading.plain_text import decode_text, encoding_of
+from ..torch.pickles import Call, Global, Instance, dump, load
+from ..writing.target import Request
 
 _LLAMA3_SPECIALS = {
     0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id",

@@ -4,7 +4,7 @@ import re
 
 from ...registry import File, TokenType, Vocabulary
 from ...text.sentencepiece import ORIGINAL, new_model
-from ..documents import whole
+from ..reading.documents import whole
 
 _BPE = 2
 

@@ -8,9 +8,9 @@ from typing import Any
 from ...errors import DamagedError
 from ...registry import TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
-from ...text.pipeline import ORIGINAL
-from ..documents import Document
-from ..plain_text import read_text
+from ...text.bpe import ORIGINAL
+from ..reading.documents import Document
+from ..reading.plain_text import read_text
 
 NAMES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",

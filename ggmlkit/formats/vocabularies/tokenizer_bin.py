@@ -6,11 +6,11 @@ import numpy as np
 
 from ...registry import Checkpoint, File, Vocabulary
 from ...registry.vocabulary import SPACE
-from ..cursor import MAX_TOKENS, Cursor
-from ..documents import whole
-from ..output import OutputFile
-from ..target import Request
-from .bare import compare, restore, storable
+from ..reading.cursor import MAX_TOKENS, Cursor
+from ..reading.documents import whole
+from ..writing.output import OutputFile
+from ..writing.target import Request
+from .piece_list import compare, restore, storable
 
 NAME = "tokenizer.bin"
 LONGEST_PIECE = 4095

@@ -7,11 +7,11 @@ from typing import Any
 from ...errors import Error
 from ...registry import File, TokenType, Vocabulary
 from ...registry.vocabulary import BYTE_PIECE, SPACE
-from ...text.pipeline import ORIGINAL
+from ...text.bpe import ORIGINAL
 from ...text.splits import DIGIT, GPT2
-from ..cursor import MAX_TOKENS
-from ..documents import Document, whole
-from ..plain_text import decode_text, encoding_of, read_text
+from ..reading.cursor import MAX_TOKENS
+from ..reading.documents import Document, whole
+from ..reading.plain_text import decode_text, encoding_of, read_text
 from .side_files import with_added_tokens
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from ...errors import UnsupportedError
 from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
-from ...text import pipeline, sentencepiece
-from ..documents import to_json
-from ..output import OutputFile
-from ..plain_text import read_text
-from ..target import Request, Target
-from . import bare, finding, ranks, side_files, tokenizer_bin
+from ...text import bpe, sentencepiece
+from ..reading.documents import to_json
+from ..reading.plain_text import read_text
+from ..writing.output import OutputFile
+from ..writing.target import Request, Target
+from . import finding, piece_list, ranks, side_files, tokenizer_bin
 
-CLAIMS = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
+FILE_NAMES = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
 
 
 def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
@@ -28,13 +28,13 @@ def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
 
 
 def _tokenizer_json(vocabulary: Vocabulary, request: Request) -> bytes:
-    if pipeline.ORIGINAL not in vocabulary.originals:
+    if bpe.ORIGINAL not in vocabulary.originals:
         request.refuse_quirks(vocabulary, "Keep the tokenizer in its own format")
-    return pipeline.serialise(vocabulary)
+    return bpe.serialise(vocabulary)
 
 
 def _tokenizer_bin(vocabulary: Vocabulary, request: Request) -> bytes:
-    storable = bare.storable(Checkpoint("", None, {}, {}, vocabulary), request)
+    storable = piece_list.storable(Checkpoint("", None, {}, {}, vocabulary), request)
     return tokenizer_bin.encode(storable or vocabulary, request)
 
 
@@ -48,7 +48,7 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
         "add_eos_token": False,
         "legacy": vocabulary.space_after_special,
         "clean_up_tokenization_spaces": False,
-        "added_tokens_decoder": {index: pipeline.added_token(vocabulary, index) for index in added.values()},
+        "added_tokens_decoder": {index: bpe.added_token(vocabulary, index) for index in added.values()},
         **({"chat_template": vocabulary.chat_template} if vocabulary.chat_template else {}),
     }
     return [OutputFile(folder / "tokenizer_config.json", to_json(settings))]
@@ -70,9 +70,9 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
     """tokenizer.json is what transformers runs. tokenizer.model keeps the scores for other converters."""
     if contents := _unchanged_files(vocabulary):
         return [OutputFile(folder / name, content) for name, content in contents.items()]
-    if vocabulary.kind == "sentencepiece" and pipeline.ORIGINAL not in vocabulary.originals:
+    if vocabulary.kind == "sentencepiece" and bpe.ORIGINAL not in vocabulary.originals:
         contents["tokenizer.model"] = _tokenizer_model(vocabulary, request)
-    exact = not vocabulary.quirks or pipeline.ORIGINAL in vocabulary.originals
+    exact = not vocabulary.quirks or bpe.ORIGINAL in vocabulary.originals
     if exact or not contents:
         contents["tokenizer.json"] = _tokenizer_json(vocabulary, request)
     tokenizer_class = "PreTrainedTokenizerFast" if "tokenizer.json" in contents else "LlamaTokenizer"

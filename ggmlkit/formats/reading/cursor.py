@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from ..quant import Bytes
-from ..registry import File
+from ...quant import Bytes
+from ...registry import File
 
 MAX_TENSORS = 1 << 18
 MAX_TOKENS = 1 << 22

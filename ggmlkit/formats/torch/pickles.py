@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..registry import File
+from ...registry import File
 
 MAX_OPCODES = 1 << 24
 

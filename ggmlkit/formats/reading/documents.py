@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import DamagedError
-from ..registry import File
+from ...errors import DamagedError
+from ...registry import File
 from .cursor import MAX_HEADER_BYTES
 from .opening import open_file
 from .plain_text import decode_text

@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..quant import Bytes
-from ..registry import Tensor
+from ...quant import Bytes
+from ...registry import Tensor
 
 WEIGHTS_PER_WRITE = 1 << 20
 

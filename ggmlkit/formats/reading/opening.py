@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ..errors import DamagedError
-from ..registry import File
+from ...errors import DamagedError
+from ...registry import File
 from .impostors import refuse_impostor, zipped
 
 _SLICE = re.compile(r"(.*\.part)(\d+)(of(\d+))")

@@ -14,8 +14,8 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-from ..errors import Error, listing
-from ..host import Progress
+from ...errors import Error, listing
+from ...host import Progress
 from .output import OutputFile, Stream
 
 MOST_TILES_AHEAD = 12
@@ -48,14 +48,14 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
-def prepare(files: Sequence[OutputFile], claims: str, inputs: Sequence[Path]) -> Delivery:
+def prepare(files: Sequence[OutputFile], leftovers: str, inputs: Sequence[Path]) -> Delivery:
     """Check that the files could be written, without touching anything."""
     folder = files[0].path.parent
     if not _nearest_existing(folder).is_dir():
         raise Error(f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
     names = {file.path.name for file in files}
-    present = sorted(folder.iterdir()) if claims and folder.exists() else []
-    obsolete = [path for path in present if re.fullmatch(claims, path.name) and path.name not in names]
+    present = sorted(folder.iterdir()) if leftovers and folder.exists() else []
+    obsolete = [path for path in present if re.fullmatch(leftovers, path.name) and path.name not in names]
     delivery = Delivery([file for file in files if not (file.shared and _already_there(file))], obsolete)
     for path in delivery.replaced:
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):

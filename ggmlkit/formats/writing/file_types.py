@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..quant import F32, StorageType
-from ..registry import Checkpoint, Tensor
+from ...quant import F32, StorageType
+from ...registry import Checkpoint, Tensor
 from .target import Request
 
 FILE_TYPES = {

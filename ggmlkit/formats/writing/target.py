@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import UnsupportedError, UsageError
-from ..quant import StorageType
-from ..registry import Checkpoint, Tensor, Vocabulary
+from ...errors import UnsupportedError, UsageError
+from ...quant import StorageType
+from ...registry import Checkpoint, Tensor, Vocabulary
 from .output import OutputFile, balanced
 
 
@@ -21,7 +21,7 @@ class Request:
     lossy: bool = False
     warnings: list[str] = field(default_factory=list)
     # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
-    claims: str = ""
+    leftovers: str = ""
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...errors import Error, listing
 from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import SPACE
-from ..target import Request
+from ..writing.target import Request
 
 ADDED_SCORE = -1000.0
 _FIRST = [("<unk>", TokenType.UNKNOWN), ("<s>", TokenType.CONTROL), ("</s>", TokenType.CONTROL)]

@@ -2,8 +2,8 @@
 
 import re
 
-from ..errors import Error
-from ..registry import File
+from ...errors import Error
+from ...registry import File
 
 _UNPACK = "Unpack it, and give the path of what comes out"
 _IMPOSTORS = [

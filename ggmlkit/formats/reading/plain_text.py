@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from ..errors import Error
+from ...errors import Error
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

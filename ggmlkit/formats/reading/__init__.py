@@ -1,0 +1,1 @@
+"""What all readers share: opening files, binary headers, JSON and text."""

@@ -1,0 +1,1 @@
+"""What all writers share: the request, the planned files, and putting them in place."""
