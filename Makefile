@@ -4,6 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto
 # In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
 EDITABLE := --config-settings editable_mode=compat -e
+KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
 FUZZ_EXAMPLES ?= 5000
 
 .PHONY: demo test lint kernels peers packaging fuzz bench clean
@@ -22,8 +23,8 @@ lint: .venv/dev
 
 # The kernel tests again, as x86 processors with fewer instructions would run them.
 kernels: .venv/dev
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) tests/kernels
-	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) tests/kernels
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS)
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
@@ -33,7 +34,7 @@ packaging: .venv/dev
 	$(BIN)/pytest -q tests/packaging
 
 fuzz: .venv/dev
-	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/safety/test_mutations.py
+	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/formats/test_mutations.py
 
 bench: .peers/bench/installed
 	.peers/bench/bin/pip install -q --no-deps .

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 import ggmlkit
+from ggmlkit.architectures.llama import Llama
 from ggmlkit.formats import TARGETS
 from ggmlkit.formats.writing.target import Request
 from ggmlkit.quant import F16, F32, StorageType
 from ggmlkit.registry.sources import Computed
-from ggmlkit.schemas import Llama
 
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERSIONS = [("gguf", "q4_k_m"), ("ggml", "q4_0"), ("llama2c-v2", "q8_0"), ("torch", "f16"), ("hf", "bf16")]
@@ -40,7 +40,7 @@ def random_checkpoint(config: Llama, storage: StorageType, tied: bool) -> ggmlki
             return ggmlkit.Tensor.of(np.ones(shape))
         return ggmlkit.Tensor(shape, storage, Computed(shape[0], rows))
 
-    left_out = config.optional_tensors if tied else {"rope_freqs.weight"}
+    left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
     tensors = {name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out}
     return ggmlkit.Checkpoint("random", "llama", config.as_config(), tensors)
 

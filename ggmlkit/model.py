@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from . import graph
+from . import architectures, graph
 from .errors import Error, UsageError, listing
 from .graph.backend import Batch
 from .host import thread_count
-from .models import build_graph
 from .quant import Floats
 from .registry import Checkpoint
 from .text.sampling import Sampler, Sampling
@@ -41,9 +40,10 @@ class Model:
             raise UsageError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
         if batch is not None and batch < 1:
             raise UsageError(f"a batch needs at least one token, not {batch}.")
-        self.checkpoint = checkpoint
+        self.checkpoint = architectures.canonical(checkpoint)
+        self._graph = architectures.build_graph(self.checkpoint)
         self._batch = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
-        self._backend = graph.bind(build_graph(checkpoint), backend.lower(), thread_count(threads), self._batch)
+        self._backend = graph.bind(self._graph, backend.lower(), thread_count(threads), self._batch)
 
     @property
     def backend(self) -> str:
@@ -119,6 +119,8 @@ class State:
         self._model = model
         self._cache = model._backend.new_cache()
         self._tokens: list[int] = []
+        self._cached = 0  # how many of them the cache holds. The rest are computed again
+        self._long = False  # whether it holds them with LongRoPE's long frequencies
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -133,25 +135,32 @@ class State:
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
         del self._tokens[length:]
+        self._cached = min(self._cached, len(self._tokens))
 
     def _advance(self, tokens: Iterable[int], *, skip: int) -> Iterator[Floats]:
         """Each batch's logits, leaving out those of the first `skip` tokens."""
         model, ids = self._model, self._model._checked(tokens)
         if not ids:
             raise UsageError("there are no tokens to run. Give at least one.")
-        model._require_room(len(self._tokens) + len(ids))
-        self._cache.reserve(len(self._tokens) + len(ids))
-        for start in range(0, len(ids), model._batch):
-            batch = ids[start : start + model._batch]
-            outputs = min(len(batch), max(0, start + len(batch) - skip))
-            previous = self._tokens[-1] if self._tokens else None
-            logits = model._backend.run(Batch(batch, previous, len(self._tokens), outputs, self._cache))
+        length = len(self._tokens) + len(ids)
+        model._require_room(length)
+        long = model._graph.is_long(length)
+        if long != self._long or not self._cache.can_resume(self._cached):
+            self._cached, self._long = 0, long
+        self._cache.reserve(self._cached, length)
+        first_wanted, waiting = len(self._tokens) + skip, self._tokens[self._cached :] + ids
+        for start in range(0, len(waiting), model._batch):
+            batch, position = waiting[start : start + model._batch], self._cached
+            outputs = min(len(batch), max(0, position + len(batch) - first_wanted))
+            previous = self._tokens[position - 1] if position else None
+            logits = model._backend.run(Batch(batch, previous, position, outputs, self._cache, length))
             if not np.isfinite(logits).all():
                 raise Error(
                     f"{model.checkpoint.name} computed NaN or infinity. Check its weights with `ggmlkit inspect "
                     "--verify`; if they are sound, try --backend numpy, which is float32 throughout."
                 )
-            self._tokens += batch
+            self._cached += len(batch)
+            self._tokens[position : self._cached] = batch
             yield logits
 
 

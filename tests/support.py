@@ -12,16 +12,21 @@ import numpy as np
 import tokenizers
 
 import ggmlkit
+from ggmlkit.architectures import families, targets_of
+from ggmlkit.architectures.llama import Llama
+from ggmlkit.architectures.whisper import Whisper
 from ggmlkit.formats.torch import write_saved
 from ggmlkit.formats.writing.publish import prepare, publish
 from ggmlkit.registry.sources import Computed
-from ggmlkit.schemas import Llama, Whisper
+from ggmlkit.text import splits
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
 DEMO, META, HF, HELDOUT = (FIXTURES / name for name in ("demo-q4_0.bin", "meta", "hf", "heldout.txt"))
 WISP = FIXTURES / "llama2c" / "wisp-v0.bin"
 NANOCHAT = FIXTURES / "nanochat" / "2026-07"
+FAMILIES = FIXTURES / "families"
+SAMPLES = sorted(folder.name for folder in FAMILIES.glob("*/"))
 PIECES = META / "tokenizer.model"
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 AWKWARD_TEXT = "ROMEO:\n  Is't 42 naïve 日本? <s> 1234567 🙂\tend "
@@ -87,7 +92,7 @@ def llama(*, tied=False, tokenizer=PIECES, **config):
         "rope_base": 10000.0,
     } | config  # fmt: skip
     schema = Llama(**{"head_size": usual["embedding_length"] // usual["head_count"]} | usual)
-    left_out = schema.optional_tensors if tied else {"rope_freqs.weight"}
+    left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
     tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name not in left_out})
     return ggmlkit.Checkpoint("random", "llama", schema.as_config(), tensors, vocabulary)
 
@@ -169,3 +174,34 @@ def rank_list(folder):
     lines = [b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in ranks().items()]
     (folder / "tokenizer.model").write_bytes(b"".join(lines))
     return folder / "tokenizer.model"
+
+
+def family_logit_error(model, sample, backend="numpy", **options):
+    """The largest distance from transformers' logits, at the end of a text and of its first half."""
+    saved, model = np.load(FAMILIES / "logits.npz"), ggmlkit.Model(opened(model), backend, **options)
+    tokens = saved["tokens"]
+    cases = [(tokens, saved[sample]), (tokens[: len(tokens) // 2], saved[f"{sample}:half"])]
+    return max(np.abs(model.logits(ids)[-len(wanted) :] - wanted).max() for ids, wanted in cases)
+
+
+def like(sample, tokenizer=None, **changes):
+    """A random model with a sample's config but for some changes, such as sizes that a tokenizer or a type needs."""
+    source = ggmlkit.load(FAMILIES / sample, canonical=True)
+    vocabulary = ggmlkit.load(tokenizer).vocabulary if tokenizer else None
+    size = {"vocab_size": len(vocabulary)} if vocabulary else {}
+    config = families()[source.architecture](**{**source.config, **size, **changes})
+    shapes = {name: row.shape for name, row in config.table.items() if name in source.tensors or not row.optional}
+    return ggmlkit.Checkpoint("random", source.architecture, config.as_config(), random_tensors(shapes), vocabulary)
+
+
+def formats_of(sample):
+    return list(targets_of(families()[ggmlkit.load(FAMILIES / sample, canonical=True).architecture]))
+
+
+def gpt2_tokenizer(folder):
+    """A tokenizer of GPT-2's kind, with only its one special token in use."""
+    path = bpe_tokenizer(folder, splits.GPT2)
+    edit_json(
+        folder / "tokenizer_config.json", eos_token="<|endoftext|>", bos_token="<|endoftext|>", chat_template=None
+    )
+    return path

@@ -5,19 +5,24 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+from ..architectures import FORMATS
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
 from ..errors import Error, listing
-from ..formats import TARGETS
 from ..formats.reading.plain_text import read_text
 from .console import Console, in_units, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
+
+_FLAGS = (
+    "to", "outtype", "pure", "parts", "group_size", "quantisation_version", "dry_run", "force", "lossy", "check",
+    "threads",
+)  # fmt: skip
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the file to write; for torch and hf, the folder")
-    add("--to", metavar="FORMAT", help=f"{', '.join(TARGETS)}. Not needed for a .gguf, a .pt or a tokenizer")
+    add("--to", metavar="FORMAT", help=f"{', '.join(FORMATS)}. Not needed for a .gguf, a .pt or a tokenizer")
     add("--outtype", metavar="TYPE", help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible")
     add("--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix")
     add(
@@ -38,6 +43,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--parts", type=positive, metavar="N", help="write N parts or shards (ggml, ggmf, gguf, torch, hf)")
     add("--group-size", type=positive, metavar="N", help="weights that share a scale in llama2c-v2")
+    add(
+        "--quantisation-version",
+        type=int,
+        metavar="N",
+        help="the blocks that ggml's examples read before 14 May 2023 (0), before 20 May (1), or since (2)",
+    )
     add("--dry-run", action="store_true", help="print the plan and the exact size, and write nothing")
     add("--force", action="store_true", help="replace an existing output")
     add("--lossy", action="store_true", help="write even if the format cannot express the model")
@@ -49,7 +60,6 @@ def run(options: argparse.Namespace, console: Console) -> None:
     meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
     checkpoint = open_model(options)
     console.tell("note", checkpoint.notes)
-    flags = ("to", "outtype", "pure", "parts", "group_size", "dry_run", "force", "lossy", "check", "threads")
     with console.progress("B") as progress:
         result = convert(
             checkpoint,
@@ -57,8 +67,9 @@ def run(options: argparse.Namespace, console: Console) -> None:
             tensor_types=dict(options.tensor_type),
             meta=meta,
             progress=progress,
-            **{flag: getattr(options, flag) for flag in flags},
+            **{flag: getattr(options, flag) for flag in _FLAGS},
         )
+    console.tell("note", [note for note in result.notes if note not in checkpoint.notes])
     console.tell("warning", result.warnings)
     if options.json:
         print_json(asdict(result))

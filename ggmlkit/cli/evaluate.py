@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..architectures import canonical
 from ..errors import UsageError
 from ..evaluation import bench, perplexity
 from ..formats.reading.plain_text import read_text
@@ -81,6 +82,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console) -> Model:
+    checkpoint = canonical(checkpoint)
     console.tell("note", checkpoint.notes)
     return Model(checkpoint, options.backend, threads=options.threads, batch=options.batch)
 

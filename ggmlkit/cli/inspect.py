@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, UsageError, listing
-from ..formats.naming import matching
 from ..inspection import diff, drawing, inspect, verify
 from ..inspection.statistics import statistics
 from ..loading import load
 from ..registry import Checkpoint, Tensor, TokenType
+from ..registry.names import matching
 from . import reports
 from .console import Console, print_json
 from .files import saving
@@ -22,6 +22,7 @@ from .options import open_model
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--no-tensors", action="store_true", help="print the summary alone")
+    add("--canonical", action="store_true", help="ggmlkit's tensor names and config keys, in place of the file's")
     add("--vocab", action="store_true", help="list the tokens")
     add("--stats", action="store_true", help="min, max, mean, std and NaN/inf counts of each tensor")
     add("--tensor", metavar="GLOB", help="values and a histogram of the tensors that match")
@@ -35,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, console: Console) -> None:
     if options.dump and options.tensor is None:
         raise UsageError("--dump saves the tensors that --tensor chooses. For all of them, add --tensor '*'.")
-    checkpoint = open_model(options)
+    checkpoint = open_model(options, canonical=options.canonical)
     chosen = _matching(checkpoint, options.tensor) if options.tensor is not None else {}
     report = inspect(checkpoint, stats=options.stats and not chosen)
     if chosen:

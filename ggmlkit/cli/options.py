@@ -28,8 +28,8 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
-def open_model(options: argparse.Namespace) -> Checkpoint:
-    return load(options.model, tokenizer=options.tokenizer, config=dict(options.set))
+def open_model(options: argparse.Namespace, *, canonical: bool = False) -> Checkpoint:
+    return load(options.model, tokenizer=options.tokenizer, config=dict(options.set), canonical=canonical)
 
 
 def joined(arguments: Sequence[str]) -> list[str]:

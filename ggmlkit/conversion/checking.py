@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..architectures import canonical_if_sound, runs
 from ..evaluation import divergence, log_softmax
 from ..loading import load
 from ..model import Model
 from ..registry import Checkpoint
-from ..schemas import runs
 from ..text.tokenizer import Tokenizer
 
 # Long enough to show wrongly ordered Q and K rows, which look fine for the first twenty tokens.
@@ -34,7 +34,7 @@ class Check:
 
 
 def check_result(source: Checkpoint, path: Path, *, quantised: bool) -> Check:
-    result = load(path)
+    source, result = canonical_if_sound(source), canonical_if_sound(load(path))
     vocabularies = [each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"]
     encodings = [Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores]
     same_tokens = all(ids == encodings[0] for ids in encodings)

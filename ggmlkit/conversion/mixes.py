@@ -40,15 +40,15 @@ MIXES: dict[str, dict[str, Mix]] = {
         "q3_k_m": {
             "attn_v": lambda at: "q5_k" if at.layer < 2 else "q4_k",
             "ffn_down": lambda at: "q5_k" if at.layer < at.layers // 16 else "q4_k",
-            **_always("q4_k", "attn_output", "attn_qkv"),
+            **_always("q4_k", "attn_output"),
         },
-        "q3_k_l": _always("q5_k", *_SENSITIVE) | _always("q4_k", "attn_qkv"),
+        "q3_k_l": _always("q5_k", *_SENSITIVE),
         "q4_k_s": {
             "attn_v": lambda at: at.layer < 4 and "q5_k",
             "ffn_down": lambda at: at.layer < at.layers // 8 and "q5_k",
         },
-        "q4_k_m": _MEDIUM | _always("q5_k", "attn_qkv"),
-        "q5_k_m": _MEDIUM | _always("q6_k", "attn_qkv"),
+        "q4_k_m": _MEDIUM,
+        "q5_k_m": _MEDIUM,
     },
     "ggjt3": {
         "q2_k": _always("q4_k", *_SENSITIVE),
@@ -70,8 +70,8 @@ FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6
 def mixed_type(table: str, outtype: str, role: str, place: Place) -> str:
     name = MIXES[table].get(outtype, {}).get(role, lambda at: False)(place)
     chosen = name if isinstance(name, str) else PLAIN_TYPES.get(outtype, outtype)
-    llama_70b = table == "gguf" and (place.layers, role) == (80, "attn_v") and place.sharing > 1
-    return "q5_k" if llama_70b and chosen in ("q3_k", "q4_k") else chosen
+    is_70b = table == "gguf" and (place.layers, role) == (80, "attn_v") and place.sharing > 1
+    return "q5_k" if is_70b and chosen in ("q3_k", "q4_k") else chosen
 
 
 def output_type(table: str, plain: str, shape: tuple[int, ...], block: int) -> str:

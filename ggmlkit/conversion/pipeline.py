@@ -1,26 +1,24 @@
 """The steps of a conversion, in order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error, UnsupportedError, UsageError, listing
-from ..formats import TARGETS, refuse_other_models
-from ..formats.llama_names import EMBEDDING, OUTPUT
+from ..errors import Error, listing
+from ..formats import refuse_other_models
 from ..formats.writing.publish import prepare, publish
-from ..formats.writing.target import Request, Target
+from ..formats.writing.target import Request
 from ..host import Progress, has_numba, thread_count
 from ..loading import Location, as_checkpoint
 from ..quant import StorageType
 from ..registry import Checkpoint, Tensor
-from ..schemas import SCHEMAS, schema_of
+from .admission import admit, format_name
 from .checking import Check, check_result
 from .mixes import ALIASES
 from .planning import Planner
 from .recoding import Recoded, method
 
 WORTH_COMPILING = 1 << 24  # weights; NumPy has finished fewer before Numba has started
-_BY_SUFFIX = {".gguf": "gguf", ".pt": "torch", ".pth": "torch", ".model": "tokenizer.model"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ def convert(
     meta: Mapping[str, str] | None = None,
     parts: int | None = None,
     group_size: int | None = None,
+    quantisation_version: int | None = None,
     dry_run: bool = False,
     force: bool = False,
     lossy: bool = False,
@@ -67,12 +66,11 @@ def convert(
     """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`."""
     checkpoint, threads = as_checkpoint(source), thread_count(threads)
     outtype = ALIASES.get(outtype.lower(), outtype.lower()) if outtype else None
-    request = Request(Path(out), _target_name(to, Path(out), checkpoint), outtype, parts, group_size, meta or {}, lossy)
-    target = TARGETS[request.to]
-    _check_options(target, request)
-    original = _admitted(checkpoint, target, request)
+    to = format_name(to, Path(out), checkpoint)
+    request = Request(Path(out), to, outtype, parts, group_size, meta or {}, lossy, quantisation_version)
+    original, target = admit(checkpoint, request)
     types = Planner(original, target, request, pure, tensor_types or {}).plan()
-    recoded = _recoded(original, types, request)
+    recoded = _recoded(target.arrange(original), types, request)
     try:
         refuse_other_models(files := target.write(recoded, request), request)
         delivery = prepare(files, request.leftovers, checkpoint.files)
@@ -96,62 +94,10 @@ def convert(
         delivery.size,
         8 * sum(each.bytes for each in tensors) / weights if weights else None,
         tensors,
-        checkpoint.notes,
+        original.notes,
         tuple(dict.fromkeys(request.warnings)),
         check_result(checkpoint, paths[0], quantised=quantised) if check and not dry_run else None,
     )
-
-
-def _target_name(to: str | None, out: Path, checkpoint: Checkpoint) -> str:
-    alone = f"tokenizer{out.suffix}" if not checkpoint.tensors or out.stem == "tokenizer" else None
-    name = to.lower() if to else _BY_SUFFIX.get(out.suffix.lower(), alone)
-    if name not in TARGETS:
-        cause = f"there is no format {to}" if to else f"the name {out} does not settle the format"
-        raise UsageError(f"{cause}. Give --to with one of: {', '.join(TARGETS)}.")
-    return "tokenizer.bin" if name.startswith("llama2c") and not checkpoint.tensors else name
-
-
-def _check_options(target: Target, request: Request) -> None:
-    for option in ("parts", "group_size", "meta"):
-        value, flag = getattr(request, option), "--" + option.replace("_", "-")
-        if isinstance(value, int) and not 0 < value < (100 if option == "parts" else 1 << 16):
-            raise UsageError(f"{flag} cannot be {value}. Give another value.")
-        if value and option not in target.options and (option, value) != ("parts", 1):
-            takers = [name for name, other in TARGETS.items() if option in other.options]
-            raise UsageError(f"{flag} does not apply to {request.to}, only to {', '.join(takers)}.")
-
-
-def _admitted(checkpoint: Checkpoint, target: Target, request: Request) -> Checkpoint:
-    """What of the checkpoint the target is to hold, if it can."""
-    architecture = checkpoint.architecture
-    if not target.architectures or (request.to == "gguf" and not checkpoint.tensors and checkpoint.format != "gguf"):
-        checkpoint.require_vocabulary()
-        return replace(checkpoint, tensors={})
-    if checkpoint.tokenizer_fault and not request.lossy:
-        raise Error(f"{checkpoint.tokenizer_fault} Or pass --lossy to convert without a tokenizer.")
-    understood = schema_of(checkpoint)
-    if not understood and checkpoint.format in target.copies_from:
-        return checkpoint
-    if architecture not in target.architectures or not checkpoint.tensors:
-        able = [
-            name
-            for name, other in TARGETS.items()
-            if (architecture in other.architectures if understood else checkpoint.format in other.copies_from)
-        ]
-        what = (
-            f"the architecture {architecture}"
-            if architecture and checkpoint.tensors
-            else "no model that ggmlkit recognises"
-        )
-        remedy = f"It can become: {', '.join(able)}" if able else "It can be inspected"
-        raise UnsupportedError(f"{checkpoint.name} holds {what}, which cannot be written as {request.to}. {remedy}.")
-    SCHEMAS[architecture].of_whole(checkpoint, "convert")
-    if checkpoint.vocabulary is None and architecture != "whisper":
-        request.warn("the model has no tokenizer, so the result cannot read or write text. Name one with --tokenizer.")
-    if not target.ties and architecture == "llama" and OUTPUT not in checkpoint.tensors:
-        request.warn(f"{request.to} cannot tie the output to the embedding, so that matrix is stored twice.")
-        return checkpoint.replace(tensors={OUTPUT: checkpoint.tensors[EMBEDDING]})
-    return checkpoint
 
 
 def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: Request) -> Checkpoint:

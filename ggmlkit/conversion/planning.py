@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..architectures import family_of
 from ..errors import UnsupportedError, UsageError, listing
-from ..formats.llama_names import EMBEDDING, OUTPUT, ROPE_DIVISORS
-from ..formats.naming import matching, role
 from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, LAYOUTS, BlockType, StorageType
 from ..registry import Checkpoint, Tensor
-from ..schemas import schema_of
+from ..registry.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, matching, role
 from .mixes import FALLBACKS, PLAIN_TYPES, Place, mixed_type, output_type
 
 OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *LAYOUTS["ggjt1"]]))
@@ -45,7 +44,7 @@ class Planner:
 
     def __post_init__(self) -> None:
         self.types = self.target.types(self.checkpoint, self.request)
-        self.known = schema_of(self.checkpoint) is not None
+        self.known = family_of(self.checkpoint) is not None
         self.fallen_back: list[str] = []
 
     def plan(self) -> dict[str, StorageType]:
@@ -62,8 +61,8 @@ class Planner:
                 f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
                 f"back to a larger one: {listing(self.fallen_back, 3)}."
             )
-        if self.checkpoint.architecture == "whisper" and self.target.one_type:
-            convolution = F32 if F32 in chosen.values() else F16  # whisper.cpp accepts no other
+        if self.target.one_type:
+            convolution = F32 if F32 in chosen.values() else F16  # ggml's kernel takes no other
             chosen |= {name: convolution for name, tensor in tensors.items() if len(tensor.shape) == 3}
         return {name: chosen.get(name) or self._other_type(tensor, plain) for name, tensor in tensors.items()}
 
@@ -108,7 +107,7 @@ class Planner:
             if name == (OUTPUT if OUTPUT in self.checkpoint.tensors else EMBEDDING):
                 wanted = output_type(table, wanted, tensor.shape, plain.block)
                 return self._fitting(name, tensor, self.types[wanted], quietly=wanted != plain.name)
-            kind = role(name).removesuffix("_exps").removesuffix("_shexp")
+            kind = role(name).removesuffix("_exps").removesuffix("_shexp").replace("attn_qkv", "attn_v")
             wanted = mixed_type(table, self.request.outtype or wanted, kind, self._place(name))
         return self._fitting(name, tensor, self.types[wanted])
 

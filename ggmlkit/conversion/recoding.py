@@ -6,9 +6,9 @@ import threading
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..formats.naming import with_alias
 from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
 from ..registry import Tensor
+from ..registry.names import with_alias
 from ..registry.sources import Source
 from ..registry.tensor import TILE
 

@@ -1,62 +1,64 @@
-"""Files to checkpoints and back: N readers and N writers. A format is known by content, never by name."""
+"""Containers: files to tensors and keys, and back. A format is known by content, and knows no architecture."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import DamagedError, Error, listing
 from ..registry import Checkpoint, File
-from . import gguf, hf, legacy, llama2c, meta, nanochat, state_dicts, vocabularies, weight_files
+from . import gguf, hf, legacy, llama2c, state_dicts
 from .reading.opening import open_file
+from .torch.folders import FIRST_SHARD, PARAMS, SHARD, STEP, latest_step
 from .vocabularies import finding
 from .vocabularies import write as vocabulary_targets
+from .vocabularies.read import kind_of, read_vocabulary
 from .writing.output import OutputFile
 from .writing.target import Request, Target
 
-# Those with a magic number come first.
-READERS: list[tuple[Callable[[File], bool], Callable[[File], Checkpoint]]] = [
-    (gguf.sniff, gguf.read),
-    (legacy.sniff, legacy.read),
-    (state_dicts.sniff, weight_files.read),
-    (llama2c.sniff, llama2c.read),
-]
+# The targets that need to know nothing of the model: copies within a format, and tokenizers.
 TARGETS: dict[str, Target] = {
     "gguf": gguf.TARGET,
-    **legacy.TARGETS,
-    **llama2c.TARGETS,
-    "torch": weight_files.TARGET,
+    "torch": state_dicts.TORCH_TARGET,
     "hf": hf.TARGET,
     **vocabulary_targets.TARGETS,
 }
 SHORTEST_HEADER = 32
 ZIP_DIRECTORY_BYTES = 1 << 22
-_FOLDER_WEIGHTS = re.compile("|".join([*hf.WEIGHTS, meta.SHARD.pattern, nanochat.MODEL.pattern]))
+_FOLDER_WEIGHTS = re.compile("|".join([*hf.WEIGHTS, SHARD.pattern, STEP.pattern]))
 
 
-def read(path: Path) -> Checkpoint:
-    """What a file or folder holds by itself, before any tokenizer is looked for."""
+def read(path: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
+    """What a file or folder holds, in its own terms. `headers` are those that a legacy ggml file may have."""
     if path.is_dir():
-        return _read_folder(path)
+        return _read_folder(path, headers)
     if not path.exists():
         raise Error(f"{path} does not exist. Check the path; a model on Hugging Face is named hf:OWNER/NAME.")
     if path.name in hf.INDEXES:
         return hf.read_folder(path.parent, path)
-    if path.name == meta.PARAMS and path.with_name(meta.FIRST_SHARD).exists():
-        return read(path.with_name(meta.FIRST_SHARD))
-    if path.name in ("config.json", meta.PARAMS) or path.name.endswith(".index.json"):
-        return _read_folder(path.parent)
-    file = open_file(path, zip_expected=True)
-    for sniff, reader in READERS:
-        if sniff(file):
-            return reader(file)
-    if kind := vocabularies.kind_of(file):
-        vocabulary = finding.with_side_files(kind.read(file), path)
-        files = (*file.paths, *finding.files_of(path)[1:])
-        return Checkpoint(kind.format, None, {}, {}, vocabulary, files=files, description=kind.description)
+    if path.name == PARAMS and path.with_name(FIRST_SHARD).exists():
+        return read(path.with_name(FIRST_SHARD), headers)
+    if path.name in ("config.json", PARAMS) or path.name.endswith(".index.json"):
+        return _read_folder(path.parent, headers)
+    return _read_file(open_file(path, zip_expected=True), headers)
+
+
+def _read_file(file: File, headers: Sequence[legacy.Header]) -> Checkpoint:
+    """Formats with a magic number come first."""
+    if gguf.sniff(file):
+        return gguf.read(file)
+    if legacy.sniff(file):
+        return legacy.read(file, headers)
+    if state_dicts.sniff(file):
+        return hf.read_weight_file(file)
+    if llama2c.sniff(file):
+        return llama2c.read(file)
+    if kind := kind_of(file):
+        vocabulary = read_vocabulary(file.path)
+        return Checkpoint(kind.format, None, {}, {}, vocabulary, files=vocabulary.files, description=kind.description)
     if file.size < SHORTEST_HEADER:
-        raise DamagedError(f"{path} has only {file.size} bytes, too few for any model. Download it again.")
+        raise DamagedError(f"{file.path} has only {file.size} bytes, too few for any model. Download it again.")
     raise Error(
-        f"{path} is in no format that ggmlkit knows: it starts with {file.head(8).hex(' ')}. "
+        f"{file.path} is in no format that ggmlkit knows: it starts with {file.head(8).hex(' ')}. "
         "Check that it is the model's weights, and that it was downloaded whole."
     )
 
@@ -69,7 +71,7 @@ def is_model(path: Path) -> bool:
         if file.head(2) == b"PK":  # torch's pickle comes first or, once repacked, shows in the directory at the end
             tail = min(file.size, ZIP_DIRECTORY_BYTES)
             return b"/data.pkl" in file.head(512) + file.array(file.size - tail, tail).tobytes()
-        return any(sniff(file) for sniff, _ in READERS)
+        return any(module.sniff(file) for module in (gguf, legacy, state_dicts, llama2c))
     except Error:
         return False
 
@@ -84,21 +86,21 @@ def refuse_other_models(files: Sequence[OutputFile], request: Request) -> None:
         raise Error(f"{request.path} holds another model, {listing(sorted(others))}. Choose another folder.")
 
 
-def _read_folder(folder: Path) -> Checkpoint:
+def _read_folder(folder: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
     paths = sorted(folder.iterdir())
     if hf.has_model(folder):
         return hf.read_folder(folder)
-    if shards := [path for path in paths if meta.SHARD.fullmatch(path.name)]:
-        return read(shards[0])
-    if latest := nanochat.latest_step(path.name for path in paths):
-        return read(folder / latest)
+    if shards := [path for path in paths if SHARD.fullmatch(path.name)]:
+        return read(shards[0], headers)
+    if latest := latest_step(path.name for path in paths):
+        return read(folder / latest, headers)
     models = [path for path in paths if is_model(path)]
     models = models or [path for path in paths if path.suffix in (".gguf", ".safetensors", ".pth", ".pt")]
     if models:
-        first = read(models[0])
+        first = read(models[0], headers)
         if set(models) <= set(first.files):
             return first
         raise Error(f"{folder} holds several models: {listing((path.name for path in models), 20)}. Name one.")
     for group in finding.candidates(folder):
-        return read(group[0])
+        return read(group[0], headers)
     raise Error(f"{folder} holds no model weights. Give the folder or the file that does.")

@@ -5,9 +5,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error, UsageError, listing
-from . import nanochat
 from .hf.read import INDEXES, WEIGHTS
 from .reading.documents import Document
+from .torch.folders import STEP, latest_step
 from .vocabularies.write import FILE_NAMES
 
 PREFIX = "hf:"
@@ -89,8 +89,8 @@ def choose(name: str, files: list[str], wanted: str) -> str:
     if len(models) == 1:
         return models[0]
     paths = [PurePosixPath(file) for file in models]
-    if all(path.parent == paths[0].parent and nanochat.MODEL.fullmatch(path.name) for path in paths) and (
-        latest := nanochat.latest_step(path.name for path in paths)
+    if all(path.parent == paths[0].parent and STEP.fullmatch(path.name) for path in paths) and (
+        latest := latest_step(path.name for path in paths)
     ):
         return str(paths[0].with_name(latest))
     if models:

@@ -1,51 +1,66 @@
-"""llama2.c's three versions: a header, then each kind of tensor for all layers in turn."""
+"""llama2.c's three versions: a header, then each kind of tensor for all layers in turn. Names are its model.py's."""
 
 import math
 import struct
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DamagedError, UnsupportedError, UsageError
-from ..quant import F32, Bytes, StorageType, int8_groups
-from ..registry import Checkpoint, File, Tensor, assumed
+from ..errors import UnsupportedError
+from ..quant import F32, Bytes, int8_groups
+from ..registry import Checkpoint, File, Tensor
 from ..registry.sources import Computed, Planes, Source, Stored
-from ..schemas import Llama
-from .llama_limits import require_first_generation, warn_of_changes
-from .llama_names import META, OUTPUT
-from .reading.cursor import Cursor
-from .vocabularies import tokenizer_bin
+from .reading.cursor import MAX_LAYERS, Cursor
 from .writing.output import Custom, OutputFile, Stream
-from .writing.target import Request, Target
 
 MAGIC = b"24ka"
-NORM_EPS = 1e-5
-ROPE_TABLES = "rope_tables"  # cosines then sines, which run.c skips
-_SIZES = (
-    "embedding_length", "feed_forward_length", "layer_count", "head_count", "kv_head_count", "vocab_size",
-    "context_length",
-)  # fmt: skip
-_ATTENTION, _FEED_FORWARD = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_down", "ffn_up")
-_V0_ORDER = ("token_embd", "attn_norm", *_ATTENTION, "ffn_norm", *_FEED_FORWARD, "output_norm", ROPE_TABLES)
-_V1_ORDER = ("attn_norm", "ffn_norm", "output_norm", "token_embd", *_ATTENTION, *_FEED_FORWARD)
+NORM_EPS, ROPE_BASE = 1e-5, 10000.0
+PROGRAMS = [("llama2.c's run.c",), (), ("llama2.c's runq.c",)]  # by version
+_ROPE_TABLES = "rope_tables"  # cosines then sines, which run.c skips
+_ATTENTION = tuple(f"attention.{name}" for name in ("wq", "wk", "wv", "wo"))
+_FEED_FORWARD = tuple(f"feed_forward.{name}" for name in ("w1", "w2", "w3"))
+_V0_ORDER = ("tok_embeddings", "attention_norm", *_ATTENTION, "ffn_norm", *_FEED_FORWARD, "norm", _ROPE_TABLES)
+_V1_ORDER = ("attention_norm", "ffn_norm", "norm", "tok_embeddings", *_ATTENTION, *_FEED_FORWARD)
 
 
-def _order(version: int, layers: int, tied: bool) -> Iterator[str]:
-    for name in _V1_ORDER if version else _V0_ORDER:
-        if name.startswith(("attn", "ffn")):
-            yield from (f"blk.{n}.{name}.weight" for n in range(layers))
-        else:
-            yield name if name == ROPE_TABLES else f"{name}.weight"
-    if not tied:
-        yield OUTPUT
+class Header(NamedTuple):
+    embedding_length: int
+    feed_forward_length: int
+    layer_count: int
+    head_count: int
+    kv_head_count: int
+    vocab_size: int  # negative in version 0 if the output is not tied
+    context_length: int
 
+    @property
+    def head_size(self) -> int:
+        return self.embedding_length // self.head_count
 
-def _config(sizes: tuple[int, ...]) -> Llama:
-    values = dict(zip(_SIZES, sizes))
-    values["vocab_size"] = abs(values["vocab_size"])
-    head_size = values["embedding_length"] // max(1, values["head_count"])
-    return Llama(**values, head_size=head_size, norm_eps=NORM_EPS, rope_base=10000.0)  # type: ignore[arg-type]
+    @property
+    def is_sound(self) -> bool:
+        if min(self._replace(vocab_size=abs(self.vocab_size))) <= 0 or self.layer_count > MAX_LAYERS:
+            return False
+        return self.head_count % self.kv_head_count == 0 and self.head_size > 0 and self.head_size % 2 == 0
+
+    def tensors(self, version: int, tied: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Names and shapes, in stored order."""
+        width, hidden = self.embedding_length, self.feed_forward_length
+        queries, keys = self.head_count * self.head_size, self.kv_head_count * self.head_size
+        in_layer = {
+            **dict.fromkeys(("attention_norm", "ffn_norm"), (width,)),
+            **dict(zip(_ATTENTION, [(queries, width), (keys, width), (keys, width), (width, queries)])),
+            **dict(zip(_FEED_FORWARD, [(hidden, width), (width, hidden), (hidden, width)])),
+        }
+        for name in (*(_V1_ORDER if version else _V0_ORDER), *(() if tied else ("output",))):
+            if name in in_layer:
+                yield from ((f"layers.{n}.{name}.weight", in_layer[name]) for n in range(self.layer_count))
+            elif name == _ROPE_TABLES:
+                yield name, (self.context_length, self.head_size)
+            else:
+                yield f"{name}.weight", (width,) if name == "norm" else (abs(self.vocab_size), width)
 
 
 def sniff(file: File) -> bool:
@@ -53,12 +68,8 @@ def sniff(file: File) -> bool:
     head = file.head(28)
     if head.startswith(MAGIC) or len(head) < 28:
         return head.startswith(MAGIC)
-    width, hidden, _, heads, _, vocabulary, context = sizes = struct.unpack("<7i", head)
-    try:
-        _config(sizes)
-    except DamagedError:
-        return False
-    return bool(width % heads == 0 and max(width, hidden, abs(vocabulary), context) <= 1 << 22)
+    header = Header(*struct.unpack("<7i", head))
+    return header.is_sound and header.embedding_length % header.head_count == 0 and max(map(abs, header)) <= 1 << 22
 
 
 def read(file: File) -> Checkpoint:
@@ -66,37 +77,38 @@ def read(file: File) -> Checkpoint:
     version = cursor.unpack("4xi")[0] if file.head(4) == MAGIC else 0
     if cursor.position and version not in (1, 2):
         raise UnsupportedError(f"{file.path} is llama2.c version {version}; ggmlkit reads 0 to 2. Export it again.")
-    sizes = cursor.unpack("7i")
-    llama, tied = _config(sizes), sizes[5] > 0
+    header = Header(*cursor.unpack("7i"))
+    if not header.is_sound:
+        raise file.damaged("its llama2.c header has impossible sizes")
+    tied = header.vocab_size > 0
     if version:
         tied, group = cursor.unpack("Bi")
         cursor.position = 256
-    shapes = llama.shapes() | {ROPE_TABLES: (llama.context_length, llama.head_size)}
     tensors = {}
-    for name in _order(version, llama.layer_count, tied):
-        if version == 2 and len(shapes[name]) == 2:
-            tensors[name] = _read_groups(cursor, META.theirs(name), shapes[name], group)
+    for name, shape in header.tensors(version, tied):
+        if version == 2 and len(shape) == 2:
+            tensors[name] = _read_groups(cursor, name, shape, group)
         else:
-            tensors[name] = Tensor.stored(file, cursor.position, shapes[name], F32, META.theirs(name))
+            tensors[name] = Tensor.stored(file, cursor.position, shape, F32, name)
             cursor.position += tensors[name].nbytes
     if not cursor.at_end:
         raise file.damaged(f"its llama2.c header accounts for {cursor.position:,} bytes of {file.size:,}")
-    tensors.pop(ROPE_TABLES, None)
-    notes = [assumed("norm_eps", NORM_EPS, "llama2.c fixes it"), assumed("rope_base", 10000, "llama2.c fixes it")]
-    if version == 2 and llama.feed_forward_length % group:
-        notes.append(
-            f"the group size {group} does not divide the hidden width {llama.feed_forward_length}. ggmlkit reads "
-            "this file correctly, but runq.c computes wrong results from it. Convert it to llama2c-v2 to mend that."
-        )
+    tensors.pop(_ROPE_TABLES, None)
+    crosses_rows = version == 2 and header.feed_forward_length % group
+    warning = (
+        f"the group size {group} does not divide the hidden width {header.feed_forward_length}. ggmlkit reads "
+        "this file correctly, but runq.c computes wrong results from it. Convert it to llama2c-v2 to mend that."
+    )
     return Checkpoint(
         f"llama2c-v{version}",
-        "llama",
-        llama.as_config(),
+        None,
+        header._replace(vocab_size=abs(header.vocab_size))._asdict(),
         tensors,
-        notes=tuple(notes),
+        notes=(warning,) if crosses_rows else (),
         files=file.paths,
         description=f"llama2.c version {version}" + (f", groups of {group}" if version == 2 else ""),
-        metadata={"group_size": group},
+        canonical=False,
+        programs=() if crosses_rows else PROGRAMS[version],
     )
 
 
@@ -121,55 +133,32 @@ def _read_groups(cursor: Cursor, name: str, shape: tuple[int, ...], group: int) 
     return Tensor(shape, int8_groups(common), Planes(areas, rows, width // common), name, cursor.position - start)
 
 
-def _types(version: int, checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType]:
-    if version < 2:
-        return {"f32": F32}
-    llama = Llama.of(checkpoint)
-    widths = math.gcd(llama.embedding_length, llama.feed_forward_length)
-    stored = checkpoint.tensors["blk.0.attn_q.weight"].storage
-    group = request.group_size or math.gcd(widths, stored.block if int8_groups(1).holds_codes_of(stored) else 64)
-    if widths % group:
-        raise UnsupportedError(
-            f"a group size of {group} does not divide both widths, {llama.embedding_length} and "
-            f"{llama.feed_forward_length}, so runq.c would compute wrong results. Use a divisor of {widths}."
-        )
-    if group < 32 and not request.group_size:
-        request.warn(f"the widths allow no group size above {group}, so the scales take much of the file.")
-    return {"q8_0": int8_groups(group)}
-
-
-def _write(version: int, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
-    if request.path.name == tokenizer_bin.NAME:
-        raise UsageError(f"the vocabulary is written to {tokenizer_bin.NAME}. Give the model another name.")
-    if not Llama.of(checkpoint).has_usual_head_size:  # nothing could find its tensors, so not even with --lossy
-        raise UnsupportedError(f"{request.to} has no room for this model's head size (head_dim). Choose gguf or hf.")
-    llama, tensors = require_first_generation(checkpoint, request), checkpoint.tensors
-    warn_of_changes(llama, request, norm_eps=NORM_EPS)
-    sizes, tied = [getattr(llama, key) for key in _SIZES], OUTPUT not in tensors
+def write(path: Path, version: int, header: Header, tensors: Mapping[str, Tensor]) -> OutputFile:
+    tied = "output.weight" not in tensors
     if version:
-        group = tensors["token_embd.weight"].storage.block if version == 2 else 0
-        header = struct.pack("<4s8iBi", MAGIC, version, *sizes, tied, group).ljust(256, b"\0")
+        group = tensors["tok_embeddings.weight"].storage.block if version == 2 else 0
+        out = OutputFile(path, struct.pack("<4s8iBi", MAGIC, version, *header, tied, group).ljust(256, b"\0"))
     else:
-        sizes[5] *= 1 if tied else -1
-        header = struct.pack("<7i", *sizes)
-    out = OutputFile(request.path, header)
-    for name in _order(version, llama.layer_count, tied):
-        if name == ROPE_TABLES:
-            out.add(*(_rope_table(llama, function) for function in (np.cos, np.sin)))
+        signed = header if tied else header._replace(vocab_size=-header.vocab_size)
+        out = OutputFile(path, struct.pack("<7i", *signed))
+    for name, _ in header.tensors(version, tied):
+        if name == _ROPE_TABLES:
+            out.add(*(_rope_table(header, function) for function in (np.cos, np.sin)))
         elif tensors[name].storage is F32:
             out.add(tensors[name])
         else:
             out.add(Custom(tensors[name].nbytes, partial(_write_groups, tensors[name])))
-    return [out, *tokenizer_bin.beside(checkpoint, request)]
+    return out
 
 
-def _rope_table(llama: Llama, function: np.ufunc) -> Tensor:
-    frequencies = np.array(llama.rope_frequencies(), np.float32)
+def _rope_table(header: Header, function: np.ufunc) -> Tensor:
+    size = header.head_size
+    frequencies = np.array([math.pow(ROPE_BASE, -pair / size) for pair in range(0, size, 2)], np.float32)
 
     def rows(start: int, stop: int) -> Bytes:
         return F32.encode(function(np.outer(np.arange(start, stop, dtype=np.float32), frequencies)))
 
-    return Tensor((llama.context_length, len(frequencies)), F32, Computed(llama.context_length, rows))
+    return Tensor((header.context_length, len(frequencies)), F32, Computed(header.context_length, rows))
 
 
 def _write_groups(tensor: Tensor, stream: Stream) -> None:
@@ -179,14 +168,3 @@ def _write_groups(tensor: Tensor, stream: Stream) -> None:
         for index, area in enumerate(np.hsplit(tile.reshape(-1, group + 4), [group])):
             file.seek(positions[index])
             positions[index] += file.write(area.tobytes())
-
-
-TARGETS = {
-    f"llama2c-v{version}": Target(
-        partial(_write, version),
-        partial(_types, version),
-        options=frozenset({"group_size"} if version == 2 else ()),
-        one_type=True,
-    )
-    for version in range(3)
-}

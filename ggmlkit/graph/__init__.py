@@ -3,8 +3,8 @@
 from ..errors import UnsupportedError, UsageError
 from ..host import has_numba
 from .backend import Backend
-from .ops import Graph
 from .reference import NumPyBackend
+from .structure import Graph
 
 __all__ = ["BACKENDS", "Backend", "Graph", "bind"]
 
@@ -14,6 +14,7 @@ BACKENDS = ("auto", "numpy", "jit")
 def bind(graph: Graph, backend: str, threads: int, batch: int) -> Backend:
     if backend not in BACKENDS:
         raise UsageError(f"there is no backend {backend!r}. Choose one of {', '.join(BACKENDS)}.")
+    graph = graph.pruned()
     if backend != "numpy":
         try:
             if not has_numba():
@@ -26,4 +27,4 @@ def bind(graph: Graph, backend: str, threads: int, batch: int) -> Backend:
                 ) from None
         else:
             return JitBackend(graph, threads, batch)
-    return NumPyBackend(graph)
+    return NumPyBackend(graph, batch)

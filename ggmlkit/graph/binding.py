@@ -13,17 +13,28 @@ from ..kernels.isa import host
 from ..kernels.program import Program, aligned_zeros
 from ..kernels.unpacking import Weights
 from ..quant import Array
+from ..registry import Tensor
 from . import ops
-from .placement import Patch, patches
+from .cache import UNBOUNDED, ring_size
+from .placement import Patch
+from .structure import Graph
 
 FEW = 4  # tokens, up to which unpacking weights into panels does not pay
 TOKENS_PER_TASK = 8
-NO_WINDOW = 1 << 40
 
 # Each op's step, and the fields of the node that follow the buffers among its arguments.
 _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
-    ops.Norm: (steps.norm, ("gain", "eps")),
-    ops.Rope: (steps.rope, ("halves",)),
+    ops.AddPositions: (steps.add_positions, ("table",)),
+    ops.Bias: (steps.add_bias, ("bias",)),
+    ops.Slice: (steps.columns, ("start",)),
+    ops.RmsNorm: (steps.rms_norm, ("gain", "eps")),
+    ops.LayerNorm: (steps.layer_norm, ("gain", "bias", "eps")),
+    ops.Rope: (steps.rope, ("head_size", "halves")),
+    ops.Scale: (steps.scale, ("factor",)),
+    ops.Temperature: (steps.temperature, ("strength", "period")),
+    ops.Clamp: (steps.clamp, ("limit",)),
+    ops.Gelu: (steps.gelu, ("exact",)),
+    ops.GeGlu: (steps.geglu, ("exact",)),
     ops.Mix: (steps.mix, ("x_share", "y_share")),
     ops.SwiGlu: (steps.swiglu, ()),
     ops.ReluSquared: (steps.relu_squared, ()),
@@ -39,6 +50,14 @@ def panel_lanes() -> int:
 
 def _has_kernels(node: ops.Node) -> bool:
     return isinstance(node, ops.MatMul) and Weights(node.weight.storage).has_kernels
+
+
+class Sizes(NamedTuple):
+    """The most tokens that a binding takes."""
+
+    rows: int
+    outputs: int  # whose logits are wanted
+    batch: int  # in any binding of this backend
 
 
 class _Product(NamedTuple):
@@ -57,10 +76,11 @@ class _Product(NamedTuple):
 
 
 class Binding:
-    """A graph as stages for batches of up to `rows` tokens. A node without a kernel is a stage that NumPy runs."""
+    """A graph as stages for batches of some size. A node without a kernel is a stage that NumPy runs."""
 
-    def __init__(self, graph: ops.Graph, rows: int, cache_type: str) -> None:
-        self.graph, self.rows, self.cache_type = graph, rows, cache_type
+    def __init__(self, graph: Graph, sizes: Sizes, cache_type: str, patches: Callable[[Tensor], list[Patch]]) -> None:
+        self.graph, self.sizes, self.cache_type = graph, sizes, cache_type
+        self._patches = patches
         self.stages: list[Program | ops.Node] = []
         self.buffers: dict[ops.Node, Array] = {}
         self.outputs_only: set[ops.Node] = set()
@@ -71,7 +91,7 @@ class Binding:
 
     def _buffer(self, width: int, dtype: Any = np.float32) -> Array:
         free = self._free[width, np.dtype(dtype)]
-        return free.pop() if free else aligned_zeros((self.rows, width), dtype)
+        return free.pop() if free else aligned_zeros((self.sizes.rows, width), dtype)
 
     def _bind(self, node: ops.Node, *siblings: ops.Node) -> None:
         """Siblings are products of one input, such as Q, K and V."""
@@ -108,7 +128,8 @@ class Binding:
 
     def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
         """Patches that start at one column run side by side. Those of later columns add to their sums."""
-        found = [_Product.of(node, patch, many=self.rows > FEW) for node in nodes for patch in patches(node.weight)]
+        tokens = self.sizes.outputs if nodes[0] in self.outputs_only else self.sizes.rows
+        found = [_Product.of(node, patch, many=tokens > FEW) for node in nodes for patch in self._patches(node.weight)]
         forms = dict.fromkeys(product.int8_form for product in found if product.int8_form)
         int8 = {form: self._int8(nodes[0], x, *form) for form in forms}
         for column in sorted({product.patch.column for product in found}):
@@ -134,10 +155,13 @@ class Binding:
         return out
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
-        cache = (self.graph.layers[node], node.head_size, panel_lanes(), 4 if self.cache_type == "f32" else 2)
+        item = 4 if self.cache_type == "f32" else 2
+        cache = (self.graph.layers[node], ring_size(node, self.sizes.batch), node.head_size, panel_lanes(), item)
         tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
+        slopes = np.empty(0, np.float32) if node.slopes is None else node.slopes
+        scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), slopes)
         self._add(node, attention.remember, k, v, *cache, tokens_per_task=panel_lanes())
         self._add(
-            node, attention.attend, out, q, *cache, sharing, node.window or NO_WINDOW, tile,
+            node, attention.attend, out, q, *cache, sharing, *scoring, tile,
             pieces=node.kv_heads, tokens_per_task=attention.QUERIES,
         )  # fmt: skip

@@ -1,8 +1,6 @@
 """The nodes of a graph. Each stands for a float32 matrix with one row for each token of a batch."""
 
-from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..quant import Array, Floats
 from ..registry import Tensor
@@ -21,8 +19,15 @@ class Node:
     def __add__(self, other: "Node") -> "Node":
         return Mix(self, other)
 
+    def __mul__(self, factor: float) -> "Node":
+        return self if factor == 1 else Scale(self, float(factor))
+
     def __matmul__(self, weight: Tensor) -> "Node":
         return MatMul(self, weight)
+
+    def split(self, *widths: int) -> list["Node"]:
+        """Consecutive runs of columns, such as the Q, K and V of a fused product."""
+        return [Slice(self, sum(widths[:n]), width) for n, width in enumerate(widths)]
 
 
 @dataclass(eq=False)
@@ -38,13 +43,28 @@ class Embed(Node):
 
 @dataclass(eq=False)
 class Angles(Node):
-    """The cosines, then the sines, of each token's position times each frequency."""
+    """The cosines, then the sines, of each token's position times each frequency, times an amplitude."""
 
     frequencies: Array
+    amplitude: float = 1.0
     bf16: bool = False
+    # LongRoPE: other frequencies serve all the positions of a sequence that is longer than this.
+    training_length: int = 0
+    long_frequencies: Array | None = None
 
     def _width(self) -> int:
         return 2 * len(self.frequencies)
+
+    def is_long(self, length: int) -> bool:
+        return self.long_frequencies is not None and length > self.training_length
+
+
+@dataclass(eq=False)
+class AddPositions(Node):
+    """x plus the row of a learned table that belongs to each token's position."""
+
+    x: Node
+    table: Floats
 
 
 @dataclass(eq=False)
@@ -60,7 +80,24 @@ class MatMul(Node):
 
 
 @dataclass(eq=False)
-class Norm(Node):
+class Bias(Node):
+    x: Node
+    bias: Floats
+
+
+@dataclass(eq=False)
+class Slice(Node):
+    x: Node
+    start: int
+    count: int
+
+    def _width(self) -> int:
+        assert self.start + self.count <= self.x.width, "kernels trust the shapes"
+        return self.count
+
+
+@dataclass(eq=False)
+class RmsNorm(Node):
     """Each run of len(gain) values over its root mean square, times the gain."""
 
     x: Node
@@ -69,11 +106,22 @@ class Norm(Node):
 
 
 @dataclass(eq=False)
+class LayerNorm(Node):
+    """x less its mean, over its standard deviation, times the gain, plus the bias."""
+
+    x: Node
+    gain: Floats
+    bias: Floats
+    eps: float
+
+
+@dataclass(eq=False)
 class Rope(Node):
-    """Turns pairs of each head's values: neighbours, or one from each half."""
+    """Turns pairs of the first values of each head, one pair for each angle: neighbours, or one from each half."""
 
     x: Node
     angles: Node
+    head_size: int
     halves: bool = False
 
 
@@ -85,7 +133,10 @@ class Attention(Node):
     k: Node
     v: Node
     head_size: int
+    scale: float  # of the scores
     window: int | None = None  # keys that a token sees, its own included
+    cap: float | None = None  # a soft cap on the scores
+    slopes: Floats | None = None  # ALiBi: what each query head's scores lose for each position of distance
 
     @property
     def kv_heads(self) -> int:
@@ -101,11 +152,49 @@ class Mix(Node):
 
 
 @dataclass(eq=False)
+class Scale(Node):
+    x: Node
+    factor: float
+
+
+@dataclass(eq=False)
+class Temperature(Node):
+    """x * (1 + strength * log(1 + position // period)), which keeps attention sharp in a long context."""
+
+    x: Node
+    strength: float
+    period: int
+
+
+@dataclass(eq=False)
+class Clamp(Node):
+    x: Node
+    limit: float
+
+
+@dataclass(eq=False)
 class SwiGlu(Node):
     """gate * sigmoid(gate) * up"""
 
     gate: Node
     up: Node
+
+
+@dataclass(eq=False)
+class GeGlu(Node):
+    """gelu(gate) * up"""
+
+    gate: Node
+    up: Node
+    exact: bool
+
+
+@dataclass(eq=False)
+class Gelu(Node):
+    """x times the normal distribution function of x: exactly, or by the approximation with tanh."""
+
+    x: Node
+    exact: bool
 
 
 @dataclass(eq=False)
@@ -138,36 +227,6 @@ class SoftCap(Node):
 
 @dataclass(eq=False)
 class Outputs(Node):
-    """Only the last tokens of the batch, whose logits are wanted. It spares a prompt the last products."""
+    """Only the last tokens of the batch, whose logits are wanted."""
 
     x: Node
-
-
-@dataclass(frozen=True)
-class Graph:
-    logits: Node
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Each after its inputs, and the products of one input together. A recursive walk would overflow."""
-        done: dict[Node, None] = {}
-        stack = [self.logits]
-        while stack:
-            waiting = [node for node in stack[-1].inputs if node not in done]
-            if waiting:
-                stack.append(waiting[0])
-            else:
-                done[stack.pop()] = None
-        together: dict[object, list[Node]] = defaultdict(list)
-        for node in done:
-            together[(node.x,) if isinstance(node, MatMul) else node].append(node)
-        return [node for nodes in together.values() for node in nodes]
-
-    @cached_property
-    def layers(self) -> dict[Attention, int]:
-        return {node: n for n, node in enumerate(node for node in self.nodes if isinstance(node, Attention))}
-
-    @cached_property
-    def last_readers(self) -> dict[Node, Node]:
-        """After its last reader, a node's memory is free."""
-        return {source: node for node in self.nodes for source in node.inputs}

@@ -1,5 +1,6 @@
 """The numpy backend: float32 throughout. It defines the right answer."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 
 from ..quant import BF16, Array, Floats
 from . import ops
-from .backend import Batch, Cache
+from .backend import Batch
+from .cache import Cache
+from .structure import Graph
 
 
 def embed(node: ops.Embed, batch: Batch) -> Array:
@@ -19,10 +22,19 @@ def embed(node: ops.Embed, batch: Batch) -> Array:
     return rows
 
 
+def _positions(batch: Batch) -> Array:
+    return np.arange(batch.position, batch.position + len(batch.tokens), dtype=np.float32)[:, None]
+
+
+def temperature(node: ops.Temperature, batch: Batch, x: Array) -> Array:
+    result: Array = x * (1 + node.strength * np.log1p(_positions(batch) // node.period))
+    return result
+
+
 def angles(node: ops.Angles, batch: Batch) -> Array:
-    positions = np.arange(batch.position, batch.position + len(batch.tokens), dtype=np.float32)
-    turned = positions[:, None] * node.frequencies.astype(np.float32)
-    table = np.concatenate([np.cos(turned), np.sin(turned)], axis=1)
+    frequencies = node.long_frequencies if node.is_long(batch.length) else node.frequencies
+    turned = _positions(batch) * np.asarray(frequencies, np.float32)
+    table = np.concatenate([np.cos(turned), np.sin(turned)], axis=1) * node.amplitude
     return BF16.decode(BF16.encode(table)) if node.bf16 else table
 
 
@@ -34,35 +46,50 @@ def matmul(node: ops.MatMul, batch: Batch, x: Array) -> Array:
     return out
 
 
-def norm(node: ops.Norm, batch: Batch, x: Array) -> Array:
+def rms_norm(node: ops.RmsNorm, batch: Batch, x: Array) -> Array:
     runs = x.reshape(-1, len(node.gain))
     scaled: Array = runs / np.sqrt(np.mean(runs * runs, axis=1, keepdims=True) + node.eps) * node.gain
     return scaled.reshape(x.shape)
 
 
+def layer_norm(node: ops.LayerNorm, batch: Batch, x: Array) -> Array:
+    centred = x - x.mean(axis=1, keepdims=True)
+    deviation = np.sqrt(np.mean(centred * centred, axis=1, keepdims=True) + node.eps)
+    normed: Array = centred / deviation * node.gain + node.bias
+    return normed
+
+
 def rope(node: ops.Rope, batch: Batch, x: Array, table: Array) -> Array:
     cos, sin = np.split(table[:, None, :], 2, axis=2)
-    axis = 2 if node.halves else 3
-    pairs = x.reshape(len(x), -1, *((2, cos.shape[2]) if node.halves else (cos.shape[2], 2)))
-    a, b = np.moveaxis(pairs, axis, 0)
-    return np.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape)
+    pairs = cos.shape[2]
+    neighbours, halves = (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2]), (np.s_[:pairs], np.s_[pairs : 2 * pairs])
+    first, second = halves if node.halves else neighbours
+    heads = x.reshape(len(x), -1, node.head_size).copy()
+    a, b = heads[..., first], heads[..., second]
+    heads[..., first], heads[..., second] = a * cos - b * sin, a * sin + b * cos
+    return heads.reshape(x.shape)
 
 
 def attention(node: ops.Attention, batch: Batch, q: Array, k: Array, v: Array, *, layer: int) -> Array:
     count, size, stop = len(q), node.head_size, batch.position + len(q)
     keys, values = batch.cache.arrays[2 * layer : 2 * layer + 2]
-    for cached, new in ((keys, k), (values, v)):
-        cached[:, batch.position : stop] = new.reshape(count, -1, size).swapaxes(0, 1)
-    window = node.window or stop
-    oldest = max(0, batch.position + 1 - window)
-    age = np.arange(batch.position, stop)[:, None] - np.arange(oldest, stop)
-    mask = np.where((age >= 0) & (age < window), np.float32(0), np.float32(-np.inf))
+    window, slots = node.window or stop, keys.shape[1]
+    new, seen = np.arange(batch.position, stop), np.arange(max(0, batch.position + 1 - window), stop)
+    for cached, rows in ((keys, k), (values, v)):
+        cached[:, new % slots] = rows.reshape(count, -1, size).swapaxes(0, 1)
+    distance = (new[:, None] - seen).astype(np.float32)
+    mask = np.where((distance >= 0) & (distance < window), np.float32(0), np.float32(-np.inf))
     queries = q.reshape(count, node.kv_heads, -1, size).transpose(1, 2, 0, 3)  # [kv head, query head, token, size]
     out = np.empty_like(queries)
     for head in range(node.kv_heads):
-        scores = queries[head] @ keys[head, oldest:stop].T * size**-0.5 + mask
+        scores = queries[head] @ keys[head, seen % slots].T * node.scale
+        if node.cap:
+            scores = node.cap * np.tanh(scores / node.cap)
+        if node.slopes is not None:
+            scores -= node.slopes.reshape(node.kv_heads, -1, 1, 1)[head] * distance
+        scores += mask
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        out[head] = odds @ values[head, oldest:stop] / odds.sum(axis=-1, keepdims=True)
+        out[head] = odds @ values[head, seen % slots] / odds.sum(axis=-1, keepdims=True)
     return out.transpose(2, 0, 1, 3).reshape(q.shape)
 
 
@@ -77,14 +104,32 @@ def _sigmoid(x: Array) -> Array:
     return result
 
 
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+
+
+def _gelu(x: Array, exact: bool) -> Array:
+    curve = _erf(x / math.sqrt(2)) if exact else np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    result: Array = 0.5 * x * (1 + curve)
+    return result
+
+
 OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.Embed: embed,
     ops.Angles: angles,
+    ops.Temperature: temperature,
     ops.MatMul: matmul,
-    ops.Norm: norm,
+    ops.RmsNorm: rms_norm,
+    ops.LayerNorm: layer_norm,
     ops.Rope: rope,
     ops.Attention: attention,
     ops.GatedAdd: gated_add,
+    ops.AddPositions: lambda node, batch, x: x + node.table[batch.position : batch.position + len(x)],
+    ops.Bias: lambda node, batch, x: x + node.bias,
+    ops.Slice: lambda node, batch, x: x[:, node.start : node.start + node.count],
+    ops.Scale: lambda node, batch, x: x * node.factor,
+    ops.Clamp: lambda node, batch, x: x.clip(-node.limit, node.limit),
+    ops.Gelu: lambda node, batch, x: _gelu(x, node.exact),
+    ops.GeGlu: lambda node, batch, gate, up: _gelu(gate, node.exact) * up,
     ops.Mix: lambda node, batch, x, y: node.x_share * x + node.y_share * y,
     ops.SwiGlu: lambda node, batch, gate, up: gate * _sigmoid(gate) * up,
     ops.ReluSquared: lambda node, batch, x: np.maximum(x, 0) ** 2,
@@ -96,16 +141,16 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
 class NumPyBackend:
     name = "numpy"
 
-    def __init__(self, graph: ops.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, batch: int) -> None:
+        self._graph, self._batch = graph, batch
         self._functions = {node: OPS[type(node)] for node in graph.nodes}
         self._functions |= {node: partial(attention, layer=layer) for node, layer in graph.layers.items()}
 
     def new_cache(self) -> Cache:
-        def shapes(capacity: int) -> list[tuple[int, ...]]:
-            return [(node.kv_heads, capacity, node.head_size) for node in self._graph.layers for _ in "kv"]
+        def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
+            return [(layer.kv_heads, slots, layer.head_size)] * 2
 
-        return Cache(shapes, partial(np.zeros, dtype=np.float32))
+        return Cache(self._graph.layers, self._batch, shapes, partial(np.zeros, dtype=np.float32))
 
     def run(self, batch: Batch) -> Floats:
         values: dict[ops.Node, Array] = {}

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.llama_names import EMBEDDING, OUTPUT
+from ..architectures import canonical_if_sound
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
+from ..registry.names import EMBEDDING, OUTPUT
 
-_SETTINGS = ("kind", "bos", "eos", "stops", "add_bos", "add_space", "splits", "chat_template")
+_SETTINGS = ("kind", "bos", "eos", "stops", "add_bos", "add_space", "splits", "nfc", "chat_template")
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
@@ -53,6 +54,8 @@ def _untied_like(ours: Checkpoint, theirs: Checkpoint) -> Mapping[str, Tensor]:
 def diff(model: Location | Checkpoint, other: Location | Checkpoint) -> dict[str, Any]:
     """Differences as [model's, other's]. A tensor's `error` is relative to the model's root mean square."""
     first, second = as_checkpoint(model), as_checkpoint(other)
+    if len({(each.format, each.architecture, each.canonical) for each in (first, second)}) > 1:  # no common names
+        first, second = canonical_if_sound(first), canonical_if_sound(second)
     ours, theirs = _untied_like(first, second), _untied_like(second, first)
     return {
         "config": _changes(*({"architecture": each.architecture, **each.config} for each in (first, second))),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..architectures import build_graph, canonical
 from ..errors import UnsupportedError, UsageError, printable
 from ..registry import Checkpoint, Tensor
 from .statistics import finite_tiles
@@ -18,8 +19,7 @@ _LAYER = re.compile(r"(?<=[./])\d+(?=[./])")
 
 
 def graph_as_dot(checkpoint: Checkpoint) -> str:
-    from ..models import build_graph
-
+    checkpoint = canonical(checkpoint)
     graph, names = build_graph(checkpoint), {tensor: name for name, tensor in checkpoint.tensors.items()}
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     lines = ["digraph model {", '  node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];']

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..architectures import FORMATS, canonical, family_of, is_buffer
 from ..errors import DamagedError, UnsupportedError, listing
-from ..formats import TARGETS
-from ..formats.naming import with_alias
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
-from ..schemas import schema_of
+from ..registry.names import with_alias
 from ..text.tokenizer import Tokenizer
 
 PAGE = 4096
@@ -40,7 +39,7 @@ def _check_all_but_weights(checkpoint: Checkpoint) -> None:
         check()
     if checkpoint.tokenizer_fault:
         raise DamagedError(checkpoint.tokenizer_fault)
-    if not checkpoint.tensors and checkpoint.format in TARGETS and TARGETS[checkpoint.format].architectures:
+    if not checkpoint.tensors and checkpoint.format in FORMATS and not checkpoint.format.startswith("tokenizer"):
         raise DamagedError(f"{checkpoint.name} holds no tensors. If it should be a model, download it again.")
     if checkpoint.vocabulary:
         with suppress(UnsupportedError):  # a kind that can only be listed is no damage
@@ -50,18 +49,20 @@ def _check_all_but_weights(checkpoint: Checkpoint) -> None:
 def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
     """Raise `DamagedError` unless the model is whole. Returns remarks on what is odd, but may be meant."""
     checkpoint = as_checkpoint(model)
-    _check_all_but_weights(checkpoint)
+    ours = canonical(checkpoint)
+    _check_all_but_weights(ours)
     scans, unread = {}, []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
         label = with_alias(name, tensor)
         try:
-            scans[label] = _scan(tensor)
+            if not is_buffer(checkpoint, name):  # a mask may well hold infinities
+                scans[label] = _scan(tensor)
         except UnsupportedError:
             unread.append(label)
         if progress:
             progress(done, len(checkpoint.tensors))
     faults = [f"{label} has {scan.bad:,} NaN or infinite values" for label, scan in scans.items() if scan.bad]
-    if known := schema_of(checkpoint):  # adapters and optimiser states start as zeros, but no model ends so
+    if known := family_of(ours):  # adapters and optimiser states start as zeros, but no model ends so
         faults += [f"{label} is all zeros" for label, scan in scans.items() if scan.all_zero]
     if faults:
         raise DamagedError(

@@ -1,16 +1,18 @@
 """Attention. The cache is kept in panels, so both of its products are the float tile of a matrix product.
 
-keys:   [head, position // lanes, dimension, position % lanes]
-values: [head, dimension // lanes, position, dimension % lanes]      where lanes is the width of a panel
+keys:   [head, slot // lanes, dimension, slot % lanes]
+values: [head, dimension // lanes, slot, dimension % lanes]      where lanes is the width of a panel
+
+A position's slot is the position itself, until a layer with a window has filled its ring and starts again.
 """
 
 import numba
 import numpy as np
 
 from ..quant import Floats
-from .compiler import Matrix, Work, call, floats_at, inline, integer_at, primitive
+from .compiler import Matrix, Vector, Work, call, floats_at, inline, integer_at, primitive
 from .isa import host
-from .steps import exp
+from .steps import exp, soft_capped
 from .vectors import Value
 
 QUERIES = 12  # that go through the cache together
@@ -42,20 +44,31 @@ def _put(array: int, index: int, number: np.float32, item: int) -> None:
         floats_at(array + 4 * index, 1, 1)[0, 0] = number
 
 
-def remember(work: Work, k: Matrix, v: Matrix, layer: int, size: int, lanes: int, item: int) -> None:
+def remember(work: Work, k: Matrix, v: Matrix, layer: int, ring: int, size: int, lanes: int, item: int) -> None:
     keys, values = integer_at(work.cache + 16 * layer), integer_at(work.cache + 16 * layer + 8)
-    panels = (size + lanes - 1) // lanes
+    panels, slots = (size + lanes - 1) // lanes, min(work.capacity, ring)
     for token in range(work.first, work.stop):
-        position = work.position + token
+        slot = (work.position + token) % slots
         for head in range(k.shape[1] // size):
             key, value = k[token, head * size :], v[token, head * size :]
-            start = (head * work.capacity + position - position % lanes) * size + position % lanes
+            start = (head * slots + slot - slot % lanes) * size + slot % lanes
             for n in range(size):
                 _put(keys, start + n * lanes, key[n], item)
             for panel in range(panels):
-                start = ((head * panels + panel) * work.capacity + position) * lanes
+                start = ((head * panels + panel) * slots + slot) * lanes
                 for n in range(min(lanes, size - panel * lanes)):
                     _put(values, start + n, value[panel * lanes + n], item)
+
+
+@inline
+def _adjust(scores: Floats, cap: float, slope: np.float32) -> None:
+    """The soft cap and ALiBi, on the scores of the keys that a query sees. The last key is its own."""
+    if cap:
+        for n in range(len(scores)):
+            scores[n] = soft_capped(scores[n], cap)
+    if slope:
+        for n in range(len(scores)):
+            scores[n] -= slope * np.float32(len(scores) - 1 - n)
 
 
 @inline
@@ -73,51 +86,67 @@ def _softmax(scores: Floats, first: int, stop: int) -> np.float32:
     return total
 
 
-def attend(
-    work: Work,
-    out: Matrix,
-    q: Matrix,
-    layer: int,
-    size: int,
-    lanes: int,
-    item: int,
-    sharing: int,
-    window: int,
-    tile: int,
+@inline
+def _score(
+    scores: Floats, queries: Floats, keys: int, oldest: int, slots: int, lanes: int, item: int, tile: int
 ) -> None:
-    """One key/value head, for the `sharing` query heads of each token."""
-    panels = (size + lanes - 1) // lanes
-    keys = integer_at(work.cache + 16 * layer) + work.piece * work.capacity * size * item
-    values = integer_at(work.cache + 16 * layer + 8) + work.piece * panels * work.capacity * lanes * item
-    for batch in range(work.first * sharing, work.stop * sharing, QUERIES):
-        count = min(QUERIES, work.stop * sharing - batch)
-        oldest = max(0, work.position + batch // sharing + 1 - window) // lanes * lanes
-        length = work.position + (batch + count - 1) // sharing + 1 - oldest
+    """scores += queries . keys, a panel of positions at a time."""
+    (count, span), size = scores.shape, queries.shape[1]
+    for start in range(0, span, lanes):
+        panel = keys + (oldest + start) % slots * size * item
+        call(tile, scores[0, start:].ctypes.data, 4 * span, panel, queries.ctypes.data, 4 * size, count, 0, 0, size)
+
+
+@inline
+def _weigh(
+    mixed: Floats, odds: Floats, values: int, oldest: int, length: int, slots: int, lanes: int, item: int, tile: int
+) -> None:
+    """mixed += odds . values, a panel of dimensions at a time, and in runs that stop where the ring does."""
+    count, width = mixed.shape
+    for start in range(0, width, lanes):
+        place, done = mixed[0, start:].ctypes.data, 0
+        while done < length:
+            slot = (oldest + done) % slots
+            run, panel = min(length - done, slots - slot), values + (start * slots + slot * lanes) * item
+            call(tile, place, 4 * width, panel, odds.ctypes.data, 4 * odds.shape[1], count, 0, done, run)
+            done += run
+
+
+def attend(
+    work: Work, out: Matrix, q: Matrix, layer: int, ring: int, size: int, lanes: int, item: int,
+    sharing: int, window: int, scale: float, cap: float, slopes: Vector, tile: int,
+) -> None:  # fmt: skip
+    """One key/value head. Its queries are numbered token by token, `sharing` to each, and taken a few at a time."""
+    width, slots = (size + lanes - 1) // lanes * lanes, min(work.capacity, ring)
+    keys = integer_at(work.cache + 16 * layer) + work.piece * slots * size * item
+    values = integer_at(work.cache + 16 * layer + 8) + work.piece * slots * width * item
+    for first in range(work.first * sharing, work.stop * sharing, QUERIES):
+        count = min(QUERIES, work.stop * sharing - first)
+        # Together they see `length` positions from `oldest` on, which starts a panel.
+        oldest = max(0, work.position + first // sharing + 1 - window) // lanes * lanes
+        length = work.position + (first + count - 1) // sharing + 1 - oldest
         span = (length + lanes - 1) // lanes * lanes
         scores = floats_at(work.scratch, count, span)
-        mixed = floats_at(work.scratch + 4 * count * span, count, panels * lanes)
-        queries = floats_at(work.scratch + 4 * count * (span + panels * lanes), count, size)
-        totals = floats_at(work.scratch + 4 * count * (span + panels * lanes + size), 1, count)[0]
+        mixed = floats_at(work.scratch + 4 * count * span, count, width)
+        queries = floats_at(work.scratch + 4 * count * (span + width), count, size)
+        totals = floats_at(work.scratch + 4 * count * (span + width + size), 1, count)[0]
         scores.fill(0)
         mixed.fill(0)
-        scale = np.float32(1 / np.sqrt(size))
         for n in range(count):
-            query = q[(batch + n) // sharing, (work.piece * sharing + (batch + n) % sharing) * size :]
+            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
+            query = q[token, head * size :]
             for d in range(size):
                 queries[n, d] = query[d] * scale
-        for start in range(0, span, lanes):
-            panel = keys + (oldest + start) * size * item
-            call(tile, scores[0, start:].ctypes.data, 4 * span, panel, queries.ctypes.data, 4 * size, count, 0, 0, size)
+        _score(scores, queries, keys, oldest, slots, lanes, item, tile)
         for n in range(count):
-            stop = work.position + (batch + n) // sharing + 1 - oldest
-            totals[n] = _softmax(scores[n], max(0, stop - window), stop)
-        for start in range(panels):
-            panel, place = (
-                values + (start * work.capacity + oldest) * lanes * item,
-                mixed[0, start * lanes :].ctypes.data,
-            )
-            call(tile, place, 4 * panels * lanes, panel, scores.ctypes.data, 4 * span, count, 0, 0, length)
+            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
+            stop = work.position + token + 1 - oldest
+            start = max(0, stop - window)
+            _adjust(scores[n, start:stop], cap, slopes[head] if len(slopes) else np.float32(0))
+            totals[n] = _softmax(scores[n], start, stop)
+        _weigh(mixed, scores, values, oldest, length, slots, lanes, item, tile)
         for n in range(count):
-            result = out[(batch + n) // sharing, (work.piece * sharing + (batch + n) % sharing) * size :]
+            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
+            result = out[token, head * size :]
             for d in range(size):
                 result[d] = mixed[n, d] / totals[n]

@@ -26,6 +26,7 @@ from .vectors import I64, Value
 
 EVERY_TOKEN = 1 << 30
 LINE = 8  # integers in a cache line. Each counter has one to itself
+LINE_BYTES = 8 * LINE
 SPINS_PER_YIELD = 1024
 LINGERING, FOR_EVER = 100_000, 1 << 62  # spins; the first is a few milliseconds
 
@@ -64,11 +65,30 @@ def _run_task(steps: IntegerMatrix, work: Integers, piece: int, first: int, stop
             call_step(routine, arguments, work.ctypes.data)
 
 
+@inline
+def _take_tasks(
+    steps: IntegerMatrix, work: Integers, taken: int, first: int, stop: int, tokens: int, per_task: int
+) -> int:
+    """Do what is left of one thread's share, the tasks from `first` to `stop`. Returns how many that was."""
+    slices, done = (tokens + per_task - 1) // per_task, 0
+    while _peek(taken) < stop - first:
+        task = first + _fetch_add(taken, 1)
+        if task >= stop:
+            break
+        piece, token = task // slices, task % slices * per_task
+        _run_task(steps, work, piece, token, min(tokens, token + per_task))
+        done += 1
+    return done
+
+
 def run_phases(
     batch: Work, phases: IntegerMatrix, steps: IntegerMatrix, works: IntegerMatrix, counters: int,
     runs_begun: int, run: int, yield_core: int, thread: int,
 ) -> None:  # fmt: skip
-    """`counters` says whether this run has begun, then for each phase the tasks finished and each share's taken."""
+    """`counters` is a row of cache lines:
+
+    | begun | phase 0: finished, taken of share 0, taken of share 1, ... | phase 1: finished, ... |
+    """
     threads, work = len(works), works[thread]
     if thread == 0:
         _fetch_add(runs_begun, 1)
@@ -79,20 +99,15 @@ def run_phases(
     for index in range(len(phases)):
         first_step, stop_step, pieces, per_task, outputs_only = phases[index]
         tokens = batch.outputs if outputs_only else batch.tokens
-        slices = (tokens + per_task - 1) // per_task
-        tasks, done = pieces * slices, 0
-        finished = counters + (1 + index * (threads + 1)) * LINE * 8
-        for turn in range(threads if tasks > 1 else thread == 0):  # a lone task's data stays on the first core
+        tasks = pieces * ((tokens + per_task - 1) // per_task)
+        finished = counters + (1 + index * (threads + 1)) * LINE_BYTES
+        shares = threads if tasks > 1 else int(thread == 0)  # a lone task's data stays on the first core
+        done = 0
+        for turn in range(shares):
             owner = (thread + turn) % threads
             first, stop = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
-            taken = finished + (owner + 1) * LINE * 8
-            while _peek(taken) < stop - first:
-                task = first + _fetch_add(taken, 1)
-                if task >= stop:
-                    break
-                token = task % slices * per_task
-                _run_task(steps[first_step:stop_step], work, task // slices, token, min(tokens, token + per_task))
-                done += 1
+            taken = finished + (owner + 1) * LINE_BYTES
+            done += _take_tasks(steps[first_step:stop_step], work, taken, first, stop, tokens, per_task)
         if done:
             _fetch_add(finished, done)
         _await(finished, tasks, yield_core, FOR_EVER)

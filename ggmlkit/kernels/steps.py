@@ -8,6 +8,9 @@ from .compiler import Matrix, Vector, Work, inline, primitive
 from .vectors import F32, I32, Value
 
 _EXP_SERIES = (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0)
+_TAIL_SERIES = tuple(map(np.float32, (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)))
+_GELU_LINEAR = np.float32(2 * np.sqrt(2 / np.pi))
+_GELU_CUBIC = np.float32(0.044715 * _GELU_LINEAR)
 
 
 @primitive(numba.float32)
@@ -37,22 +40,100 @@ def _dot(a: Floats, b: Floats) -> np.float32:
     return total
 
 
-def norm(work: Work, out: Matrix, x: Matrix, gain: Vector, eps: float) -> None:
+@inline
+def soft_capped(x: np.float32, cap: float) -> np.float32:
+    """cap * tanh(x / cap), since tanh(z) = 2 sigmoid(2z) - 1."""
+    return np.float32((cap + cap) * _sigmoid(x * np.float32(2 / cap)) - cap)
+
+
+@inline
+def _gelu_tanh(x: np.float32) -> np.float32:
+    return x * _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+
+
+@inline
+def _gelu_exact(x: np.float32) -> np.float32:
+    """The normal distribution's tail by Abramowitz and Stegun's formula 26.2.17, which is within 7.5e-8."""
+    t = np.float32(1) / (np.float32(1) + np.float32(0.2316419) * abs(x))
+    series = np.float32(0)
+    for coefficient in _TAIL_SERIES:
+        series = (series + coefficient) * t
+    tail = series * np.float32(0.3989422804) * exp(np.float32(-0.5) * x * x)
+    result: np.float32 = x * (tail if x < 0 else np.float32(1) - tail)
+    return result
+
+
+def add_positions(work: Work, out: Matrix, x: Matrix, table: Matrix) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            out[token, n] = x[token, n] + table[work.position + token, n]
+
+
+def add_bias(work: Work, out: Matrix, x: Matrix, bias: Vector) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            out[token, n] = x[token, n] + bias[n]
+
+
+def columns(work: Work, out: Matrix, x: Matrix, start: int) -> None:
+    for token in range(work.first, work.stop):
+        source = x[token, start:]
+        for n in range(out.shape[1]):
+            out[token, n] = source[n]
+
+
+def scale(work: Work, out: Matrix, x: Matrix, factor: float) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            out[token, n] = x[token, n] * factor
+
+
+def temperature(work: Work, out: Matrix, x: Matrix, strength: float, period: int) -> None:
+    for token in range(work.first, work.stop):
+        factor = np.float32(1 + strength * np.log1p((work.position + token) // period))
+        for n in range(out.shape[1]):
+            out[token, n] = x[token, n] * factor
+
+
+def clamp(work: Work, out: Matrix, x: Matrix, limit: float) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            value = x[token, n]
+            out[token, n] = limit if value > limit else -limit if value < -limit else value
+
+
+def layer_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, bias: Vector, eps: float) -> None:
+    size = len(gain)
+    for token in range(work.first, work.stop):
+        source, result, total = x[token], out[token], np.float32(0)
+        for n in range(size):
+            total += source[n]
+        mean = np.float32(total / size)
+        for n in range(size):
+            result[n] = source[n] - mean
+        factor = np.float32(1 / np.sqrt(_dot(result, result) / size + eps))
+        for n in range(size):
+            result[n] = result[n] * factor * gain[n] + bias[n]
+
+
+def rms_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, eps: float) -> None:
     size = len(gain)
     for token in range(work.first, work.stop):
         for start in range(0, x.shape[1], size):
             source, result = x[token, start : start + size], out[token, start:]
-            scale = np.float32(1 / np.sqrt(_dot(source, source) / size + eps))
+            factor = np.float32(1 / np.sqrt(_dot(source, source) / size + eps))
             for n in range(size):
-                result[n] = source[n] * scale * gain[n]
+                result[n] = source[n] * factor * gain[n]
 
 
-def rope(work: Work, out: Matrix, x: Matrix, angles: Matrix, halves: int) -> None:
+def rope(work: Work, out: Matrix, x: Matrix, angles: Matrix, head_size: int, halves: int) -> None:
     pairs = angles.shape[1] // 2
     for token in range(work.first, work.stop):
         cos, sin = angles[token], angles[token, pairs:]
-        for start in range(0, x.shape[1], 2 * pairs):
+        for start in range(0, x.shape[1], head_size):
             head, result = x[token, start:], out[token, start:]
+            for n in range(2 * pairs, head_size):
+                result[n] = head[n]
             if halves:
                 for n in range(pairs):
                     a, b = head[n], head[pairs + n]
@@ -75,6 +156,26 @@ def swiglu(work: Work, out: Matrix, gate: Matrix, up: Matrix) -> None:
             out[token, n] = gate[token, n] * _sigmoid(gate[token, n]) * up[token, n]
 
 
+def geglu(work: Work, out: Matrix, gate: Matrix, up: Matrix, exact: int) -> None:
+    for token in range(work.first, work.stop):
+        if exact:
+            for n in range(out.shape[1]):
+                out[token, n] = _gelu_exact(gate[token, n]) * up[token, n]
+        else:
+            for n in range(out.shape[1]):
+                out[token, n] = _gelu_tanh(gate[token, n]) * up[token, n]
+
+
+def gelu(work: Work, out: Matrix, x: Matrix, exact: int) -> None:
+    for token in range(work.first, work.stop):
+        if exact:
+            for n in range(out.shape[1]):
+                out[token, n] = _gelu_exact(x[token, n])
+        else:
+            for n in range(out.shape[1]):
+                out[token, n] = _gelu_tanh(x[token, n])
+
+
 def relu_squared(work: Work, out: Matrix, x: Matrix) -> None:
     for token in range(work.first, work.stop):
         for n in range(out.shape[1]):
@@ -92,8 +193,8 @@ def gated_add(work: Work, out: Matrix, x: Matrix, y: Matrix, control: Matrix, ga
 
 def soft_cap(work: Work, out: Matrix, x: Matrix, cap: float) -> None:
     for token in range(work.first, work.stop):
-        for n in range(out.shape[1]):  # tanh(z) = 2 sigmoid(2z) - 1
-            out[token, n] = (cap + cap) * _sigmoid(x[token, n] * np.float32(2 / cap)) - cap
+        for n in range(out.shape[1]):
+            out[token, n] = soft_capped(x[token, n], cap)
 
 
 def outputs(work: Work, out: Matrix, x: Matrix) -> None:

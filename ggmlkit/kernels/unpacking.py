@@ -85,30 +85,35 @@ class Span:
         return self.starts[plane], 0 if plane else self.layout.offsets[area], self.strides[plane]
 
     def _gather(self, start: Value, extent: int, places: Sequence[int], element: Element = I8) -> Value:
-        """The elements at these places, of `extent` in all: one shuffle if they are close, else by halves."""
-        size, reach = size_of(element), max(places) - min(places) + 1
-        window, lanes = 1 << (reach - 1).bit_length(), self.isa.width // size
-        if window <= min(lanes, extent):
+        """The elements at these places, of `extent` in all, in as few loads and shuffles as their spread allows."""
+        size = size_of(element)
+        lanes, spread = self.isa.width // size, max(places) - min(places) + 1
+        window = 1 << (spread - 1).bit_length()
+        if window <= min(lanes, extent):  # one load holds them all
             first = min(min(places), extent - window)
             return (start + first * size).load(element, window).pick(place - first for place in places)
-        homes = [min(place - place % lanes, extent - lanes) for place in places]  # a grid, so that loads are shared
+        # Each place has a home: the vector that holds it, on a grid so that other gathers share the load.
+        homes = [min(place - place % lanes, extent - lanes) for place in places]
         if self.isa.permutes and len(set(homes)) == 2:
-            low, high = ((start + home * size).load(element, lanes) for home in sorted(set(homes)))
-            return low.pick((at - home + lanes * (home > min(homes)) for at, home in zip(places, homes)), high)
+            low, high = sorted(set(homes))
+            picks = [place - home + (lanes if home == high else 0) for place, home in zip(places, homes)]
+            return (start + low * size).load(element, lanes).pick(picks, (start + high * size).load(element, lanes))
         half = len(places) // 2
         return join([self._gather(start, extent, part, element) for part in (places[:half], places[half:])])
 
     def _bits(self, bits: Bits, per_block: int, wanted: Sequence[int]) -> Value:
         """These bits of the wanted numbers, moved to their place; zero for a number that has none here."""
         start, offset, stride = self._place(bits.area)
-        index, byte, shift = bits.locate(per_block)
-        block, within = np.divmod(wanted, per_block)
-        entry = np.clip(within - index[0], 0, len(index) - 1)
-        masks: list[int] = np.where(index[entry] == within, bits.mask, 0).tolist()
+        holders, byte, shift = bits.locate(per_block)
+        block, number = np.divmod(wanted, per_block)
+        entry = np.clip(number - holders[0], 0, len(holders) - 1)  # any entry will do for a number that is masked
+        masks: list[int] = np.where(holders[entry] == number, bits.mask, 0).tolist()
         shifts: list[int] = shift[entry].tolist()
-        data = self._gather(start, self.blocks * stride, (block * stride + offset + byte[entry]).tolist())
-        if bits.width == 1:
-            return (data & [mask << n for mask, n in zip(masks, shifts)]).equals(0).select(data.like(0), 1 << bits.low)
+        places: list[int] = (block * stride + offset + byte[entry]).tolist()
+        data = self._gather(start, self.blocks * stride, places)
+        if bits.width == 1:  # testing a bit needs no shift
+            is_clear = (data & [mask << n for mask, n in zip(masks, shifts)]).equals(0)
+            return is_clear.select(data.like(0), 1 << bits.low)
         return (self.isa.shift_bytes(data, shifts) & masks) << bits.low
 
     def _field(self, field: Field, per_block: int, wanted: Sequence[int]) -> Value:

@@ -13,9 +13,17 @@ from .tensor import Tensor
 from .vocabulary import Vocabulary
 
 
-def assumed(key: str, value: object, reason: str) -> str:
-    """The note for a config value that the file does not store."""
-    return f"assumed {key} = {value}: {reason}. Change it with --set {key}=VALUE."
+class Assumption(str):
+    """The note for a config value that the file does not store. Setting that value ends it."""
+
+    key: str
+
+
+def assumed(key: str, value: object, reason: str, advice: str = "") -> Assumption:
+    shown = f"{value:g}" if isinstance(value, float) else value
+    note = Assumption(f"assumed {key} = {shown}: {reason}. Change it with --set {key}=VALUE. {advice}".rstrip())
+    note.key = key
+    return note
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +42,17 @@ class Checkpoint:
     # The model's own defaults for `Sampling`.
     sampling: Mapping[str, float] = field(default_factory=dict, repr=False)
     # Ways in which the model departs from its architecture. With any, it is neither run nor translated.
-    obstacles: tuple[str, ...] = field(default=(), repr=False)
+    unsupported: tuple[str, ...] = field(default=(), repr=False)
     # Why a tokenizer that was found could not be used.
     tokenizer_fault: str | None = field(default=None, repr=False)
     # Each reads stored checksums and raises on a mismatch.
     checks: Sequence[Callable[[], None]] = field(default=(), repr=False)
+    # Whether names, config keys and arrangement are ggmlkit's, or still the file's own.
+    canonical: bool = field(default=True, repr=False)
+    # The config values that were changed after reading.
+    overrides: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # The other programs that run such a file.
+    programs: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def name(self) -> str:
@@ -54,9 +68,11 @@ class Checkpoint:
                 changed.pop(name, None)
             else:
                 changed[name] = value if isinstance(value, Tensor) else Tensor.of(value, name)
-        settled = tuple(f"assumed {key} = " for key in config or {})
-        notes = tuple(note for note in self.notes if not note.startswith(settled))
-        return dataclasses.replace(self, tensors=changed, config={**self.config, **(config or {})}, notes=notes)
+        config = config or {}
+        notes = tuple(note for note in self.notes if not (isinstance(note, Assumption) and note.key in config))
+        return dataclasses.replace(
+            self, tensors=changed, config={**self.config, **config}, overrides={**self.overrides, **config}, notes=notes
+        )
 
     def noting(self, *notes: str) -> "Checkpoint":
         return dataclasses.replace(self, notes=(*self.notes, *notes))
@@ -69,9 +85,9 @@ class Checkpoint:
             )
         return self.vocabulary
 
-    def require_no_obstacles(self, action: str) -> None:
-        if self.obstacles:
+    def require_supported(self, action: str) -> None:
+        if self.unsupported:
             raise UnsupportedError(
-                f"cannot {action} {self.name} as {self.architecture}: {'; '.join(self.obstacles)}. "
+                f"cannot {action} {self.name} as {self.architecture}: {'; '.join(self.unsupported)}. "
                 "It can still be inspected, and converted within its own format."
             )

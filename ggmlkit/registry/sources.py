@@ -91,7 +91,7 @@ class Joined(Source):
 
 @dataclass(eq=False)
 class Reordered(Source):
-    """Row i is row `order[i]` of another source, and is never far from it."""
+    """Row i is row `order[i]` of another source."""
 
     original: Source
     order: Array
@@ -99,6 +99,6 @@ class Reordered(Source):
 
     def rows(self, start: int, stop: int) -> Bytes:
         wanted = self.order[start:stop]
-        first = int(wanted.min())
-        rows: Bytes = self.original.rows(first, int(wanted.max()) + 1)[wanted - first]
+        first, last = int(wanted.min()), int(wanted.max())
+        rows: Bytes = self.original.rows(first, last + 1)[wanted - first]
         return rows

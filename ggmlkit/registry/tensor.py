@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ..errors import DamagedError, UsageError
 from ..quant import F32, PLAIN, Array, Bytes, StorageType
 from .files import File
-from .sources import Computed, Joined, Reordered, Source, Stored, Window
+from .sources import Computed, Joined, Source, Stored, Window
 
 TILE = 1 << 18  # weights decoded at a time: 1 MB of float32, which stays in the cache
 MAX_DIMENSIONS = 16
@@ -122,9 +122,6 @@ class Tensor:
         size = self.storage.bytes_for(width // parts)
         window = Window(self.source, 0, rows, slice(index * size, (index + 1) * size))
         return replace(self, shape=(rows, width // parts), source=window)
-
-    def reordered(self, order: Array) -> "Tensor":
-        return replace(self, source=Reordered(self.source, order, len(order)))
 
 
 def check_shape(file: File, shape: Sequence[int], name: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 SPACE = "\u2581"  # how SentencePiece spells a space
@@ -55,6 +56,7 @@ class Vocabulary:
     merges: tuple[str, ...] = field(default=(), repr=False)  # "left right"
     splits: tuple[str, ...] = ()  # patterns that cut text into words, applied in turn
     whole_words: bool = False  # a word that is a token is taken without merging
+    nfc: bool = False  # text is first brought to Unicode's composed form
     bos: int | None = None
     eos: int | None = None
     unk: int | None = None
@@ -67,7 +69,8 @@ class Vocabulary:
     # Rules of the original that the fields above cannot hold, in words. Only `originals` keeps them.
     quirks: tuple[str, ...] = ()
     originals: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
-    origin: str = field(default="", compare=False)
+    origin: str = field(default="", compare=False)  # for messages
+    files: tuple[Path, ...] = field(default=(), compare=False)  # its own file, then those that were read with it
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __len__(self) -> int:

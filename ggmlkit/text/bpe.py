@@ -38,7 +38,8 @@ def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     patterns = vocabulary.splits[:-1] if built_in else vocabulary.splits
     splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": built_in}
-    return {"pre_tokenizer": _sequence("pretokenizers", *splits, byte_level), "decoder": byte_level}
+    normaliser = {"normalizer": {"type": "NFC"}} if vocabulary.nfc else {}
+    return {**normaliser, "pre_tokenizer": _sequence("pretokenizers", *splits, byte_level), "decoder": byte_level}
 
 
 def _bos_first(token: str, index: int) -> dict[str, Any]:

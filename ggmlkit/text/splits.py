@@ -10,6 +10,11 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 LLAMA3 = _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 QWEN2 = LLAMA3.replace("{1,3}", "")
 TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+GPT4O = "|".join([
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?", rf"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?",
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES,
+])  # fmt: skip
+MATCH_EVERYTHING = (GPT2, LLAMA3, QWEN2, TEKKEN, GPT4O)  # no text lies between their matches
 
 _SYNONYMS = {
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTIONS,

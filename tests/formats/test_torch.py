@@ -21,7 +21,7 @@ from support import (
 )
 
 import ggmlkit
-from ggmlkit.formats import llama_names
+from ggmlkit.architectures.native import meta_layout
 
 EXPECTED = np.load(FIXTURES / "expected" / "torch.npz")
 
@@ -122,7 +122,7 @@ def test_llama_3_1s_params_imply_its_scaling_and_context(out):
 def test_wrappers_buffers_and_optimiser_state_are_set_aside(holder, prefix, out):
     source = llama()
     shard = written(source, out, "torch") / "consolidated.00.pth"
-    weights = {prefix + name: tensor for name, tensor in llama_names.META.give(source.tensors).items()}
+    weights = {prefix + name: tensor for name, tensor in meta_layout.META.give(source.tensors).items()}
     weights[prefix + "rope.freqs"] = ggmlkit.Tensor.of(np.ones(8))
 
     def wrapped():

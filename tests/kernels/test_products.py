@@ -39,11 +39,11 @@ def tensor_of(kind, values):
 def product(weight, x, backend):
     table = ggmlkit.Tensor.of(x)
     one = ops.Embed(table)
-    passed = ops.Attention(one, one, one, 1 if x.shape[1] % 2 else 2)  # a backend expects a layer
-    bound = graph.bind(ops.Graph(ops.Mix(one, passed, 1.0, 0.0) @ weight), backend, 2, len(x))
+    passed = ops.Attention(one, one, one, 1 if x.shape[1] % 2 else 2, 1.0)  # a backend expects a layer
+    bound = graph.bind(graph.Graph(ops.Mix(one, passed, 1.0, 0.0) @ weight), backend, 2, len(x))
     cache = bound.new_cache()
-    cache.reserve(len(x))
-    return bound.run(Batch(range(len(x)), None, 0, len(x), cache))
+    cache.reserve(0, len(x))
+    return bound.run(Batch(range(len(x)), None, 0, len(x), cache, len(x)))
 
 
 def whole_steps(random, tokens, width):

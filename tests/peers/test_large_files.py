@@ -9,8 +9,8 @@ import safetensors
 from support import llama, written, zeros
 
 import ggmlkit
+from ggmlkit.architectures.llama import Llama
 from ggmlkit.quant import F32, int8_groups
-from ggmlkit.schemas import Llama
 
 NAME = "blk.1.ffn_norm.weight"
 JUDGES = {

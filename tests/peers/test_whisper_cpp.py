@@ -7,7 +7,7 @@ import transformers
 from support import written
 
 import ggmlkit
-from ggmlkit.formats.legacy.whisper import mel_filters
+from ggmlkit.architectures.native.whisper_files import mel_filters
 
 NAME = "openai/whisper-tiny"
 SENTENCE = "thank you very much for your help"

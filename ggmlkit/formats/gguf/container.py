@@ -159,4 +159,6 @@ def plain(value: Any) -> Any:
 def typed(value: Any) -> Any:
     """A Python value in the type that llama.cpp expects of such a key."""
     kinds = {bool: np.bool_, int: np.uint32, float: np.float32}
+    if type(value) is tuple and value and type(value[0]) in kinds:
+        return np.array(value, np.int32 if type(value[0]) is int else kinds[type(value[0])])
     return kinds[type(value)](value) if type(value) in kinds else value

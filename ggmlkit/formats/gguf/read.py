@@ -10,9 +10,10 @@ from ...registry import Checkpoint, File, Tensor
 from ..reading.documents import Document
 from ..reading.opening import open_part
 from .container import MAGIC, Contents, plain, read_contents
-from .model_keys import read_model
+from .model_keys import ARCHITECTURE, listed_config, own_keys, read_sampling
 from .vocabulary_keys import read_vocabulary
 
+OLDEST_PROGRAM = "llama.cpp of August to October 2023, not today's"
 SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}(\.[^.]*)?")
 
 
@@ -44,17 +45,20 @@ def describe(
     metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], paths: tuple[Path, ...], version: int = 3
 ) -> Checkpoint:
     keys = keys_of(metadata, paths[0])
-    found = Checkpoint(
+    architecture = keys.maybe(ARCHITECTURE, str)
+    return Checkpoint(
         "gguf",
-        keys.maybe("general.architecture", str),
-        {},
+        architecture,
+        listed_config(Document(own_keys(metadata, architecture), paths[0])),
         tensors,
         read_vocabulary(keys),
         files=paths,
         description=f"GGUF version {version}",
         metadata=metadata,
+        sampling=read_sampling(keys),
+        canonical=False,
+        programs=(OLDEST_PROGRAM if version == 1 else "llama.cpp",),
     )
-    return read_model(found, keys)
 
 
 def _read_shards(path: Path, count: int) -> tuple[Contents, tuple[Path, ...]]:

@@ -12,7 +12,7 @@ from ..reading.documents import Document
 from ..writing.target import Request
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
-PRE = "tokenizer.ggml.pre"
+PRE, NFC = "tokenizer.ggml.pre", "tokenizer.ggml.normalizer.nfc"
 # Keys of our own, for what llama.cpp has none for. It ignores them.
 STOPS, SPLITS, WHOLE_WORDS, SPACE_AFTER_SPECIAL = (
     f"ggmlkit.tokenizer.{key}" for key in ("stop_token_ids", "splits", "whole_words", "space_after_special")
@@ -25,7 +25,8 @@ _RULES = [
     ("dbrx smaug-bpe", (splits.LLAMA3,), False),
     ("smollm starcoder refact command-r codeshell exaone", (splits.DIGIT, splits.GPT2), False),
     ("gpt-2 phi-2 mpt olmo jais", (splits.GPT2,), False),
-    ("qwen2 stablelm2", (splits.QWEN2,), False),
+    ("qwen2 stablelm2 deepseek-r1-qwen", (splits.QWEN2,), False),
+    ("gpt-4o", (splits.GPT4O,), False),
     ("tekken", (splits.TEKKEN,), True),
 ]
 _BY_NAME = {name: (patterns, whole) for names, patterns, whole in _RULES for name in names.split()}
@@ -73,7 +74,8 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
 
 
 def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
-    vocabulary = replace(vocabulary, kind="bpe", merges=tuple(keys.items("tokenizer.ggml.merges", str)))
+    merges = tuple(keys.items("tokenizer.ggml.merges", str))
+    vocabulary = replace(vocabulary, kind="bpe", merges=merges, nfc=keys.get(NFC, False))
     name = keys.get(PRE, "default")
     if name in _BY_NAME:
         return replace(vocabulary, splits=_BY_NAME[name][0], whole_words=_BY_NAME[name][1])
@@ -87,18 +89,20 @@ def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
     return replace(vocabulary, quirks=(f"split rule {name}, which ggmlkit does not know",))
 
 
-def _split_keys(vocabulary: Vocabulary, architecture: str | None, request: Request) -> dict[str, Any]:
+def _split_keys(vocabulary: Vocabulary, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
     rule = (tuple(map(splits.canonical, vocabulary.splits)), vocabulary.whole_words)
     name = next((name for name, known in _BY_NAME.items() if known == rule), None)
     if name and not vocabulary.quirks:
         return {PRE: name}
-    if architecture != "nanochat" and PRE not in request.meta:
+    if for_llama_cpp and PRE not in request.meta:
         what = ", ".join(vocabulary.quirks) or f"split rules, which no {PRE} stands for"
         request.cannot_store(f"the tokenizer's {what}", f"Name the nearest of {_NAMES} with --meta {PRE}=NAME")
     return {PRE: name or "default", SPLITS: list(vocabulary.splits), WHOLE_WORDS: vocabulary.whole_words}
 
 
-def vocabulary_keys(vocabulary: Vocabulary, architecture: str | None, request: Request) -> dict[str, Any]:
+def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
+    if vocabulary is None:
+        return {"tokenizer.ggml.model": "no_vocab"}
     keys: dict[str, Any] = {"tokenizer.ggml.model": "llama" if vocabulary.kind == "sentencepiece" else "gpt2"}
     if vocabulary.kind == "other":
         request.cannot_store("this kind of tokenizer", "Give a SentencePiece or BPE one with --tokenizer")
@@ -109,7 +113,8 @@ def vocabulary_keys(vocabulary: Vocabulary, architecture: str | None, request: R
         keys["tokenizer.ggml.add_space_prefix"] = vocabulary.add_space
         keys |= {} if vocabulary.space_after_special else {SPACE_AFTER_SPECIAL: False}
     else:
-        keys |= _split_keys(vocabulary, architecture, request)
+        keys |= _split_keys(vocabulary, request, for_llama_cpp)
+        keys |= {NFC: True} if vocabulary.nfc else {}
         keys["tokenizer.ggml.merges"] = list(vocabulary.merge_list())
     keys["tokenizer.ggml.tokens"] = list(vocabulary.tokens)
     keys["tokenizer.ggml.token_type"] = np.array(vocabulary.types, np.int32)

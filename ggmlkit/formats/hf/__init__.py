@@ -1,10 +1,9 @@
 """Hugging Face folders: a config.json, weights in safetensors or torch shards, and a tokenizer."""
 
-from . import whisper
-from .read import INDEXES, WEIGHTS, belongs_to_folder, has_model, read_beside, read_folder
-from .write import TARGET, as_named
+from .read import CONFIG, GENERATION_CONFIG, INDEXES, WEIGHTS, has_model, read_folder, read_weight_file
+from .write import TARGET, sampling_keys, write_folder
 
 __all__ = [
-    "INDEXES", "TARGET", "WEIGHTS", "as_named", "belongs_to_folder", "has_model", "read_beside", "read_folder",
-    "whisper",
+    "CONFIG", "GENERATION_CONFIG", "INDEXES", "TARGET", "WEIGHTS", "has_model", "read_folder", "read_weight_file",
+    "sampling_keys", "write_folder",
 ]  # fmt: skip

@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from ...errors import DamagedError
-from ...registry import Checkpoint, Tensor
+from ...registry import Checkpoint, File, Tensor
 from .. import state_dicts
 from ..reading.documents import Document
 from ..reading.opening import open_part
-from ..state_dicts import StateDict
-from . import llama, whisper
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # In order of preference. An index is followed, whatever else lies in the folder.
 WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 INDEXES = WEIGHTS[::2]
@@ -21,7 +19,7 @@ SAMPLING_KEYS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
     "repeat_penalty": "repetition_penalty",
 }  # fmt: skip
-_READERS = {"llama": llama.read, "mistral": llama.read, "whisper": whisper.read}
+_USUAL_EMBEDDING = "model.embed_tokens.weight"
 
 
 def _entry(folder: Path, chosen: Path | None = None) -> Path | None:
@@ -36,10 +34,20 @@ def has_model(folder: Path) -> bool:
     return _entry(folder) is not None or any(SHARD.fullmatch(path.name) for path in folder.iterdir())
 
 
-def belongs_to_folder(path: Path) -> bool:
+def _belongs_to_folder(path: Path) -> bool:
     if SHARD.fullmatch(path.name):
         return _entry(path.parent, path) is not None
     return path.name in WEIGHTS and (path.suffix == ".json" or path.with_name(CONFIG).exists())
+
+
+def read_weight_file(file: File) -> Checkpoint:
+    """A torch or safetensors file, or the folder that it is a part of."""
+    if _belongs_to_folder(file.path):
+        return read_folder(file.path.parent, file.path)
+    state = state_dicts.read(file)
+    if not state_dicts.unwrapped(state.tensors, _USUAL_EMBEDDING):
+        return state
+    return _with_config(state) or state.noting(state_dicts.needs_beside("its config.json"))
 
 
 def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
@@ -49,10 +57,10 @@ def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
     state = (
         _read_shards(entry) if entry.suffix == ".json" else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
     )
-    return read_beside(state) or state.checkpoint.noting(f"{folder} has no {CONFIG}, so only tensors are listed.")
+    return _with_config(state) or state.noting(f"{folder} has no {CONFIG}, so only tensors are listed.")
 
 
-def _read_shards(path: Path) -> StateDict:
+def _read_shards(path: Path) -> Checkpoint:
     index = Document.read(path).section("weight_map")
     homes = {name: index.need(name, str) for name in index.values}
     names = sorted(set(homes.values()))
@@ -68,38 +76,35 @@ def _read_shards(path: Path) -> StateDict:
     }
     tensors: dict[str, Tensor] = {}
     for name, home in homes.items():
-        if name not in shards[home].checkpoint.tensors:
+        if name not in shards[home].tensors:
             raise DamagedError(f"{path.parent / home} lacks {name}, which the index puts there. Download both again.")
-        tensors[name] = shards[home].checkpoint.tensors[name]
+        tensors[name] = shards[home].tensors[name]
     for shard in shards.values():  # transformers loads these too, so they are part of the model
-        tensors |= {name: tensor for name, tensor in shard.checkpoint.tensors.items() if name not in homes}
+        tensors |= {name: tensor for name, tensor in shard.tensors.items() if name not in homes}
     whole = state_dicts.merged(list(shards.values()))
-    return StateDict(replace(whole, tensors=tensors, files=(path, *whole.files)), {})
+    return replace(whole, tensors=tensors, files=(path, *whole.files), metadata={})
 
 
-def read_beside(state: StateDict) -> Checkpoint | None:
-    """The model that the config.json beside the weights describes."""
-    source = state.checkpoint
+def _with_config(source: Checkpoint) -> Checkpoint | None:
+    """The weights with the config.json that lies beside them."""
     path = source.files[0].with_name(CONFIG)
     if not path.exists():
         return None
     config = Document.read(path)
-    generation = Document.read(path.with_name("generation_config.json"), optional=True)
+    generation = Document.read(path.with_name(GENERATION_CONFIG), optional=True)
     sampling = {ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation}
     if not generation.get("do_sample", True):
         sampling["temperature"] = 0.0
     if path.with_name("adapter_config.json").exists():
         source = source.noting("a LoRA adapter lies beside these weights, and is not applied. Merge it first.")
-    guess = "llama" if "LlamaForCausalLM" in config.items("architectures", str) else None
-    plain = replace(
+    return replace(
         source,
         format="hf",
-        architecture=config.maybe("model_type", str) or guess,
+        architecture=config.maybe("model_type", str),
         config=config.scalars(),
         files=(*source.files, path),
         description=f"Hugging Face folder ({source.description})",
-        metadata={"config": config.values, "generation_config": generation.values},
+        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values},
         sampling=sampling,
+        programs=("transformers",),
     )
-    reader = _READERS.get(plain.architecture or "")
-    return reader(plain, state, config) if reader else plain

@@ -1,20 +1,35 @@
-"""The ggml files of 2023, before GGUF: LLaMA in five containers, and the other families under its magic."""
+"""The ggml files of 2023, before GGUF: five containers, each a header, a list of tokens and tensor records."""
+
+from collections.abc import Sequence
 
 from ...registry import Checkpoint, File
-from . import families, llama, whisper
-from .records import ADAPTER_MAGIC, CONTAINERS
-from .write import TARGETS
+from ..reading.cursor import Cursor
+from .preamble import Header, Preamble, listed, read_preamble
+from .records import ADAPTER_MAGIC, CONTAINERS, read_records
 
-__all__ = ["TARGETS", "read", "sniff"]
+__all__ = ["Header", "Preamble", "listed", "read", "read_preamble", "sniff"]
 
 
 def sniff(file: File) -> bool:
     return file.head(4) in {ADAPTER_MAGIC, *(container.magic for container in CONTAINERS.values())}
 
 
-def read(file: File) -> Checkpoint:
+def read(file: File, headers: Sequence[Header]) -> Checkpoint:
     if file.head(4) == ADAPTER_MAGIC:
-        return families.read_adapter(file)
-    front = families.read_front(file)
-    readers = {"llama": llama.read, "whisper": whisper.read}
-    return readers.get(front.family.name, families.read_other)(front)
+        return _read_adapter(file)
+    preamble = read_preamble(file, headers)
+    return (preamble.header.read or listed)(preamble)
+
+
+def _read_adapter(file: File) -> Checkpoint:
+    version, rank, alpha = Cursor(file, 4).unpack("Iii")
+    return Checkpoint(
+        "ggla",
+        "lora",
+        {"rank": rank, "alpha": alpha},
+        read_records(file, 16, "ggjt3", 32),
+        notes=("this is a LoRA adapter: it holds changes to another model, and is not a model itself.",),
+        files=file.paths,
+        description=f"legacy ggla LoRA adapter, version {version}",
+        canonical=False,
+    )

@@ -4,12 +4,16 @@ import struct
 from typing import NamedTuple
 
 from ...errors import UnsupportedError
-from ...quant import GGML_IDS, ggml_type
+from ...quant import GGML_IDS, LAYOUTS, StorageType, ggml_type
 from ...registry import File, Tensor
 from ..reading.cursor import MAX_TENSORS, Cursor
+from ..writing.file_types import FILE_TYPES
 from ..writing.output import OutputFile
+from ..writing.target import Request
 
 ADAPTER_MAGIC = b"algg"
+ERAS = ("ggjt1", "ggjt2", "ggjt3")  # whose blocks each quantisation version has
+_VERSIONED_FILE_TYPES = FILE_TYPES | {f"q{bits}_k": 8 + bits for bits in range(2, 7)}
 
 
 class Container(NamedTuple):
@@ -91,3 +95,16 @@ def write_record(out: OutputFile, name: str, tensor: Tensor, alignment: int = 1)
 
 def counted(entry: bytes) -> bytes:
     return struct.pack("<I", len(entry)) + entry
+
+
+def _version(request: Request) -> int:
+    return len(ERAS) - 1 if request.quantisation_version is None else request.quantisation_version
+
+
+def versioned_types(request: Request) -> dict[str, StorageType]:
+    """The types of a file whose file type states its quantisation version."""
+    return LAYOUTS[ERAS[_version(request)]]
+
+
+def versioned_file_type(main: StorageType, request: Request) -> int:
+    return _VERSIONED_FILE_TYPES[main.name] + (1000 * _version(request) if main.quantised else 0)

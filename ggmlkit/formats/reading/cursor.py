@@ -10,6 +10,7 @@ from ...registry import File
 
 MAX_TENSORS = 1 << 18
 MAX_TOKENS = 1 << 22
+MAX_LAYERS = 4096
 MAX_HEADER_BYTES = 1 << 28
 
 

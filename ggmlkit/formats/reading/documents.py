@@ -85,7 +85,10 @@ class Document:
         """A list of one kind of value; a single value counts as a list of one."""
         value = self.values.get(key)
         values = value if isinstance(value, list) else [] if value is None else [value]
-        if not set(map(type, values)) <= {kind}:
+        kinds = set(map(type, values))
+        if kind is float and int in kinds:
+            return [Document({key: item}, self.origin).need(key, kind) for item in values]
+        if not kinds <= {kind}:
             raise self.wrong(key, f"a list, each item {_KIND_NAMES.get(kind, 'an object')}")
         return values
 

@@ -110,15 +110,14 @@ def compare(source: Vocabulary, restored: Vocabulary, request: Request) -> None:
     def merge_order(vocabulary: Vocabulary) -> list[int]:
         return sorted(source.of_type(TokenType.NORMAL).values(), key=lambda index: -vocabulary.scores[index])
 
-    retyped = [token for token, old, new in zip(source.tokens, source.types, restored.types) if old != new]
-    if retyped:
-        request.warn(f"{request.to} does not store token types, so {listing(retyped)} will be read as another kind.")
     if merge_order(source) != merge_order(restored):
         request.warn(f"{request.to} does not store scores, so text may split differently. Keep the tokenizer file.")
-    warn_of_chat_settings(source, restored, request)
+    warn_of_lost_settings(source, restored, request)
 
 
-def warn_of_chat_settings(source: Vocabulary, restored: Vocabulary, request: Request) -> None:
+def warn_of_lost_settings(source: Vocabulary, restored: Vocabulary, request: Request) -> None:
+    if retyped := [token for token, old, new in zip(source.tokens, source.types, restored.types) if old != new]:
+        request.warn(f"{request.to} does not store token types, so {listing(retyped)} will be read as another kind.")
     if stops := sorted(source.stop_ids - restored.stop_ids):
         request.warn(f"{request.to} does not store stop ids, so generation will not stop at {listing(stops)}.")
     if source.chat_template not in (None, restored.chat_template):

@@ -91,6 +91,8 @@ def _ranks(vocabulary: Vocabulary, request: Request) -> dict[bytes, int]:
     made = [vocabulary.ids.get(merge.replace(" ", "", 1), -1) for merge in vocabulary.merges]
     if made != sorted(made) or not vocabulary.whole_words or len(vocabulary.splits) != 1 or vocabulary.quirks:
         request.cannot_store("a tokenizer that does not merge as tiktoken does")
+    if vocabulary.nfc:
+        request.cannot_store("the tokenizer's NFC step")
     return {unspell(token): rank for token, rank in vocabulary.of_type(TokenType.NORMAL).items()}
 
 

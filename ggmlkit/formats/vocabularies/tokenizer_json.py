@@ -8,7 +8,7 @@ from ...errors import Error
 from ...registry import File, TokenType, Vocabulary
 from ...registry.vocabulary import BYTE_PIECE, SPACE
 from ...text.bpe import ORIGINAL
-from ...text.splits import DIGIT, GPT2
+from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
 from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
 from ..reading.plain_text import decode_text, encoding_of, read_text
@@ -95,16 +95,22 @@ def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
     for step in steps:
         kind, pattern = step.get("type", ""), step.section("pattern").maybe("Regex", str)
         cuts_out_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Isolated", False)
+        keeps_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Removed", True)
         if kind == "ByteLevel":
             splits += [GPT2] if step.get("use_regex", True) else []
             quirks += ["space before each text"] if step.get("add_prefix_space", False) else []
         elif kind == "Digits":
             splits.append(DIGIT if step.get("individual_digits", False) else DIGIT + "+")
-        elif kind == "Split" and pattern and cuts_out_matches:
+        elif (
+            kind == "Split"
+            and pattern
+            and (cuts_out_matches or (keeps_matches and canonical(pattern) in MATCH_EVERYTHING))
+        ):
             splits.append(pattern)
-        else:
+        elif kind != "NFC":
             quirks.append(f"{kind} step")
-    return replace(vocabulary, kind="bpe", splits=tuple(splits), quirks=tuple(quirks))
+    nfc = any(step.get("type", "") == "NFC" for step in steps)
+    return replace(vocabulary, kind="bpe", splits=tuple(splits), nfc=nfc, quirks=tuple(quirks))
 
 
 def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
@@ -119,6 +125,8 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
     order = sorted(normal, key=lambda token: first_merge.get(token, len(vocabulary.merges)))
     scores = {token: -float(rank) for rank, token in enumerate(order)}
     kinds = {step.get("type", ""): step for step in steps}
+    if "Replace" in kinds and "Split" in kinds and kinds["Split"].section("pattern").maybe("String", str) == " ":
+        del kinds["Split"]  # by then no space is left to split at
     scheme = "always" if "Prepend" in kinds else "never"
     if metaspace := kinds.get("Metaspace"):
         scheme = metaspace.get("prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never")

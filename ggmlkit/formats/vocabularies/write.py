@@ -12,7 +12,8 @@ from ..reading.documents import to_json
 from ..reading.plain_text import read_text
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
-from . import finding, piece_list, ranks, side_files, tokenizer_bin
+from . import piece_list, ranks, side_files, tokenizer_bin
+from .read import read_vocabulary
 
 FILE_NAMES = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
 
@@ -56,11 +57,10 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
 
 def _unchanged_files(vocabulary: Vocabulary) -> dict[str, bytes]:
     """The files of a Hugging Face tokenizer, if they still say what the vocabulary does. They also say more."""
-    origin = Path(vocabulary.origin)
-    paths = [path for path in finding.files_of(origin) if path.name != "generation_config.json"]
+    paths = [path for path in vocabulary.files if path.name != "generation_config.json"]
     if not {"tokenizer.json", "tokenizer_config.json"} <= {path.name for path in paths}:
         return {}
-    stored = finding.read_vocabulary(origin)
+    stored = read_vocabulary(paths[0])
     if len(stored) > len(vocabulary) or stored.resized(len(vocabulary)) != vocabulary:
         return {}
     return {path.name: path.read_bytes() if path.suffix == ".model" else read_text(path).encode() for path in paths}
@@ -80,7 +80,9 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
     return files + settings_files(folder, vocabulary, tokenizer_class)
 
 
-def for_meta(folder: Path, vocabulary: Vocabulary, request: Request, *, shared: bool = False) -> list[OutputFile]:
+def as_tokenizer_model(
+    folder: Path, vocabulary: Vocabulary, request: Request, *, shared: bool = False
+) -> list[OutputFile]:
     """Meta's one tokenizer.model, and Hugging Face's side files for whatever that cannot hold."""
     if vocabulary.kind != "sentencepiece" and not ranks.as_list(vocabulary):
         request.warn("Meta's programs cannot use this tokenizer, which is written as tokenizer.json.")
@@ -105,7 +107,7 @@ def _write_alone(
 
 
 TARGETS = {
-    name: Target(partial(_write_alone, encode), lambda checkpoint, request: {}, architectures=frozenset())
+    name: Target(partial(_write_alone, encode), lambda checkpoint, request: {}, holds_weights=False)
     for name, encode in [
         ("tokenizer.model", _tokenizer_model),
         ("tokenizer.bin", _tokenizer_bin),

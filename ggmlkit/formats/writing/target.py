@@ -3,11 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ...errors import UnsupportedError, UsageError
 from ...quant import StorageType
 from ...registry import Checkpoint, Tensor, Vocabulary
 from .output import OutputFile, balanced
+
+StoredOutput = Literal["optional", "always", "never"]  # whether the output matrix stands apart from the embedding
+OPTIONS = ("parts", "group_size", "meta", "quantisation_version")
 
 
 @dataclass
@@ -19,6 +23,7 @@ class Request:
     group_size: int | None = None
     meta: Mapping[str, str] = field(default_factory=dict)
     lossy: bool = False
+    quantisation_version: int | None = None
     warnings: list[str] = field(default_factory=list)
     # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
     leftovers: str = ""
@@ -31,6 +36,14 @@ class Request:
         if not self.lossy:
             raise UnsupportedError(f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway.")
         self.warn(f"{self.to} cannot store {what}, so the result will not behave as the source does.")
+
+    def warn_of_assumption(self, key: str, real: object, assumed: object) -> None:
+        """For a value that is lost, and changes little."""
+        if real != assumed:
+            self.warn(
+                f"{self.to} does not store {key}: it is {real}, and readers will assume {assumed}. "
+                f"Open the result with --set {key}={real}."
+            )
 
     def refuse_quirks(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
         for quirk in vocabulary.quirks:
@@ -46,10 +59,12 @@ class Request:
 class Target:
     write: Callable[[Checkpoint, Request], list[OutputFile]]  # the file that makes the model visible comes first
     types: Callable[[Checkpoint, Request], Mapping[str, StorageType]]
-    architectures: frozenset[str] = frozenset({"llama"})
+    # The tensors, still under our names, as the format arranges them. It comes before any rounding.
+    arrange: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     copies_from: frozenset[str] = frozenset()  # formats whose tensors it takes as they are, whatever the model
-    options: frozenset[str] = frozenset()  # of parts, group_size and meta
+    options: frozenset[str] = frozenset()  # the fields of `Request`, of those in OPTIONS, that it heeds
     mixes: str | None = None  # the table by which a requested type varies from tensor to tensor
     one_type: bool = False  # all matrices have the same type
     f32_vectors: bool = True
-    ties: bool = True  # the output matrix may be left out
+    holds_weights: bool = True
+    output: StoredOutput = "optional"

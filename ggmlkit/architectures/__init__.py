@@ -1,0 +1,40 @@
+"""One file for each family, and what the rest of ggmlkit asks of them.
+
+base           what a family is made of, and the layers that families share
+translation    between our terms and those of GGUF, Hugging Face and ggml's examples, by each family's tables
+native         the formats that hold one family only
+"""
+
+from ..errors import UnsupportedError
+from ..graph import Graph
+from ..registry import Checkpoint
+from .base import Architecture, Transformer, Weights
+from .base.families import families
+from .translation.overriding import overridden
+from .translation.reading import (
+    canonical,
+    canonical_if_sound,
+    family_of,
+    is_buffer,
+    read,
+    require_canonical,
+    tokenizer_needs,
+)
+from .translation.targets import FORMATS, all_targets, targets_of
+
+__all__ = [
+    "FORMATS", "all_targets", "build_graph", "canonical", "canonical_if_sound", "families", "family_of", "is_buffer",
+    "overridden", "read", "require_canonical", "runs", "targets_of", "tokenizer_needs",
+]  # fmt: skip
+
+
+def runs(checkpoint: Checkpoint) -> bool:
+    """Whether a canonical checkpoint is a language model that ggmlkit can run."""
+    return issubclass(family_of(checkpoint) or Architecture, Transformer)
+
+
+def build_graph(checkpoint: Checkpoint) -> Graph:
+    family, checkpoint = require_canonical(checkpoint, "run")
+    if not issubclass(family, Transformer):
+        raise UnsupportedError(f"{checkpoint.name} {family.unrunnable}")
+    return Graph(family.of_whole(checkpoint, "run").forward(Weights(checkpoint.tensors)))

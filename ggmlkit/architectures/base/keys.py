@@ -1,0 +1,57 @@
+"""A file's config keys as a family reads them. What was not read is known afterwards, so nothing is passed over."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from ...formats.reading.documents import Document
+
+T = TypeVar("T")
+
+
+class Keys(Document):
+    def __init__(self, values: Mapping[str, Any], origin: object, defaults: Mapping[str, Any] | None = None) -> None:
+        super().__init__({**(defaults or {}), **values}, origin)
+        self.stated = values
+        self.notes: list[str] = []
+        self.unsupported: list[str] = []  # what the keys ask for and the family does not compute
+        self._read: set[str] = set()
+        self._parts: list[tuple[str, Keys]] = []
+
+    def __contains__(self, key: str) -> bool:
+        self._read.add(key)
+        return super().__contains__(key)
+
+    def need(self, key: str, kind: type[T]) -> T:
+        self._read.add(key)
+        return super().need(key, kind)
+
+    def items(self, key: str, kind: type[T]) -> list[T]:
+        self._read.add(key)
+        return super().items(key, kind)
+
+    def part(self, name: str, values: Mapping[str, Any]) -> "Keys":
+        """Keys that stand together under a name, such as a section's."""
+        part = Keys(values, self.origin)
+        part.notes, part.unsupported = self.notes, self.unsupported
+        self._parts.append((name, part))
+        return part
+
+    def locate(self, path: str) -> tuple["Keys", str]:
+        """The keys that hold `section.key`, and its last part."""
+        name, dot, key = path.partition(".")
+        if not dot:
+            return self, path
+        known = next((part for other, part in self._parts if other == name), None)
+        return known or self.part(name, self.get(name, {})), key
+
+    def expect(self, key: str, *computed: object) -> None:
+        if key in self and self.values[key] not in computed:
+            self.refuse(key)
+
+    def refuse(self, key: str) -> None:
+        self.unsupported.append(f"its {key} is {self.values[key]!r:.40}, which ggmlkit does not compute")
+
+    def unread(self) -> Iterator[tuple[str, Any]]:
+        yield from ((key, value) for key, value in self.stated.items() if key not in self._read)
+        for name, part in self._parts:
+            yield from ((f"{name}.{key}", value) for key, value in part.unread())

@@ -1,0 +1,102 @@
+"""GGUF, whose tensor names and arrangement are ours already. Only the keys need translating."""
+
+from dataclasses import replace
+from functools import partial
+
+from ...formats import gguf
+from ...formats.writing.output import OutputFile
+from ...formats.writing.target import Request, Target
+from ...registry import Checkpoint, Tensor
+from ...registry.names import ROPE_DIVISORS
+from ..base import Architecture, Keys, Values
+from ..base.families import Family, families
+from ..base.settings import Setting
+from . import tables
+
+_HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
+_FIXED = {"attention.causal": (True,)}
+
+
+def family_of(listed: Checkpoint) -> Family | None:
+    family = families().get(listed.architecture or "")
+    return family if family and family.names.gguf else None
+
+
+def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
+    return (keys, setting.gguf_key) if setting.gguf_key else None
+
+
+def _keys(family: Family, values: Values, origin: object) -> Keys:
+    """GGUF has no None, so a field that may be None is 0."""
+    optional = {setting.gguf_key for setting in family.settings.values() if setting.optional}
+    return Keys({key: None if key in optional and value == 0 else value for key, value in values.items()}, origin)
+
+
+def _config(family: Family, keys: Keys, tensors: dict[str, Tensor], overrides: Values) -> Architecture:
+    locate = partial(_locate, keys)
+    config = tables.draft(family, locate, overrides, "the file")
+    config = config.changed(**tables.measure(family, tensors, keys.origin, locate) | overrides)
+    return config.changed(**config.from_gguf(keys, tensors) | overrides)
+
+
+def read(family: Family, listed: Checkpoint) -> Checkpoint:
+    edits = {gguf.stored_key(key): value for key, value in tables.their_overrides(family, listed).items()}
+    keys = _keys(family, gguf.own_keys(listed.metadata, listed.architecture) | edits, listed.name)
+    family.admit_gguf(keys)
+    scalar_keys = (setting.gguf_key for setting in family.settings.values() if not setting.is_list)
+    if any(isinstance(keys.values.get(key), list) for key in scalar_keys):
+        keys.unsupported.append("its layers differ in size")
+    if keys.unsupported:
+        return tables.refused(listed, None, keys.unsupported)
+    tensors = dict(listed.tensors)
+    config = _config(family, keys, tensors, tables.our_overrides(family, listed))
+    for key, computed in {**_FIXED, **family.gguf_fixed}.items():
+        keys.expect(key, *computed)
+    tables.judge_unread(keys, (*_HARMLESS, *family.gguf_harmless), strict=not family.loads_canonical(listed))
+    if causes := [*keys.unsupported, *config.extra_tensors(tensors)]:
+        return tables.refused(listed, config, causes)
+    programs = listed.programs if family.names.llama_cpp else ()
+    return tables.translated(replace(listed, programs=programs), config, tensors, keys.notes)
+
+
+def _stored_keys(config: Architecture) -> Values:
+    plain = {setting.gguf_key: getattr(config, name) for name, setting in config.settings.items() if setting.gguf_key}
+    return {key: value for key, value in (plain | config.to_gguf()).items() if value is not None}
+
+
+def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict[str, Tensor]) -> Values:
+    """Of a GGUF source, the keys that must change. None removes one."""
+    stored = gguf.own_keys(checkpoint.metadata, checkpoint.architecture)
+    tensors = {**checkpoint.tensors, **extra}
+    before = _stored_keys(_config(family, _keys(family, stored, checkpoint.name), tensors, {}))
+    changed = {key: wanted.get(key) for key in before | wanted if before.get(key) != wanted.get(key)}
+    if any(key.startswith("rope.scaling.") for key in changed):  # they have several spellings, so all go
+        changed |= {key: None for key in stored if key.startswith(("rope.scaling.", "rope.scale_"))}
+        changed |= {key: value for key, value in wanted.items() if key.startswith("rope.scaling.")}
+    return changed
+
+
+def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    config, from_gguf = family.of(checkpoint), checkpoint.format == "gguf"
+    wanted, extra = _stored_keys(config), config.gguf_tensors(checkpoint.tensors)
+    tensors = {**checkpoint.tensors, **extra}
+    listed = {key: list(value) if isinstance(value, tuple) else value for key, value in wanted.items()}
+    restored = _config(family, _keys(family, listed, request.path), dict(tensors), {})
+    if ROPE_DIVISORS in extra:  # they hold all the scaling, and a reader keeps them as a tensor
+        restored = restored.changed(**{name: value for name, value in config.as_config().items() if "rope" in name})
+    tables.compare(config, restored, request, "Choose hf")
+    changes = _changes(family, checkpoint, wanted, extra) if from_gguf else wanted
+    for caveat in config.caveats("gguf") if changes or not family.names.llama_cpp else ():
+        request.warn(caveat)
+    return gguf.write_model(
+        replace(checkpoint, tensors=tensors),
+        {f"{checkpoint.architecture}.{key}": value for key, value in changes.items()},
+        request,
+        check=lambda result: (other := family_of(result)) and read(other, result),
+        for_llama_cpp=family.names.llama_cpp,
+    )
+
+
+def target(family: Family) -> Target | None:
+    output = family.stored_output.get("gguf", "optional")
+    return replace(gguf.TARGET, write=partial(_write, family), output=output) if family.names.gguf else None

@@ -1,0 +1,107 @@
+"""Whisper, under OpenAI's tensor names. It has no forward pass here: ggmlkit converts it, and whisper.cpp runs it."""
+
+from typing import Any
+
+from ..formats import hf
+from ..formats.writing.target import Request
+from ..registry import Checkpoint, Tensor, TokenType
+from .base import Architecture, Keys, Names, Values, Weight, setting
+
+EMBEDDING = "decoder.token_embedding.weight"
+MEL_FILTERS = "mel_filters"
+_END_OF_TEXT = {51864: 50256, 51865: 50257, 51866: 50257}  # by the size of the vocabulary
+
+
+def _measured(hf: str | None, tensor: str, axis: int) -> Any:
+    return setting(hf=hf, measured=(tensor, axis))
+
+
+def _block(width: int, attentions: dict[str, str]) -> list[Weight]:
+    rows = []
+    for ours, theirs in attentions.items():
+        rows += [
+            Weight(f"{ours}.key", (width, width), f"{theirs}.k_proj"),
+            Weight(f"{ours}.value", (width, width), f"{theirs}.v_proj", bias=True),
+            Weight(f"{ours}.query", (width, width), f"{theirs}.q_proj", bias=True),
+            Weight(f"{ours}.out", (width, width), f"{theirs}.out_proj", bias=True),
+            Weight(f"{ours}_ln", (width,), f"{theirs}_layer_norm", bias=True),
+        ]
+    return [
+        *rows,
+        Weight("mlp.0", (4 * width, width), "fc1", bias=True),
+        Weight("mlp.2", (width, 4 * width), "fc2", bias=True),
+        Weight("mlp_ln", (width,), "final_layer_norm", bias=True),
+    ]
+
+
+class Whisper(Architecture):
+    """The fields are in the order of whisper.cpp's header."""
+
+    names = Names("whisper", hf=("whisper",), hf_class="WhisperForConditionalGeneration", gguf=False)
+    unrunnable = (
+        "is Whisper, a speech model, and eval runs language models. Run it with whisper.cpp's whisper-cli; "
+        "`ggmlkit convert --to ggml` writes the file that it needs."
+    )
+    implied_specials = True
+    hf_fixed = {"activation_function": ("gelu",)}
+    hf_harmless = ("*",)  # the rest are for training and generating, or show in the shapes
+
+    vocab_size: int = _measured("vocab_size", EMBEDDING, 0)
+    audio_context_length: int = _measured("max_source_positions", "encoder.positional_embedding", 0)
+    audio_embedding_length: int = _measured(None, "encoder.positional_embedding", 1)
+    audio_head_count: int = setting(hf="encoder_attention_heads")
+    audio_layer_count: int = setting(hf="encoder_layers")
+    context_length: int = _measured("max_target_positions", "decoder.positional_embedding", 0)
+    embedding_length: int = _measured("d_model", EMBEDDING, 1)
+    head_count: int = setting(hf="decoder_attention_heads")
+    layer_count: int = setting(hf="decoder_layers")
+    mel_count: int = _measured("num_mel_bins", "encoder.conv1.weight", 1)
+
+    def weights(self) -> list[Weight]:
+        audio, text = self.audio_embedding_length, self.embedding_length
+        encoder = [
+            Weight("conv1", (audio, self.mel_count, 3), "conv1", bias=True),
+            Weight("conv2", (audio, audio, 3), "conv2", bias=True),
+            Weight("positional_embedding", (self.audio_context_length, audio), "embed_positions.weight", suffix=""),
+            *self._layers(self.audio_layer_count, _block(audio, {"attn": "self_attn"})),
+            Weight("ln_post", (audio,), "layer_norm", bias=True),
+        ]
+        decoder = [
+            Weight("token_embedding", (self.vocab_size, text), "embed_tokens"),
+            Weight("positional_embedding", (self.context_length, text), "embed_positions.weight", suffix=""),
+            *self._layers(self.layer_count, _block(text, {"attn": "self_attn", "cross_attn": "encoder_attn"})),
+            Weight("ln", (text,), "layer_norm", bias=True),
+        ]
+        return [
+            Weight(MEL_FILTERS, (self.mel_count, 201), optional=True, suffix=""),
+            *(weight.under("encoder.", "model.encoder.") for weight in encoder),
+            *(weight.under("decoder.", "model.decoder.") for weight in decoder),
+        ]
+
+    @staticmethod
+    def _layers(count: int, block: list[Weight]) -> list[Weight]:
+        return [weight.under(f"blocks.{n}.", f"layers.{n}.") for n in range(count) for weight in block]
+
+    def untied(self, tensors: dict[str, Tensor], keys: Keys) -> dict[str, Tensor]:
+        if "proj_out.weight" in tensors and tensors["proj_out.weight"].same_bytes(tensors[EMBEDDING]):
+            del tensors["proj_out.weight"]
+        return tensors
+
+    def to_hf(self) -> Values:
+        return {"encoder_ffn_dim": 4 * self.audio_embedding_length, "decoder_ffn_dim": 4 * self.embedding_length}
+
+    def hf_documents(self, checkpoint: Checkpoint, request: Request) -> dict[str, Values]:
+        if self.audio_embedding_length != self.embedding_length:
+            request.cannot_store("an encoder and a decoder of different widths", "Choose ggml")
+        ordinary = len(checkpoint.vocabulary.of_type(TokenType.NORMAL)) if checkpoint.vocabulary else 0
+        end = _END_OF_TEXT.get(self.vocab_size, max(0, min(ordinary, self.vocab_size - 2)))
+        ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end)
+        features = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": self.mel_count}
+        return {
+            hf.CONFIG: ids | {"decoder_start_token_id": end + 1, "begin_suppress_tokens": None},
+            "preprocessor_config.json": features,
+        }
+
+    @classmethod
+    def loads_canonical(cls, listed: Checkpoint, translated: Checkpoint | None = None) -> bool:
+        return True

@@ -1,0 +1,54 @@
+"""`--meta`: keys from the command line."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from ...errors import UsageError
+from ..writing.target import Request
+from .container import alignment_of, typed
+from .vocabulary_keys import STOPS, warn_of_unknown_rule
+
+_TEXT_KEYS = re.compile(r".*(chat_template.*|\.pre|\.model)|general\.(name|version|description|license|size_label)")
+_FLOAT_KEYS = re.compile(r".*(epsilon|freq_base|factor|\.temp|_p|penalty_repeat)")
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+def _parse(key: str, text: str, present: Any) -> Any:
+    """A value from the command line, in the type of the key that it replaces, or else the likeliest one."""
+    if isinstance(present, str) or _TEXT_KEYS.fullmatch(key):
+        return text
+    if isinstance(present, np.bool_):
+        return np.bool_(_BOOLEANS[text.strip().lower()])
+    if isinstance(present, np.generic):
+        return type(present)(text)
+    try:
+        value = json.loads(text)
+    except ValueError:
+        if present is not None or key.endswith(("_id", "_ids")):
+            raise
+        return text
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value
+    if isinstance(value, list):
+        kind = np.float32 if any(isinstance(item, float) for item in value) else np.int32
+        return np.array(value, getattr(present, "dtype", np.uint32 if key == STOPS else kind)).ravel()
+    if type(value) is int and (value < 0 or _FLOAT_KEYS.fullmatch(key)):
+        return np.float32(value) if _FLOAT_KEYS.fullmatch(key) else np.int32(value)
+    return typed(value) if isinstance(value, int | float) else text
+
+
+def edited(metadata: dict[str, Any], request: Request) -> dict[str, Any]:
+    metadata = dict(metadata)
+    for key, text in request.meta.items():
+        try:
+            metadata[key] = value = _parse(key, text, metadata.get(key))
+            beyond = key.endswith("_token_id") and not 0 <= value < len(metadata.get("tokenizer.ggml.tokens", ()))
+        except (ValueError, KeyError, TypeError, OverflowError):
+            raise UsageError(f"{text!r:.40} is no value for {key}. Give one of that key's type.") from None
+        if beyond or key.startswith("split.") or alignment_of(metadata) is None:
+            raise UsageError(f"{key} cannot be {text!r:.40} in this file. Give another value.")
+    warn_of_unknown_rule(request)
+    return metadata

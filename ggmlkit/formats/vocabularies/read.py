@@ -1,0 +1,52 @@
+"""Reading a tokenizer. Names such as tokenizer.model serve several formats, so content decides."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import Error
+from ...registry import File, Vocabulary
+from ..reading.opening import open_file
+from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
+
+STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json")  # side files speak only of these
+
+
+class Kind(NamedTuple):
+    format: str
+    description: str
+    sniff: Callable[[File], bool]
+    read: Callable[[File], Vocabulary]
+
+
+KINDS = [
+    Kind("tokenizer.json", "a Hugging Face tokenizer", tokenizer_json.sniff, tokenizer_json.read),
+    Kind("tiktoken", "a tiktoken rank list", ranks.sniff_list, ranks.read_list),
+    Kind("tokenizer.pkl", "a pickled tiktoken encoding", ranks.sniff_pickle, ranks.read_pickle),
+    Kind("tokenizer.bin", "a llama2.c tokenizer", tokenizer_bin.sniff, tokenizer_bin.read),
+    Kind("tokenizer.model", "a SentencePiece model", sentencepiece_model.sniff, sentencepiece_model.read),
+]
+
+
+def kind_of(file: File) -> Kind | None:
+    return next((kind for kind in KINDS if kind.sniff(file)), None)
+
+
+def read_vocabulary(path: Path) -> Vocabulary:
+    """A tokenizer's file, with what the files beside it add."""
+    file = open_file(path)
+    kind = kind_of(file)
+    if kind is None:
+        raise Error(f"{path} is no tokenizer that ggmlkit knows. Give a tokenizer.model, .json, .pkl or .bin.")
+    vocabulary = kind.read(file)
+    if path.name not in STANDARD_NAMES:
+        return replace(vocabulary, files=file.paths)
+    twin = path.with_name("tokenizer.json")
+    if vocabulary.kind == "sentencepiece" and twin != path and twin.exists():  # it is the one that transformers runs
+        theirs = tokenizer_json.read(open_file(twin))
+        settings = {key: getattr(theirs, key) for key in ("add_bos", "add_space", "space_after_special")}
+        vocabulary = replace(vocabulary, **settings) if theirs.kind == "sentencepiece" else vocabulary
+    beside = (path.with_name(name) for name in (*side_files.NAMES, "tokenizer.json", "merges.txt"))
+    files = (path, *(other for other in beside if other != path and other.exists()))
+    return replace(side_files.gather(vocabulary, path.parent), files=files)

@@ -1,0 +1,63 @@
+"""A graph as a whole: the order of its nodes, and the pass that drops work for unwanted tokens."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from .ops import AddPositions, Angles, Attention, MatMul, Node, Outputs, Temperature
+
+
+@dataclass(frozen=True)
+class Graph:
+    logits: Node
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Each after its inputs, and the products of one input together. A recursive walk would overflow."""
+        done: dict[Node, None] = {}
+        stack = [self.logits]
+        while stack:
+            waiting = [node for node in stack[-1].inputs if node not in done]
+            if waiting:
+                stack.append(waiting[0])
+            else:
+                done[stack.pop()] = None
+        together: dict[object, list[Node]] = defaultdict(list)
+        for node in done:
+            together[(node.x,) if isinstance(node, MatMul) else node].append(node)
+        return [node for nodes in together.values() for node in nodes]
+
+    @cached_property
+    def layers(self) -> dict[Attention, int]:
+        return {node: n for n, node in enumerate(node for node in self.nodes if isinstance(node, Attention))}
+
+    @cached_property
+    def last_readers(self) -> dict[Node, Node]:
+        """After its last reader, a node's memory is free."""
+        return {source: node for node in self.nodes for source in node.inputs}
+
+    @cached_property
+    def _angles(self) -> list[Angles]:
+        return [node for node in self.nodes if isinstance(node, Angles)]
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of that length takes LongRoPE's other frequencies."""
+        return any(node.is_long(length) for node in self._angles)
+
+    def pruned(self) -> "Graph":
+        """The same graph, in which all that follows the last attention sees only the tokens whose logits are wanted."""
+        every_token: set[Node] = set()
+        for node in reversed(self.nodes):
+            if node in every_token or not node.inputs or isinstance(node, Attention | AddPositions | Temperature):
+                every_token.update([node, *node.inputs])
+        rebuilt: dict[Node, Node] = {}
+        outputs = cache(Outputs)
+
+        def wanted(node: Node) -> Node:
+            return outputs(node) if node in every_token else rebuilt[node]
+
+        for node in self.nodes:
+            if node not in every_token:
+                inputs = {name: wanted(value) for name, value in vars(node).items() if isinstance(value, Node)}
+                rebuilt[node] = replace(node, **inputs)  # type: ignore[type-var]
+        return Graph(wanted(self.logits))
