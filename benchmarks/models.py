@@ -1,18 +1,27 @@
-"""The files that are measured: models with random weights, and SmolLM2."""
+"""The files that are measured: models with random weights, SmolLM2 and GPT-2."""
 
 import zlib
+from dataclasses import replace
+from itertools import count, islice, product
 from pathlib import Path
+from string import ascii_letters
 
 import numpy as np
 
 import ggmlkit
+from ggmlkit.architectures import targets_of
+from ggmlkit.architectures.base import Transformer
+from ggmlkit.architectures.gemma import Gemma3
 from ggmlkit.architectures.llama import Llama
-from ggmlkit.formats import TARGETS
+from ggmlkit.architectures.qwen3 import Qwen3
 from ggmlkit.formats.writing.target import Request
-from ggmlkit.quant import F16, F32, StorageType
+from ggmlkit.quant import BF16, F16, F32, StorageType
+from ggmlkit.registry import TokenType, Vocabulary
 from ggmlkit.registry.sources import Computed
+from ggmlkit.text.splits import QWEN2
 
-SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = {"smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "hf:openai-community/gpt2"}
+LETTERS = [*ascii_letters, *"éñßøабвгд日本🙂"]  # 64, so that most of 262,144 words have three
 CONVERSIONS = [("gguf", "q4_k_m"), ("ggml", "q4_0"), ("llama2c-v2", "q8_0"), ("torch", "f16"), ("hf", "bf16")]
 
 
@@ -24,11 +33,25 @@ def _llama(width: int, hidden: int, layers: int, heads: int, kv_heads: int) -> L
     )  # fmt: skip
 
 
+_QWEN3 = Qwen3(
+    vocab_size=151936, context_length=40960, embedding_length=1024, feed_forward_length=3072, layer_count=28,
+    head_count=16, kv_head_count=8, head_size=128, rope_base=1e6,
+)  # fmt: skip
+_GEMMA3 = Gemma3(
+    vocab_size=262144, context_length=32768, embedding_length=1152, feed_forward_length=6912, layer_count=26,
+    head_count=4, kv_head_count=1, head_size=256, rope_base=1e6, sliding_window=512,
+    sliding_layers=[layer % 6 < 5 for layer in range(26)],
+)  # fmt: skip
 # Each shape's config and type, and whether its output is tied to its embedding.
-SHAPES = {"1.1b": (_llama(2048, 5632, 22, 32, 4), F16, False), "15m": (_llama(288, 768, 6, 6, 6), F32, True)}
+SHAPES = {
+    "1.1b": (_llama(2048, 5632, 22, 32, 4), F16, False),
+    "15m": (_llama(288, 768, 6, 6, 6), F32, True),
+    "qwen3-0.6b": (_QWEN3, BF16, True),
+    "gemma3-1b": (_GEMMA3, BF16, True),
+}
 
 
-def random_checkpoint(config: Llama, storage: StorageType, tied: bool) -> ggmlkit.Checkpoint:
+def random_checkpoint(config: Transformer, storage: StorageType, tied: bool) -> ggmlkit.Checkpoint:
     pool = storage.encode(np.random.default_rng(0).normal(0, 0.02, (1, 1 << 23)))[0]
 
     def tensor(name: str, shape: tuple[int, ...]) -> ggmlkit.Tensor:
@@ -42,21 +65,42 @@ def random_checkpoint(config: Llama, storage: StorageType, tied: bool) -> ggmlki
 
     left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
     tensors = {name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out}
-    return ggmlkit.Checkpoint("random", "llama", config.as_config(), tensors)
+    return ggmlkit.Checkpoint("random", config.names.ours, config.as_config(), tensors)
 
 
 def build(folder: Path, shape: str, outtype: str, to: str = "gguf") -> Path:
     path = folder / f"{shape}-{outtype}.{to}"
     if not path.exists():
-        source = SMOLLM if shape == "smollm2" else random_checkpoint(*SHAPES[shape])
+        source = PUBLISHED.get(shape) or random_checkpoint(*SHAPES[shape])
         ggmlkit.convert(source, path, to=to, outtype=outtype, lossy=True)
     return path
+
+
+def folder_with_tokenizer(folder: Path, shape: str) -> Path:
+    """A Hugging Face folder with a tokenizer of the shape's size: SentencePiece for Gemma, and otherwise BPE."""
+    path, checkpoint = folder / f"{shape}-hf", random_checkpoint(*SHAPES[shape])
+    if not path.exists():
+        vocabulary = _invented_vocabulary(checkpoint.config["vocab_size"], scored=shape.startswith("gemma"))
+        ggmlkit.convert(replace(checkpoint, vocabulary=vocabulary), path, to="hf")
+    return path
+
+
+def _invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
+    """All short words over some letters, most of which can be merged in two ways, as real pieces can."""
+    words = ("".join(letters) for length in count(1) for letters in product(LETTERS, repeat=length))
+    if scored:
+        tokens = ("<unk>", *islice(words, size - 1))
+        types = (TokenType.UNKNOWN, *[TokenType.NORMAL] * (size - 1))
+        return Vocabulary("sentencepiece", tokens, types, tuple(-float(n) for n in range(size)), unk=0, add_bos=False)
+    tokens = tuple(islice(words, size))
+    merges = tuple(f"{token[:-1]} {token[-1]}" for token in tokens if len(token) > 1)
+    return Vocabulary("bpe", tokens, (TokenType.NORMAL,) * size, merges=merges, splits=(QWEN2,), add_bos=False)
 
 
 def sparse_file(path: Path, config: Llama) -> Path:
     """An f16 GGUF of zeros that takes no room on the disk."""
     checkpoint = random_checkpoint(config, F16, tied=False)
-    (planned,) = TARGETS["gguf"].write(checkpoint, Request(path, "gguf"))
+    (planned,) = targets_of(Llama)["gguf"].write(checkpoint, Request(path, "gguf"))
     with path.open("wb") as out:
         out.write(planned.pieces[0])
         out.truncate(planned.size)

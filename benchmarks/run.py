@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -38,8 +38,9 @@ def result(command: list[str]) -> dict:
 
 
 def bytes_per_token(path: Path) -> int:
-    """All the weights, but for an embedding of which only one row is read."""
+    """All the weights, but for embeddings of which only one row is read."""
     sizes = {entry["name"]: entry["bytes"] for entry in ggmlkit.inspect(path)["tensors"]}
+    sizes.pop("position_embd.weight", None)
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
 
@@ -59,10 +60,17 @@ class Bench:
         return {work: list(np.array(rates)) for work, rates in found.items()}
 
     def running(self) -> Iterator[Row]:
-        yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
         cases = [("1.1b", outtype, 0) for outtype in ("q4_0", "q8_0", "q4_k_m", "f16")]
         cases += [("smollm2", "q4_0", 0), ("smollm2", "q8_0", 0), ("15m", "f32", 0)]
-        for shape, outtype, depth in [*cases, ("smollm2", "q4_0", 2000), ("smollm2", "q8_0", 2000)]:
+        return self._race([*cases, ("smollm2", "q4_0", 2000), ("smollm2", "q8_0", 2000)])
+
+    def families(self) -> Iterator[Row]:
+        shapes, outtypes = ("gpt2", "qwen3-0.6b", "gemma3-1b"), ("q4_0", "q8_0", "q4_k_m")
+        return self._race([(shape, outtype, 0) for shape in shapes for outtype in outtypes])
+
+    def _race(self, cases: list[tuple[str, str, int]]) -> Iterator[Row]:
+        yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
+        for shape, outtype, depth in cases:
             path = self.model(shape, outtype)
             rates = self.speeds(f"ours={path}", f"peer={path}", depth=depth)
             (read,) = rates.pop("read")
@@ -106,12 +114,26 @@ class Bench:
             machine.seconds(command, runs=1)  # compiling is not what is measured
             yield f"eval --bench, {' '.join(description[::-1])}", f"{machine.anonymous_bytes(command) / 1e6:.0f}", ""
         small = models.SHAPES["1.1b"][0]
-        large = replace(
-            small, embedding_length=5120, feed_forward_length=13824, layer_count=36, head_count=80, kv_head_count=40
+        large = small.changed(
+            embedding_length=5120, feed_forward_length=13824, layer_count=36, head_count=80, kv_head_count=40
         )
         for to, outtype in models.CONVERSIONS:
             peaks = [self._converting(config, to, outtype) for config in (small, large)]
             yield f"convert to {to} {outtype}", *(f"{peak / 1e6:.0f}" for peak in peaks)
+
+    def folders(self) -> Iterator[Row]:
+        yield "Peak anonymous memory, MB", "Tokens", "Folder to q4_k_m", "And back to bf16"
+        folders = {shape: models.folder_with_tokenizer(self.folder, shape) for shape in ("qwen3-0.6b", "gemma3-1b")}
+        for shape, source in ({"gpt2": models.PUBLISHED["gpt2"]} | folders).items():
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                gguf, back = Path(scratch, "out.gguf"), Path(scratch, "back")
+                commands = [
+                    program("ggmlkit", "convert", source, gguf, "--outtype", "q4_k_m", "--force"),
+                    program("ggmlkit", "convert", gguf, back, "--to", "hf", "--outtype", "bf16", "--force"),
+                ]
+                machine.seconds(*commands, runs=1)
+                peaks = [f"{machine.anonymous_bytes(command) / 1e6:.0f}" for command in commands]
+                yield shape, f"{len(ggmlkit.load(gguf).vocabulary):,}", *peaks
 
     def _converting(self, config: models.Llama, to: str, outtype: str) -> int:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
@@ -124,7 +146,7 @@ class Bench:
 
 
 def main() -> None:
-    tables = ("running", "layouts", "processes", "memory")
+    tables = ("running", "families", "layouts", "processes", "memory", "folders")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")

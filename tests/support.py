@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import sentencepiece
 import tokenizers
 
 import ggmlkit
@@ -103,6 +104,18 @@ def whisper(tokenizer, **config):
     schema = Whisper(**usual | {"vocab_size": 700, "audio_layer_count": 2, "layer_count": 1} | config)
     tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name != "mel_filters"}, "f2")
     return ggmlkit.Checkpoint("random", "whisper", schema.as_config(), tensors, ggmlkit.load(tokenizer).vocabulary)
+
+
+def spaces_tokenizer(folder):
+    """A SentencePiece model of Gemma's kind: no leading space, and runs of spaces are user-defined pieces."""
+    folder.mkdir(exist_ok=True)
+    with (folder / "tokenizer.model").open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            input=HELDOUT, model_writer=model, model_type="bpe", vocab_size=512, byte_fallback=True, minloglevel=2,
+            user_defined_symbols=["\n", "\u2581" * 2, "\u2581" * 3], add_dummy_prefix=False,
+            normalization_rule_name="identity", remove_extra_whitespaces=False,
+        )  # fmt: skip
+    return folder / "tokenizer.model"
 
 
 def with_vocabulary(checkpoint, **changes):

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import gcd
 
 import numpy as np
 
 from ..quant import BlockType, StorageType
-from ..quant.layout import Bits, Field
+from ..quant.layout import Bits, Field, Piece
 from .isa import InstructionSet
 from .vectors import F32, I8, I16, I32, I64, Element, Value, join, size_of, zeros
 
@@ -140,6 +141,23 @@ class Span:
             return values
         return values * (self._field(field, groups, range(values.lanes)) - field.bias).to(F32)
 
+    def _scales_and_mins(self) -> list[Value]:
+        """Both factors of a block's groups in one pass, where the 16 numbers fill a vector of 32-bit lanes.
+
+        Each lane takes the word that holds some bits of its number, and shifts and masks it. That is done once for
+        the low bits of all the numbers, and once for the high bits of those that have any.
+        """
+        layout, groups = self.layout, self.layout.block // self.layout.group
+        assert layout.scales and layout.mins
+        start, offset, _ = self._place(layout.scales.parts[0].area)
+        pieces = [field.pieces(number, groups) for field in (layout.scales, layout.mins) for number in range(groups)]
+        numbers = zeros(start, I32, len(pieces))
+        for layer in zip_longest(*pieces, fillvalue=Piece(0, 0, 0)):
+            words = self._gather(start + offset, (layout.size - offset) // 4, [at.bit // 32 for at in layer], I32)
+            numbers |= words >> [at.bit % 32 - at.low for at in layer] & [at.mask << at.low for at in layer]
+        units = self.isa.widen((start + layout.offsets["d"]).load(I16, 2))  # d, then m
+        return (numbers.to(F32) * units.pick([0] * groups + [1] * groups)).split(groups)
+
     def codes_at(self, wanted: Sequence[int]) -> Value:
         return self._field(self.layout.codes, self.layout.block, wanted)
 
@@ -150,6 +168,9 @@ class Span:
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         """Each group's scale and minimum, such that weight = scale * (code + bias) + minimum."""
+        if self.layout.mins and self.count // self.layout.group == 8:
+            scales, minimums = self._scales_and_mins()
+            return scales, minimums * -1
         scales = self._factor("d", self.layout.scales)
         if "m" not in self.layout.areas:
             return scales, scales * -bias if bias else zeros(scales, F32, scales.lanes)

@@ -62,6 +62,14 @@ class Bits:
             yield index[shifts == shift], byte[shifts == shift], shift
 
 
+class Piece(NamedTuple):
+    """Some bits of one number."""
+
+    bit: int  # where they start in their area
+    mask: int
+    low: int  # where they belong in the number
+
+
 class Field(NamedTuple):
     """Small integers, stored with `bias` added. Eight bits are whole bytes in order, in two's complement."""
 
@@ -71,6 +79,11 @@ class Field(NamedTuple):
     @property
     def width(self) -> int:
         return max(bits.low + bits.width for bits in self.parts)
+
+    def pieces(self, number: int, count: int) -> list[Piece]:
+        """Where one of a block's `count` numbers lies, low bits first."""
+        places = ((bits, bits.place(number)) for bits in self.parts if number in range(count)[bits.only])
+        return [Piece(8 * byte + shift, bits.mask, bits.low) for bits, (byte, shift) in places]
 
 
 @dataclass(frozen=True, eq=False)

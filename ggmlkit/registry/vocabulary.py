@@ -92,6 +92,14 @@ class Vocabulary:
     def of_type(self, *types: TokenType) -> dict[str, int]:
         return {self.tokens[index]: index for index, kind in enumerate(self.types) if kind in types}
 
+    def as_matched(self) -> "Vocabulary":
+        """With user-defined tokens spelled as in raw text, where all but SentencePiece itself look for them."""
+        spaced = {index for token, index in self.of_type(TokenType.USER_DEFINED).items() if SPACE in token}
+        if self.kind != "sentencepiece" or not spaced:
+            return self
+        tokens = (token.replace(SPACE, " ") if index in spaced else token for index, token in enumerate(self.tokens))
+        return replace(self, tokens=tuple(tokens))
+
     def token_bytes(self, index: int) -> bytes:
         """What a token adds to the text."""
         token, kind = self.tokens[index], self.types[index]

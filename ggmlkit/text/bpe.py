@@ -58,6 +58,7 @@ def serialise(vocabulary: Vocabulary) -> bytes:
         raise UnsupportedError(
             f"text cannot be encoded with this tokenizer's {what}. Give the original with --tokenizer."
         )
+    vocabulary = vocabulary.as_matched()
     scored, bos, unk = vocabulary.kind == "sentencepiece", vocabulary.bos, vocabulary.unk
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     document = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import DamagedError
 from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import BYTE_PIECE, ROLES
+from ..registry.vocabulary import BYTE_PIECE, ROLES, SPACE
 
 ORIGINAL = "tokenizer.model"
 
@@ -28,6 +28,8 @@ def _acceptable(vocabulary: Vocabulary) -> dict[str, int]:
             kind = TokenType.BYTE
         elif kind in (TokenType.UNKNOWN, TokenType.BYTE, 0):
             kind = TokenType.CONTROL
+        elif kind == TokenType.USER_DEFINED:  # the library matches them once spaces have been replaced
+            token = token.replace(" ", SPACE)
         while not token or token in pieces or "\0" in token or token.encode(errors="ignore").decode() != token:
             token, kind = (
                 f"[UNUSED{index}{token if token in pieces else ''}]",

@@ -4,7 +4,19 @@ import re
 import gguf
 import numpy as np
 import pytest
-from support import AWKWARD_TEXT, HELDOUT, HF, LLAMA3_SCALING, META, SMOLLM, WISP, llama, rank_list, written
+from support import (
+    AWKWARD_TEXT,
+    HELDOUT,
+    HF,
+    LLAMA3_SCALING,
+    META,
+    SMOLLM,
+    WISP,
+    llama,
+    rank_list,
+    spaces_tokenizer,
+    written,
+)
 
 import ggmlkit
 
@@ -62,11 +74,12 @@ def test_it_scales_rope_as_we_do(config, their_perplexity, out):
     assert their_perplexity(out, 256, 2) == pytest.approx(scaled, rel=0.002)
 
 
-@pytest.mark.parametrize("kind", ["sentencepiece", "ranks", "smollm"])
+@pytest.mark.parametrize("kind", ["sentencepiece", "spaces", "ranks", "smollm"])
 def test_it_tokenises_as_we_do(kind, peer, smollm, out, tmp_path):
-    source = llama(tokenizer=rank_list(tmp_path)) if kind == "ranks" else llama()
+    make = {"ranks": rank_list, "spaces": spaces_tokenizer}.get(kind)
+    source = llama(tokenizer=make(tmp_path)) if make else llama()
     path = smollm("q4_0") if kind == "smollm" else written(source, out, "gguf")
-    (text := out.with_suffix(".txt")).write_text(AWKWARD_TEXT + HELDOUT.read_text()[:2000] + ".", "utf-8")
+    (text := out.with_suffix(".txt")).write_text(AWKWARD_TEXT + " " * 6 + HELDOUT.read_text()[:2000] + ".", "utf-8")
     theirs = peer("llama-tokenize", "-m", path, "-f", text, "--ids", "--no-parse-special", "--log-disable")[0]
     assert ggmlkit.Tokenizer(ggmlkit.load(path).vocabulary).encode(text.read_text("utf-8"), bos=True) == json.loads(
         theirs

@@ -24,6 +24,7 @@ from support import (
     llama,
     rank_list,
     ranks,
+    spaces_tokenizer,
     with_vocabulary,
     written,
 )  # fmt: skip
@@ -210,3 +211,13 @@ def test_flags_of_added_tokens_are_copied_or_refused(out, tmp_path):
     assert contents(path.parent).items() <= contents(out).items()
     with pytest.raises(ggmlkit.UnsupportedError, match="nearby spaces"):
         ggmlkit.convert(out, out.with_suffix(".gguf"))
+
+
+def test_runs_of_spaces_that_are_user_defined_pieces_keep_their_ids(tmp_path, out):
+    path, text = spaces_tokenizer(tmp_path / "source"), "def f():\n    a  b       c " + AWKWARD_TEXT
+    wanted = sentencepiece.SentencePieceProcessor(str(path)).encode(text)
+    gguf = written(llama(tokenizer=path), out.with_suffix(".gguf"))
+    folder = written(gguf, out, "hf")
+    assert "  " in ggmlkit.load(gguf).vocabulary.tokens  # as llama.cpp spells it
+    for source in (path, gguf, folder, folder / "tokenizer.json"):
+        assert ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary).encode(text) == wanted

@@ -116,7 +116,7 @@ def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_c
         keys |= _split_keys(vocabulary, request, for_llama_cpp)
         keys |= {NFC: True} if vocabulary.nfc else {}
         keys["tokenizer.ggml.merges"] = list(vocabulary.merge_list())
-    keys["tokenizer.ggml.tokens"] = list(vocabulary.tokens)
+    keys["tokenizer.ggml.tokens"] = list(vocabulary.as_matched().tokens)
     keys["tokenizer.ggml.token_type"] = np.array(vocabulary.types, np.int32)
     keys |= {f"tokenizer.ggml.{key}_token_id": getattr(vocabulary, role) for role, key in _IDS.items()}
     keys["tokenizer.ggml.add_bos_token"] = vocabulary.add_bos

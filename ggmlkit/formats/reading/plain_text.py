@@ -30,6 +30,12 @@ def decode_text(data: bytes, origin: object) -> str:
         raise Error(f"{origin} is not UTF-8 or UTF-16 text (see line {line}). Save it as UTF-8.") from None
 
 
+def as_utf8(data: bytes, origin: object) -> bytes:
+    """The same text without a byte order mark. UTF-8 is not decoded, which leaves checking it to the caller."""
+    is_utf8 = encoding_of(data[:4]) == "utf-8-sig"
+    return data.removeprefix(codecs.BOM_UTF8) if is_utf8 else decode_text(data, origin).encode()
+
+
 def read_text(path: Path) -> str:
     try:
         return decode_text(path.read_bytes(), path)

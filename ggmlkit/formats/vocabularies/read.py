@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...errors import Error
 from ...registry import File, Vocabulary
+from ..reading.documents import Document
 from ..reading.opening import open_file
 from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
 
@@ -42,11 +43,12 @@ def read_vocabulary(path: Path) -> Vocabulary:
     vocabulary = kind.read(file)
     if path.name not in STANDARD_NAMES:
         return replace(vocabulary, files=file.paths)
-    twin = path.with_name("tokenizer.json")
-    if vocabulary.kind == "sentencepiece" and twin != path and twin.exists():  # it is the one that transformers runs
-        theirs = tokenizer_json.read(open_file(twin))
-        settings = {key: getattr(theirs, key) for key in ("add_bos", "add_space", "space_after_special")}
-        vocabulary = replace(vocabulary, **settings) if theirs.kind == "sentencepiece" else vocabulary
+    twin, added = path.with_name("tokenizer.json"), dict[int, Document]()
+    if twin != path and twin.exists():  # it is the one that transformers runs
+        theirs, added = tokenizer_json.read_with_added_tokens(open_file(twin), merges=False)
+        if vocabulary.kind == theirs.kind == "sentencepiece":
+            settings = {key: getattr(theirs, key) for key in ("add_bos", "add_space", "space_after_special")}
+            vocabulary = replace(vocabulary, **settings)
     beside = (path.with_name(name) for name in (*side_files.NAMES, "tokenizer.json", "merges.txt"))
     files = (path, *(other for other in beside if other != path and other.exists()))
-    return replace(side_files.gather(vocabulary, path.parent), files=files)
+    return replace(side_files.gather(vocabulary, path.parent, added), files=files)

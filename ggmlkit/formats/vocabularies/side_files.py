@@ -35,8 +35,9 @@ def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> 
     return replace(vocabulary, tokens=tuple(tokens), types=tuple(types))
 
 
-def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
-    gathered = _gathered(vocabulary, folder)
+def gather(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document]) -> Vocabulary:
+    """`twins` are the added tokens of a tokenizer.json that lies beside the vocabulary's own file."""
+    gathered = _gathered(vocabulary, folder, twins)
     same = all(getattr(gathered, key) == getattr(vocabulary, key) for key in _DECIDE_IDS)
     if same or vocabulary.quirks or vocabulary.kind == "other":
         return gathered
@@ -44,7 +45,7 @@ def gather(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
     return replace(gathered, originals={name: data for name, data in gathered.originals.items() if name != ORIGINAL})
 
 
-def _gathered(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
+def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document]) -> Vocabulary:
     settings, specials, listed, generation, config = (
         Document.read(folder / name, optional=True) for name in (*NAMES[:3], NAMES[5], "config.json")
     )
@@ -53,9 +54,7 @@ def _gathered(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
         listed.need(text, int): Document({"content": text, "special": text in named.values()}, listed.origin)
         for text in listed.values
     }
-    if ORIGINAL not in vocabulary.originals:
-        twin = Document.read(folder / ORIGINAL, optional=True)
-        added |= {token.need("id", int): token for token in twin.sections("added_tokens")}
+    added |= twins
     decoder = settings.section("added_tokens_decoder")
     added |= {int(key): decoder.section(key) for key in decoder.values if key.isdecimal() and len(key) < 10}
     vocabulary = with_added_tokens(vocabulary, added)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...errors import Error
+from ...errors import DamagedError, Error
 from ...registry import File, TokenType, Vocabulary
 from ...registry.vocabulary import BYTE_PIECE, SPACE
 from ...text.bpe import ORIGINAL
 from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
 from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
-from ..reading.plain_text import decode_text, encoding_of, read_text
+from ..reading.plain_text import as_utf8, encoding_of, read_text
 from .side_files import with_added_tokens
 
 
@@ -20,19 +20,53 @@ def sniff(file: File) -> bool:
     return head.decode(encoding_of(head), "replace").lstrip().startswith("{")
 
 
+def _parse(data: bytes, file: File, *, merges: bool) -> Document:
+    """From the bytes, part by part. As one string, a large vocabulary's 30 MB would take four times that."""
+    import msgspec
+
+    def parts(raw: Any) -> dict[str, Any]:
+        return msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+
+    try:
+        outer = parts(data)
+        has_model = "model" in outer and bytes(memoryview(outer["model"])[:1]) == b"{"
+        model = parts(outer.pop("model")) if has_model else {}
+        listed = model.pop("merges", None)
+        values, model = ({key: msgspec.json.decode(raw) for key, raw in each.items()} for each in (outer, model))
+        if listed is not None:
+            model["merges"] = _merges(msgspec.json.decode(listed, type=list[msgspec.Raw])) if merges else []
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise DamagedError(f"{file.path} is not a valid tokenizer: {error}. Repair it or download it again.") from None
+    return Document(values | {"model": model} if has_model else values, file.path)
+
+
+def _merges(listed: list[Any]) -> list[str]:
+    """Older files hold "left right", and newer ones pairs."""
+    import msgspec
+
+    decode = msgspec.json.Decoder(str | list[str]).decode
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in map(decode, listed)]
+
+
 def read(file: File) -> Vocabulary:
-    text = decode_text(whole(file), file.path)
-    document = Document.parse(text, file.path)
+    return read_with_added_tokens(file)[0]
+
+
+def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabulary, dict[int, Document]]:
+    """Without its merges the vocabulary cannot encode, but has all its settings."""
+    data = as_utf8(whole(file), file.path)
+    document = _parse(data, file, merges=merges)
     if not isinstance(document.values.get("model"), dict):
-        return _read_plain(file, document)
+        return _read_plain(file, document), {}
     model = document.section("model")
     tokens = _tokens(file, model.values.get("vocab"))
     vocabulary = Vocabulary(
-        "other", tokens, _types(tokens), originals={ORIGINAL: text.encode()}, origin=str(file.path), add_bos=False
+        "other", tokens, _types(tokens), originals={ORIGINAL: data}, origin=str(file.path), add_bos=False
     )
     steps = [*_steps(document.section("normalizer")), *_steps(document.section("pre_tokenizer"))]
     if model.get("type", "BPE" if "merges" in model else "") == "BPE":
-        vocabulary = replace(vocabulary, merges=_merges(model), whole_words=model.get("ignore_merges", False))
+        merge_list = tuple(model.items("merges", str))
+        vocabulary = replace(vocabulary, merges=merge_list, whole_words=model.get("ignore_merges", False))
         if any(step.get("type", "") == "ByteLevel" for step in steps):
             vocabulary = _byte_level(vocabulary, steps)
         elif any(SPACE in repr(step.values) for step in steps):
@@ -46,7 +80,7 @@ def read(file: File) -> Vocabulary:
     typed = [token for token in added.values() if not token.get("special", False)]
     if any(token.get(flag, False) for token in typed for flag in ("lstrip", "rstrip", "single_word")):
         vocabulary = replace(vocabulary, quirks=(*vocabulary.quirks, "added tokens that depend on nearby spaces"))
-    return vocabulary
+    return vocabulary, added
 
 
 def _read_plain(file: File, document: Document) -> Vocabulary:
@@ -71,13 +105,6 @@ def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
 
 def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens))
-
-
-def _merges(model: Document) -> tuple[str, ...]:
-    try:
-        return tuple(merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", list[Any]()))
-    except TypeError:
-        raise model.wrong("merges", "a list of strings or of pairs") from None
 
 
 def _steps(stage: Document) -> Iterator[Document]:

@@ -9,7 +9,7 @@ from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
 from ...text import bpe, sentencepiece
 from ..reading.documents import to_json
-from ..reading.plain_text import read_text
+from ..reading.plain_text import as_utf8
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
 from . import piece_list, ranks, side_files, tokenizer_bin
@@ -63,7 +63,9 @@ def _unchanged_files(vocabulary: Vocabulary) -> dict[str, bytes]:
     stored = read_vocabulary(paths[0])
     if len(stored) > len(vocabulary) or stored.resized(len(vocabulary)) != vocabulary:
         return {}
-    return {path.name: path.read_bytes() if path.suffix == ".model" else read_text(path).encode() for path in paths}
+    return {
+        path.name: path.read_bytes() if path.suffix == ".model" else as_utf8(path.read_bytes(), path) for path in paths
+    }
 
 
 def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
@@ -77,7 +79,8 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
         contents["tokenizer.json"] = _tokenizer_json(vocabulary, request)
     tokenizer_class = "PreTrainedTokenizerFast" if "tokenizer.json" in contents else "LlamaTokenizer"
     files = [OutputFile(folder / name, content) for name, content in contents.items()]
-    return files + settings_files(folder, vocabulary, tokenizer_class)
+    is_rebuilt = bpe.ORIGINAL not in vocabulary.originals
+    return files + settings_files(folder, vocabulary.as_matched() if is_rebuilt else vocabulary, tokenizer_class)
 
 
 def as_tokenizer_model(
