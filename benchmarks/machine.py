@@ -19,7 +19,7 @@ from ggmlkit.kernels.vectors import I32, Value, Variable, loop, zeros
 def read_through(isa: InstructionSet, start: Value, size: Value) -> None:
     total = Variable(zeros(start, I32, 16))
     for offset in loop(size, 64):
-        (start + offset + PREFETCH_DISTANCE).prefetch(keep=not isa.streams)
+        (start + offset + PREFETCH_DISTANCE).prefetch()
         total.value = total.value + (start + offset).load(I32, 16)
     start.store(total.value)
 

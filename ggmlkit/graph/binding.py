@@ -160,8 +160,8 @@ class Binding:
         tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
         slopes = np.empty(0, np.float32) if node.slopes is None else node.slopes
         scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), slopes)
-        self._add(node, attention.remember, k, v, *cache, tokens_per_task=panel_lanes())
+        self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=panel_lanes())
         self._add(
             node, attention.attend, out, q, *cache, sharing, *scoring, tile,
-            pieces=node.kv_heads, tokens_per_task=attention.QUERIES,
+            pieces=node.kv_heads, tokens_per_task=attention.QUERIES, after=self.sizes.rows == FEW,
         )  # fmt: skip

@@ -31,6 +31,7 @@ class Cache:
         allocate: Callable[[Shape], Array],
     ) -> None:
         self._rings = {layer: ring_size(layer, batch) for layer in layers}
+        self._windows = {(layer.window, ring) for layer, ring in self._rings.items() if layer.window}
         self._layer_shapes, self._allocate = shapes, allocate
         self.capacity = self._goal = 0
         self._furthest = 0  # the greatest length since the sequence was last empty
@@ -43,11 +44,7 @@ class Cache:
 
     def can_resume(self, length: int) -> bool:
         """Whether it still holds all that the token after the first `length` attends to."""
-        for layer, ring in self._rings.items():
-            oldest_needed = max(0, length + 1 - (layer.window or UNBOUNDED))
-            if oldest_needed < self._furthest - ring:
-                return False
-        return True
+        return all(max(0, length + 1 - window) >= self._furthest - ring for window, ring in self._windows)
 
     def reserve(self, start: int, stop: int) -> None:
         """Make room for the positions that are about to be written."""

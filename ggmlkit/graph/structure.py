@@ -37,12 +37,12 @@ class Graph:
         return {source: node for node in self.nodes for source in node.inputs}
 
     @cached_property
-    def _angles(self) -> list[Angles]:
-        return [node for node in self.nodes if isinstance(node, Angles)]
+    def _longrope(self) -> list[Angles]:
+        return [node for node in self.nodes if isinstance(node, Angles) and node.long_frequencies is not None]
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of that length takes LongRoPE's other frequencies."""
-        return any(node.is_long(length) for node in self._angles)
+        return any(node.is_long(length) for node in self._longrope)
 
     def pruned(self) -> "Graph":
         """The same graph, in which all that follows the last attention sees only the tokens whose logits are wanted."""

@@ -45,19 +45,19 @@ def _put(array: int, index: int, number: np.float32, item: int) -> None:
 
 
 def remember(work: Work, k: Matrix, v: Matrix, layer: int, ring: int, size: int, lanes: int, item: int) -> None:
+    """One key/value head of each token."""
     keys, values = integer_at(work.cache + 16 * layer), integer_at(work.cache + 16 * layer + 8)
-    panels, slots = (size + lanes - 1) // lanes, min(work.capacity, ring)
+    panels, slots, head = (size + lanes - 1) // lanes, min(work.capacity, ring), work.piece
     for token in range(work.first, work.stop):
         slot = (work.position + token) % slots
-        for head in range(k.shape[1] // size):
-            key, value = k[token, head * size :], v[token, head * size :]
-            start = (head * slots + slot - slot % lanes) * size + slot % lanes
-            for n in range(size):
-                _put(keys, start + n * lanes, key[n], item)
-            for panel in range(panels):
-                start = ((head * panels + panel) * slots + slot) * lanes
-                for n in range(min(lanes, size - panel * lanes)):
-                    _put(values, start + n, value[panel * lanes + n], item)
+        key, value = k[token, head * size :], v[token, head * size :]
+        start = (head * slots + slot - slot % lanes) * size + slot % lanes
+        for n in range(size):
+            _put(keys, start + n * lanes, key[n], item)
+        for panel in range(panels):
+            start = ((head * panels + panel) * slots + slot) * lanes
+            for n in range(min(lanes, size - panel * lanes)):
+                _put(values, start + n, value[panel * lanes + n], item)
 
 
 @inline

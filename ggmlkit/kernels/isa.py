@@ -1,7 +1,7 @@
 """The one module that knows instruction sets. Everything else is LLVM's portable vector code."""
 
 from collections.abc import Callable, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from llvmlite import binding, ir
@@ -47,7 +47,6 @@ class InstructionSet:
     offset_bytes: bool = False  # `dot` takes no signed weights, so 8-bit codes get 128 added
     halves: bool = True  # it converts float16 itself
     permutes: bool = False  # one instruction picks any lanes of two vectors
-    streams: bool = False  # weights are best fetched past the larger caches
 
     @property
     def lanes(self) -> int:
@@ -113,8 +112,7 @@ def host() -> InstructionSet:
     present = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
     if (config.CPU_NAME or binding.get_host_cpu_name()).startswith(_CORES_WITH_DOTPROD):
         present.add("dotprod")
-    best = next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
-    return replace(best, streams="sse4a" in present)  # which only AMD has; streaming was measured nowhere else
+    return next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
 
 
 def relax(beside: Value) -> None:

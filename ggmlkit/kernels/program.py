@@ -153,13 +153,15 @@ class Program:
         pieces: int | None = None,
         tokens_per_task: int = EVERY_TOKEN,
         beside: bool = False,
+        after: bool = False,
     ) -> None:
         """A step without `pieces` treats each token by itself, so it follows others of its kind in one task.
 
-        A step that is `beside` the last one needs nothing of it, so its pieces join the same phase.
+        A step that is `beside` the last one needs nothing of it, so its pieces join the same phase. One that
+        comes `after` the last needs only what that did in the same task, so it follows it there.
         """
         chained = pieces is None and self._chain_is_open and self._phases[-1].outputs_only == outputs_only
-        if not (chained or beside):
+        if not (chained or beside or after):
             self._phases.append(_Phase(len(self._steps), 0, 0, 0, outputs_only))
         phase, table = self._phases[-1], words(*arguments)
         first_piece = phase.pieces if beside else 0

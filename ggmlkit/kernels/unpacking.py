@@ -13,7 +13,7 @@ from .isa import InstructionSet
 from .vectors import F32, I8, I16, I32, I64, Element, Value, join, size_of, zeros
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 8192  # two pages, so that the walk of the page table is done in time too
 LARGEST_BLOCK = 256
 
 
@@ -78,7 +78,7 @@ class Span:
         for plane, start in self.starts.items():
             ahead = PREFETCH_DISTANCE * self.strides[plane] // self.storage.size
             for offset in range(0, self.blocks * self.strides[plane], 64):
-                (start + ahead + offset).prefetch(keep=not self.isa.streams)
+                (start + ahead + offset).prefetch()
 
     def _place(self, area: str) -> tuple[Value, int, int]:
         """An area's plane, its offset in a block, and the stride of blocks."""

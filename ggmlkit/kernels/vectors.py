@@ -152,9 +152,9 @@ class Value:
     def store(self, value: "Value") -> None:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
 
-    def prefetch(self, *, keep: bool) -> None:
-        """A hint, which never faults, so it may point past the end of a mapping."""
-        read, locality, data = (self._new(I32(flag)) for flag in (0, 3 * keep, 1))
+    def prefetch(self) -> None:
+        """Into the second-level cache. It is a hint, which never faults, so it may point past the end of a mapping."""
+        read, locality, data = (self._new(I32(flag)) for flag in (0, 2, 1))
         self._new(self.pointer(I8)).call("llvm.prefetch.p0", read, locality, data, returns=ir.VoidType())
 
 
