@@ -1,3 +1,6 @@
+from itertools import count
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support import HELDOUT, HF, NANOCHAT, llama, written
@@ -39,10 +42,10 @@ def test_a_text_shorter_than_a_window_is_refused():
         ggmlkit.perplexity(ggmlkit.Model(ggmlkit.load(HF), "numpy"), "Too short.")
 
 
-def test_bench_reports_both_rates(cli):
+def test_bench_reports_both_rates(cli, monkeypatch):
+    monkeypatch.setattr("ggmlkit.evaluation.time", SimpleNamespace(perf_counter=count(step=2).__next__))
     report = cli("eval", HF, "--bench", "--json").json
-    assert report.keys() == {"backend", "prompt_tps", "decode_tps"}
-    assert report["backend"] == "jit"
+    assert report == {"backend": "jit", "prompt_tps": 256 / 2, "decode_tps": 64 / 2}
 
 
 def test_logits_are_saved_without_a_tokenizer(cli, out):

@@ -32,7 +32,7 @@ def archive(path, data):
     return path
 
 
-@pytest.mark.parametrize("name", sorted({key.partition("/")[0] for key in EXPECTED} - {"whole-module.pt"}))
+@pytest.mark.parametrize("name", sorted({key.partition("/")[0] for key in EXPECTED}))
 def test_tensors_have_the_values_that_torch_loads(name):
     tensors = ggmlkit.load(FIXTURES / "torch" / name).tensors
     wanted = {key.partition("/")[2]: EXPECTED[key] for key in EXPECTED if key.startswith(f"{name}/")}
@@ -42,9 +42,8 @@ def test_tensors_have_the_values_that_torch_loads(name):
         np.testing.assert_array_equal(tensor.numpy().astype(np.float64), values, strict=True)
 
 
-def test_a_whole_module_gives_its_tensors_and_names_its_class():
+def test_a_whole_module_has_its_class_named():
     checkpoint = ggmlkit.load(FIXTURES / "torch" / "whole-module.pt")
-    assert checkpoint.tensors
     assert "torch.nn.modules" in checkpoint.notes[0]
 
 

@@ -7,6 +7,7 @@ import pytest
 from support import DEMO, FIXTURES, HF, META, NANOCHAT, WISP, copied, llama, patch_bytes, with_vocabulary, written
 
 import ggmlkit
+from ggmlkit.inspection import drawing
 
 
 def test_the_summary_says_what_a_file_is_in_plain_words(cli):
@@ -102,6 +103,18 @@ def test_the_graph_shows_every_matrix(cli, out):
 def test_a_plot_is_saved(flags, cli, out):
     cli("inspect", META, "--plot", out.with_suffix(".png"), *flags)
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plots_show_each_layers_values_and_errors(monkeypatch):
+    monkeypatch.setattr(drawing, "_image", lambda figure, kind: figure)
+    source, name = llama(), "blk.1.attn_q.weight"
+    changed = source.replace(tensors={name: 1.5 * source.tensors[name].numpy()})
+    (panel,) = (axes for axes in drawing.plot_weights(changed, "png").axes if axes.get_title() == "blk.N.attn_q")
+    shares, edges, _ = panel.patches[1].get_data()
+    assert (len(panel.patches), shares.sum()) == (2, pytest.approx(1))
+    assert edges[-1] == changed.tensors[name].numpy().max()
+    (line,) = drawing.plot_errors(ggmlkit.diff(source, changed), "png").axes[0].lines
+    assert (line.get_label(), line.get_xydata().tolist()) == ("blk.N.attn_q", [[1, pytest.approx(50)]])
 
 
 def test_control_characters_never_reach_the_terminal(cli, out):

@@ -53,7 +53,7 @@ def test_the_tests_pass_on_the_oldest_allowed_dependencies(wheel, tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     oldest = [need.replace(">=", "==") for need in project["dependencies"] + project["optional-dependencies"]["plot"]]
     programs = installed(tmp_path, wheel, *oldest, "hypothesis", "pytest", "pytest-xdist")
-    for name in ("tests", "fixtures"):
+    for name in ("tests", "fixtures", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     assert " passed" in run(programs / "pytest", "-q", "-n", "auto", "--basetemp", "scratch", cwd=tmp_path)
