@@ -8,6 +8,7 @@ class Place(NamedTuple):
     layer: int
     layers: int
     sharing: int  # query heads for each key/value head
+    calibrated: bool
 
     @property
     def favoured(self) -> bool:
@@ -26,6 +27,10 @@ def _always(name: str, *roles: str) -> Mix:
 
 _SENSITIVE = ("attn_v", "attn_output", "ffn_down")
 _MEDIUM: Mix = dict.fromkeys(("attn_v", "ffn_down"), lambda at: at.favoured and "q6_k")
+_NONLINEAR: Mix = {
+    "attn_v": lambda at: at.sharing >= 4 and "q5_k",
+    "ffn_down": lambda at: not at.calibrated and at.layer < at.layers // 8 and "q5_k",
+}
 
 MIXES: dict[str, dict[str, Mix]] = {
     "gguf": {
@@ -49,6 +54,10 @@ MIXES: dict[str, dict[str, Mix]] = {
         },
         "q4_k_m": _MEDIUM,
         "q5_k_m": _MEDIUM,
+        "iq4_nl": _NONLINEAR,
+        "iq4_xs": _NONLINEAR,
+        "q4_0": {"ffn_down": lambda at: at.calibrated and at.layer < at.layers // 8 and "q4_1"},
+        "q5_0": {"ffn_down": lambda at: at.calibrated and at.layer < at.layers // 8 and "q5_1"},
     },
     "ggjt3": {
         "q2_k": _always("q4_k", *_SENSITIVE),
@@ -64,7 +73,7 @@ PLAIN_TYPES = {
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "fp16": "f16", "fp32": "f32"}
 # For rows that are not whole blocks of 256. Rows that are not whole blocks of 32 become f16.
-FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 
 
 def mixed_type(table: str, outtype: str, role: str, place: Place) -> str:

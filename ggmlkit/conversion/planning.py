@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ..architectures import family_of
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
-from ..quant import F16, F32, LAYOUTS, BlockType, StorageType
+from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, StorageType
 from ..registry import Checkpoint, Tensor
 from ..registry.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, matching, role
 from .mixes import FALLBACKS, PLAIN_TYPES, Place, mixed_type, output_type
 
-OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *LAYOUTS["ggjt1"]]))
+OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"]]))
 # Small or delicate matrices, which runtimes expect unquantised.
 _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
@@ -41,6 +41,7 @@ class Planner:
     request: Request
     pure: bool
     overrides: Mapping[str, str]  # by glob
+    calibrated: bool = False
 
     def __post_init__(self) -> None:
         self.types = self.target.types(self.checkpoint, self.request)
@@ -117,7 +118,8 @@ class Planner:
             value if type(value := config.get(key)) is int and value > 0 else 1
             for key in ("layer_count", "head_count", "kv_head_count")
         )
-        return Place(int(layer[1]) if layer else 0, layers, heads // kv_heads if "kv_head_count" in config else 1)
+        sharing = heads // kv_heads if "kv_head_count" in config else 1
+        return Place(int(layer[1]) if layer else 0, layers, sharing, self.calibrated)
 
     def _fitting(self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False) -> StorageType:
         options = (wanted, self.types.get(FALLBACKS.get(wanted.name, ""), F16), F16)

@@ -8,6 +8,7 @@ import numpy as np
 from ..kernels.unpacking import Weights
 from ..quant import Array, Bytes
 from ..registry import Tensor
+from ..registry.files import prefer_huge_pages
 from ..registry.sources import Joined, Planes, Reordered, Source
 
 
@@ -33,6 +34,8 @@ def patches(tensor: Tensor) -> list[Patch]:
         else:
             planes = list(source.areas.values()) if isinstance(source, Planes) else [source]
             weights = Weights(tensor.storage, planar=len(planes) > 1)
-            yield Patch(weights, [plane.rows(0, source.count) for plane in planes], row, column, width, places)
+            arrays = [plane.rows(0, source.count) for plane in planes]
+            prefer_huge_pages(arrays[0])
+            yield Patch(weights, arrays, row, column, width, places)
 
     return [patch for patch in walk(source, 0, 0, tensor.width) if patch.planes[0].size]

@@ -2,7 +2,8 @@
 
 vectors, isa, compiler      the means: vector values, instruction sets, compiling and caching
 unpacking, products         vector kernels, generated from the layouts of `quant`
-tracing, encoders           the same for quantising
+expanding                   unpacking for the types that have no layout
+tracing, encoders           vector kernels for quantising
 steps, matmul, attention    what a graph's nodes do, as plain Numba functions
 program                     running a list of steps on several threads
 """

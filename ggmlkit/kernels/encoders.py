@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..quant import Array, BlockType, Bytes, StorageType
+from ..quant import Array, BlockType, Bytes, Floats, StorageType
 from ..quant.layout import Blocks, Layout
 from ..quant.rules import total
 from .compiler import kernel, words
@@ -30,6 +30,13 @@ def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, co
     routine = kernel(encode_blocks if isinstance(target, BlockType) else encode_floats, Weights(target), source.name)
     routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
     return sums
+
+
+def search(out: Bytes, target: BlockType, values: Floats, importance: Floats) -> None:
+    """`BlockType.encode` with an importance for each value. Both are flat, and whole batches."""
+    sums = np.zeros(2, np.float32)
+    addresses = (array.ctypes.data for array in (out, values, importance))
+    kernel(encode_weighted, Weights(target))(words(*addresses, len(values), sums.ctypes.data))
 
 
 def _measured(sums: Value) -> Iterator[tuple[Variable, Variable]]:
@@ -56,23 +63,42 @@ def encode_floats(
 def encode_blocks(
     isa: InstructionSet, target: Weights, source: str, out: Value, data: Value, count: Value, sums: Value
 ) -> None:
-    storage, size = target.storage, 4 if source == "f32" else 2
+    _encode_blocks(isa, target, source, out, data, None, count, sums)
+
+
+def encode_weighted(
+    isa: InstructionSet, target: Weights, out: Value, data: Value, importance: Value, count: Value, sums: Value
+) -> None:
+    _encode_blocks(isa, target, "f32", out, data, importance, count, sums)
+
+
+def _traced(isa: InstructionSet, layout: Layout, source: str, data: Value, start: Value) -> Any:
+    """Sixteen groups from `start` on, one in each lane."""
+    size, vectors = 4 if source == "f32" else 2, []
+    for first in range(0, layout.group, LANES):
+        places = [data + (start + group * layout.group + first) * size for group in range(LANES)]
+        vectors += transposed([load_floats(isa, source, place, LANES) for place in places])
+    return Traced(isa, layout.block // layout.group, vectors)
+
+
+def _encode_blocks(
+    isa: InstructionSet, target: Weights, source: str, out: Value, data: Value, importance: Value | None,
+    count: Value, sums: Value,
+) -> None:  # fmt: skip
+    storage = target.storage
     assert isinstance(storage, BlockType)
     layout = storage.layout
     for error, energy in _measured(sums):
         for start in loop(count, LANES * layout.group):
-            vectors = []
-            for first in range(0, layout.group, LANES):
-                places = [data + (start + group * layout.group + first) * size for group in range(LANES)]
-                vectors += transposed([load_floats(isa, source, place, LANES) for place in places])
-            x: Any = Traced(isa, layout.block // layout.group, vectors)
-            blocks: Any = storage.rule(x)
+            x = _traced(isa, layout, source, data, start)
+            w: Any = importance and _traced(isa, layout, "f32", importance, start)
+            blocks: Any = storage.rule(x) if w is None else storage.search(x, w)
             stored = {name: getattr(blocks, name).astype(np.dtype(code).type) for name, code in layout.floats.items()}
             miss: Any = blocks._replace(**stored).values() - x
             for variable, term in ((error, miss), (energy, x)):
                 squares: Any = total(term * term)
                 variable.value = variable.value + squares.vectors[0]
-            _pack(isa, layout, blocks, out + start // layout.block * layout.size)
+            _pack(isa, layout, layout.with_indices(blocks), out + start // layout.block * layout.size)
 
 
 def _in_order(traced: Any) -> list[Value]:

@@ -1,14 +1,14 @@
 """The one module that knows instruction sets. Everything else is LLVM's portable vector code."""
 
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import cache
 
 from llvmlite import binding, ir
 from numba import config
 from numba.core import cgutils
 
-from .vectors import F16, F32, I8, I16, I32, Value
+from .vectors import F16, F32, I8, I16, I32, Value, join
 
 # (sums, weights, activations, whether the weights are signed) -> sums + the products, four bytes to a lane.
 # Activations are always signed and never -128. Unsigned weights are below 128 unless `offset_bytes` is set.
@@ -46,6 +46,7 @@ class InstructionSet:
     dot: Dot
     offset_bytes: bool = False  # `dot` takes no signed weights, so 8-bit codes get 128 added
     halves: bool = True  # it converts float16 itself
+    shuffles: Mapping[int, str] = field(default_factory=dict, compare=False)  # table look-ups, by their bytes
     permutes: bool = False  # one instruction picks any lanes of two vectors
 
     @property
@@ -76,6 +77,19 @@ class InstructionSet:
         half = (rest < 113 << 23).select(tiny, (rest < 143 << 23).select(normal, special))
         return (half | bits >> 16 & 0x8000).to(I16)
 
+    def look_up(self, indices: Value, table: Sequence[int]) -> Value:
+        """For each byte, which is below 16, that entry of a table of bytes."""
+        if indices.lanes > self.width:
+            return join([self.look_up(part, table) for part in indices.split(self.width)])
+        if not self.shuffles:
+            entries = indices.like(table[0])
+            for index, entry in enumerate(table[1:], 1):
+                entries = indices.equals(index).select(entries.like(entry), entries)
+            return entries
+        whole = indices.padded(max(16, indices.lanes))
+        tables = whole.like([table[lane % 16] for lane in range(whole.lanes)])
+        return tables.call(self.shuffles[whole.lanes], whole).pick(range(indices.lanes))
+
     def shift_bytes(self, data: Value, shifts: list[int]) -> Value:
         """Each byte shifted right by its own count, with any bits above. x86 shifts only wider lanes."""
         words = [shifts[start : start + 4] for start in range(0, len(shifts), 4)]
@@ -90,13 +104,14 @@ class InstructionSet:
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}
+_PSHUFB = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in [
-        InstructionSet("avx512-vnni", _AVX512, 64, 32, _vnni, True, permutes=True),
-        InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _vnni, True),
-        InstructionSet("avx2", _AVX2, 32, 16, _avx2),
-        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _neon),
+        InstructionSet("avx512-vnni", _AVX512, 64, 32, _vnni, True, shuffles=_PSHUFB, permutes=True),
+        InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _vnni, True, shuffles=_PSHUFB),
+        InstructionSet("avx2", _AVX2, 32, 16, _avx2, shuffles=_PSHUFB),
+        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _neon, shuffles={16: "llvm.aarch64.neon.tbl1.v16i8"}),
         InstructionSet("portable", set(), 16, 16, _portable, halves=False),
     ]
 }

@@ -17,7 +17,6 @@ from functools import reduce
 from itertools import chain
 from math import lcm
 
-from ..quant import BlockType
 from .isa import InstructionSet
 from .unpacking import Row, Span, Weights, load_floats
 from .vectors import F32, I8, I32, Value, Variable, join, loop, sweep, transposed, zeros
@@ -44,17 +43,17 @@ class Int8:
 
     @classmethod
     def of(cls, isa: InstructionSet, weights: Weights) -> "Int8":
-        assert isinstance(weights.storage, BlockType)
-        layout = weights.storage.layout
-        flip = 128 if layout.codes.width == 8 and isa.offset_bytes else 0
-        paired = layout.codes.parts[0].place(1)[0] == 0  # neighbours share a byte
-        signed = layout.codes.width == 8 and not flip
-        return cls(min(32, layout.group), signed, flip, layout.codes.bias + flip, "even_odd" if paired else "halves")
+        layout = weights.layout
+        if layout and layout.codes.width < 8 and not layout.codebook:
+            paired = layout.codes.parts[0].place(1)[0] == 0  # neighbours share a byte
+            return cls(min(32, layout.group), False, 0, layout.codes.bias, "even_odd" if paired else "halves")
+        flip = 128 if isa.offset_bytes else 0
+        return cls(min(32, weights.group), not flip, flip, flip, "halves")
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:
         block = weights.storage.block
-        return isinstance(weights.storage, BlockType) and block >= 16 and 256 % block == 0 and width % 32 == 0
+        return block >= 16 and 256 % block == 0 and width % 32 == 0
 
 
 def tile_shape(isa: InstructionSet, *, int8: bool) -> tuple[int, int]:
@@ -97,9 +96,9 @@ def quantise(isa: InstructionSet, group: int, order: str, out: Value, x: Value, 
         (out + width + (width // per_scale + column // group) * 4).store((reduce(Value.__add__, codes) * scales).sum())
 
 
-def _group_factors(span: Span, int8: Int8) -> list[Value]:
+def _group_factors(span: Span, weights: Weights, int8: Int8) -> list[Value]:
     """The weights' scales and minimums, one for each group of activations."""
-    groups = [start // span.layout.group for start in range(0, span.count, int8.group)]
+    groups = [start // weights.group for start in range(0, span.count, int8.group)]
     return [factor.pick(groups) for factor in span.affine(int8.bias)]
 
 
@@ -127,7 +126,7 @@ def dot_int8(
         for column, count in sweep(width, _int8_steps(weights)):
             span = matrix.span(first + row, column, count)
             span.prefetch()
-            scales, minimums = _group_factors(span, int8)
+            scales, minimums = _group_factors(span, weights, int8)
             x_sums = (x + width + width // 2 + column // int8.group * 4).load(F32, scales.lanes)
             shifts.add_product(minimums.padded(most_groups), x_sums.padded(most_groups))
             runs = [x + (width * half + column) // 2 for half in range(2)]
@@ -168,7 +167,7 @@ def stage_int8(
             span = matrix.span(first + row, start + column, count)
             for wanted, codes in span.codes(min(count, isa.width)):
                 (staged + column + wanted.start).store(codes ^ int8.flip)
-            for n, factor in enumerate(_group_factors(span, int8)):
+            for n, factor in enumerate(_group_factors(span, weights, int8)):
                 (staged + DEPTH + (column + n * DEPTH) // int8.group * 4).store(factor)
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..quant.codebook import look_up
 from .isa import InstructionSet
-from .vectors import F32, Value, zeros
+from .vectors import F32, I8, I32, Value, zeros
 
 LANES = 16
 
@@ -72,3 +73,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: Any) -> "Traced":
         return self._elementwise(function, operands)
+
+
+@look_up.register(Traced)
+def _look_up(index: Any, table: tuple[int, ...]) -> Any:
+    return index._with([index.isa.look_up(vector.to(I32).to(I8), table).to(F32) for vector in index.vectors])

@@ -8,7 +8,8 @@ from math import gcd
 import numpy as np
 
 from ..quant import BlockType, StorageType
-from ..quant.layout import Bits, Field, Piece
+from ..quant.layout import Bits, Field, Layout, Piece
+from .expanding import EXPANSIONS
 from .isa import InstructionSet
 from .vectors import F32, I8, I16, I32, I64, Element, Value, join, size_of, zeros
 
@@ -29,8 +30,17 @@ class Weights:
 
     @property
     def has_kernels(self) -> bool:
-        known = isinstance(self.storage, BlockType) or self.storage.name in FLOAT_TYPES
+        known = isinstance(self.storage, BlockType) or self.storage.name in (*FLOAT_TYPES, *EXPANSIONS)
         return known and self.storage.block <= LARGEST_BLOCK
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.storage.layout if isinstance(self.storage, BlockType) else None
+
+    @property
+    def group(self) -> int:
+        """The weights that share a scale."""
+        return self.layout.group if self.layout else EXPANSIONS[self.storage.name].group
 
 
 def load_floats(isa: InstructionSet, name: str, address: Value, lanes: int) -> Value:
@@ -56,7 +66,8 @@ class Row:
         starts = {
             name: address + row * stride + block * self._sizes[name] for name, (address, stride) in self._planes.items()
         }
-        return Span(self.isa, self.storage, starts, self._sizes, count)
+        kind = ExpandedSpan if self.storage.name in EXPANSIONS else Span
+        return kind(self.isa, self.storage, starts, self._sizes, count)
 
 
 @dataclass
@@ -159,7 +170,9 @@ class Span:
         return (numbers.to(F32) * units.pick([0] * groups + [1] * groups)).split(groups)
 
     def codes_at(self, wanted: Sequence[int]) -> Value:
-        return self._field(self.layout.codes, self.layout.block, wanted)
+        """As they are stored, with their bias; or else as a codebook's signed bytes."""
+        codes = self._field(self.layout.codes, self.layout.block, wanted)
+        return self.isa.look_up(codes, self.layout.codebook.values) if self.layout.codebook else codes
 
     def codes(self, lanes: int) -> Iterator[tuple[range, Value]]:
         """The stored codes in their natural order, and which weights each vector is for."""
@@ -190,3 +203,18 @@ class Span:
         for wanted, codes in self.codes(lanes):
             groups = [index // self.layout.group for index in wanted]
             yield (wanted.start, (codes - self.layout.codes.bias).to(F32) * scales.pick(groups) + minimums.pick(groups))
+
+
+class ExpandedSpan(Span):
+    """One block of a type that has no layout."""
+
+    def __post_init__(self) -> None:
+        self.blocks, self._expansion = 1, EXPANSIONS[self.storage.name]
+        self._codes = self._expansion.codes(self.starts[""])
+
+    def codes_at(self, wanted: Sequence[int]) -> Value:
+        return self._codes.pick(wanted)
+
+    def affine(self, bias: int) -> tuple[Value, Value]:
+        scales = self._expansion.scales(self.isa, self.starts[""])
+        return scales, scales * -bias

@@ -182,6 +182,12 @@ def zeros(beside: Value, element: Element, lanes: int) -> Value:
     return Value(beside.builder, ir.VectorType(element, lanes)(None))
 
 
+def constant_bytes(beside: Value, name: str, data: bytes) -> Value:
+    """The address of a table that is compiled into the kernel."""
+    table = cgutils.global_constant(beside.builder, name, cgutils.make_bytearray(data))
+    return Value(beside.builder, beside.builder.ptrtoint(table, I64))
+
+
 def loop(stop: Value, step: int = 1, start: Value | int = 0) -> Iterator[Value]:
     """The body of `for index in loop(n)` runs once, to emit the body of a loop."""
     with cgutils.for_range_slice(stop.builder, stop.like(start).raw, stop.raw, I64(step)) as (index, _):

@@ -1,13 +1,14 @@
 """Storage types: how weights become bytes and back. Nothing here knows about files."""
 
 from .storage import Array, BlockType, Bytes, Floats, StorageType
-from .table import BF16, F16, F32, GGML_IDS, LAYOUTS, PLAIN, ggml_type, int8_groups
+from .table import BF16, F16, F32, GGML_IDS, IQ4, LAYOUTS, PLAIN, ggml_type, int8_groups
 
 __all__ = [
     "BF16",
     "F16",
     "F32",
     "GGML_IDS",
+    "IQ4",
     "LAYOUTS",
     "PLAIN",
     "Array",

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .codebook import Codebook
+
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -94,6 +96,7 @@ class Layout:
     codes: Field
     scales: Field | None = None
     mins: Field | None = None
+    codebook: Codebook | None = None  # the stored codes are indices into it. `Blocks` holds its values
 
     @cached_property
     def size(self) -> int:
@@ -136,9 +139,23 @@ class Layout:
         for name, (spec, count) in self.fields.items():
             numbers, groups = self._numbers(raw, spec, count), self.block // self.group
             found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
+        if self.codebook:
+            found["codes"] = np.array(self.codebook.values, np.int8).take(found["codes"])
         return Blocks(**found)
 
+    def with_indices(self, blocks: Blocks) -> Blocks:
+        return blocks._replace(codes=self.codebook.index(blocks.codes * 1.0)) if self.codebook else blocks
+
+    def nearest_codes(self, x: Array) -> Array:
+        if self.codebook:
+            return self.codebook.nearest(x)
+        least = -127 if self.codes.width == 8 else -self.codes.bias
+        greatest = 127 if self.codes.width == 8 else least + (1 << self.codes.width) - 1
+        codes: Array = np.minimum(np.maximum(np.rint(x), least), greatest)
+        return codes
+
     def pack(self, blocks: Blocks) -> Bytes:
+        blocks = self.with_indices(blocks)
         raw = np.zeros((len(blocks.codes), self.size), np.uint8)
         for name, dtype in self.floats.items():
             self.area(raw, name)[:] = getattr(blocks, name).reshape(-1, 1).astype(dtype).view(np.uint8)

@@ -1,9 +1,10 @@
-"""The rules of the K types: fit each group by weighted least squares, then quantise the fits.
+"""The rules that search: fit each group by weighted least squares, then quantise the fits.
 
-Large weights count for more, since they matter more to a model's output. Like `rules`, this is traced.
+`w` is each weight's importance. Without it large weights count for more, since they matter more to a model's
+output. With `steps` of 0 a block is one group, whose fit is stored as it is. Like `rules`, this is traced.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product
 
 import numpy as np
@@ -36,9 +37,9 @@ def _importance(x: Array) -> Array:
     return weights
 
 
-def with_minimum(x: Array, *, top: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
+def with_minimum(x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
     """value = d * scale * code - m * min, with codes up to `top`, and scales and mins up to `steps`."""
-    w = _importance(x)
+    w = _importance(x) if w is None else w
     wx = w * x
     sum_w, sum_x = total(w), total(wx)
     low = np.minimum(lowest(x), 0.0)
@@ -58,6 +59,9 @@ def with_minimum(x: Array, *, top: int, steps: int, stretches: tuple[float, ...]
         return clip(np.rint((x + shift) * ratio(1.0, scale)), 0, top)
 
     scale, shift = _best(map(fit, stretches))
+    if not steps:
+        d, m = _as_stored(scale), _as_stored(shift)
+        return Blocks(codes(d, m), d, -m)
     d, m = _as_stored(_block_maximum(scale) / steps), _as_stored(_block_maximum(shift) / steps)
 
     def rounded(scale_up: int, min_up: int) -> tuple[Array, Array, Array]:
@@ -70,14 +74,17 @@ def with_minimum(x: Array, *, top: int, steps: int, stretches: tuple[float, ...]
     return Blocks(codes(d * scales, m * mins), d, m, scales, mins)
 
 
-def centred(x: Array, *, half: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
-    """value = d * scale * code, with codes from `-half` and scales from `-steps`."""
-    w = _importance(x)
+def centred(
+    x: Array, w: Array | None = None, *, nearest: Callable[[Array], Array], half: int, steps: int,
+    stretches: tuple[float, ...],
+) -> Blocks:  # fmt: skip
+    """value = d * scale * code, with the `nearest` codes from `-half`, and scales from `-steps`."""
+    w = _importance(x) if w is None else w
     wx = w * x
     unit = ratio(-1.0, peak(x))
 
     def codes(multiplier: Array) -> Array:
-        return clip(np.rint(x * multiplier), -half, half - 1)
+        return nearest(x * multiplier)
 
     def fit(stretch: float) -> tuple[Array, Array]:
         q = codes(unit * (half + stretch))
@@ -86,6 +93,8 @@ def centred(x: Array, *, half: int, steps: int, stretches: tuple[float, ...]) ->
         return scale * sum_qx, scale
 
     (scale,) = _best(map(fit, stretches))
+    if not steps:
+        return Blocks(codes(ratio(1.0, _as_stored(scale))), _as_stored(scale))
     most, least = _block_maximum(scale), -_block_maximum(-scale)
     d = _as_stored(np.where(most > -least, most, least) / -steps)
 

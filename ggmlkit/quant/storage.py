@@ -114,6 +114,7 @@ class BorrowedType(StorageType):
 class BlockType(StorageType):
     layout: Layout
     rule: Callable[[Array], Blocks]
+    search: Callable[[Array, Array], Blocks]  # the least error, where each weight has an importance
 
     @property
     def quantised(self) -> bool:
@@ -124,15 +125,22 @@ class BlockType(StorageType):
             values = self.layout.unpack(rows).values()
         return values.reshape(len(rows), rows.shape[1] // self.size * self.block)
 
-    def encode(self, rows: Array) -> Bytes:
-        groups = rows.astype(np.float32, copy=False).reshape(-1, self.block // self.layout.group, self.layout.group)
-        with np.errstate(all="ignore"):  # rules sweep the last axis, so it is made the slowest in memory
-            packed = self.layout.pack(self.rule(np.asfortranarray(groups)))
+    def encode(self, rows: Array, importance: Array | None = None) -> Bytes:
+        def groups(values: Array) -> Array:
+            """Rules sweep the last axis, so it is made the slowest in memory."""
+            shape = (-1, self.block // self.layout.group, self.layout.group)
+            return np.asfortranarray(np.broadcast_to(values, rows.shape).astype(np.float32, copy=False).reshape(shape))
+
+        with np.errstate(all="ignore"):
+            blocks = self.rule(groups(rows)) if importance is None else self.search(groups(rows), groups(importance))
+            packed = self.layout.pack(blocks)
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
 
     def holds_codes_of(self, other: StorageType) -> bool:
         """Whether `repack` applies: the other type's codes fit ours as they are."""
-        if not isinstance(other, BlockType) or self.layout.scales or other.layout.scales:
+        if not isinstance(other, BlockType):
+            return False
+        if any(each.scales or each.codebook for each in (self.layout, other.layout)):
             return False
         return (
             other.block % self.block == 0

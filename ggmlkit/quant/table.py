@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
+from .codebook import Codebook
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, with_minimum
@@ -27,13 +29,30 @@ PLAIN: dict[str, StorageType] = {
 F32, F16, BF16 = PLAIN["f32"], PLAIN["f16"], PLAIN["bf16"]
 
 
-def _type(name: str, layout: Layout, rule: Rule, variant: str = "") -> BlockType:
-    return BlockType(name, layout.block, layout.size, variant, layout=layout, rule=rule)
+def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
+    """How far to stretch a group's range beyond the codes' range, in codes."""
+    return tuple(np.linspace(first, last, count).tolist())
+
+
+def _searching(name: str, layout: Layout, search: Callable[..., Blocks], **settings: Any) -> BlockType:
+    rule = partial(search, **settings)
+    return BlockType(name, layout.block, layout.size, layout=layout, rule=rule, search=rule)
 
 
 def _simple(name: str, areas: dict[str, int], codes: Field, rule: Rule, variant: str = "") -> BlockType:
+    """A type with one scale for each block. Its own rule only rounds, so it is given a search too."""
     block = areas["q"] * 8 // codes.parts[0].width
-    return _type(name, Layout(block, block, areas, codes), rule, variant)
+    layout, levels = Layout(block, block, areas, codes), 1 << codes.width
+
+    def search(x: Array, w: Array) -> Blocks:
+        if codes.width == 8:  # too fine to gain anything
+            return rule(x)
+        if "m" in areas:
+            return with_minimum(x, w, top=levels - 1, steps=0, stretches=_tries(-1.2, 1.2, 9))
+        tries = _tries(-1.5 * levels / 16, 1.5, 13)
+        return centred(x, w, nearest=layout.nearest_codes, half=levels // 2, steps=0, stretches=tries)
+
+    return BlockType(name, block, layout.size, variant, layout=layout, rule=rule, search=search)
 
 
 ADJACENT = Bits("q", 4, lambda i: (i // 2, i % 2 * 4))
@@ -105,21 +124,31 @@ _Q6_K = Layout(
 )  # fmt: skip
 
 
-def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
-    """How far to stretch a group's range beyond the codes' range, in codes."""
-    return tuple(np.linspace(first, last, count).tolist())
-
+_NONLINEAR = Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_IQ4_NL = Layout(32, 32, {"d": 2, "q": 16}, Field((SPLIT,)), codebook=_NONLINEAR)
+_IQ4_XS = Layout(
+    256, 32, {"d": 2, "h": 2, "s": 4, "q": 128},
+    Field((Bits("q", 4, lambda i: (i // 32 * 16 + i % 16, i // 16 % 2 * 4)),)),
+    scales=Field((Bits("s", 4, lambda g: (g // 2, g % 2 * 4)), Bits("h", 2, lambda g: (g // 4, g % 4 * 2), low=4)), 32),
+    codebook=_NONLINEAR,
+)  # fmt: skip
+# The last two tries give the peak the greatest value of the codebook, in place of the least.
+_IQ4_TRIES = (*_tries(-14, 21, 8), -235.0, -247.0)
+IQ4 = {
+    name: _searching(name, layout, centred, nearest=layout.nearest_codes, half=127, steps=steps, stretches=_IQ4_TRIES)
+    for name, layout, steps in [("iq4_nl", _IQ4_NL, 0), ("iq4_xs", _IQ4_XS, 32)]
+}
 
 _TODAY = [
     _simple("q4_0", {"d": 2, "q": 16}, Field((SPLIT,), 8), _q4_0),
     _simple("q4_1", {"d": 2, "m": 2, "q": 16}, Field((SPLIT,)), _q4_1),
     *_Q5,
     _simple("q8_0", {"d": 2, "q": 32}, INT8, _q8_0),
-    _type("q2_k", _Q2_K, partial(with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7))),
-    _type("q3_k", _Q3_K, partial(centred, half=4, steps=32, stretches=_tries(-1, 1, 9))),
-    _type("q4_k", _Q4_K, partial(with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9))),
-    _type("q5_k", _Q5_K, partial(with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7))),
-    _type("q6_k", _Q6_K, partial(centred, half=32, steps=128, stretches=_tries(-5, 0.5, 12))),
+    _searching("q2_k", _Q2_K, with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7)),
+    _searching("q3_k", _Q3_K, centred, nearest=_Q3_K.nearest_codes, half=4, steps=32, stretches=_tries(-1, 1, 9)),
+    _searching("q4_k", _Q4_K, with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9)),
+    _searching("q5_k", _Q5_K, with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7)),
+    _searching("q6_k", _Q6_K, centred, nearest=_Q6_K.nearest_codes, half=32, steps=128, stretches=_tries(-5, 0.5, 12)),
 ]
 
 # The types that can be written, by the container that introduced their layout. GGUF uses ggjt3's.
@@ -132,7 +161,7 @@ _BORROWED = {
     name: BorrowedType(name, block, size)
     for name, block, size in [
         ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq3_xxs", 256, 98), ("iq1_s", 256, 50),
-        ("iq4_nl", 32, 18), ("iq3_s", 256, 110), ("iq2_s", 256, 82), ("iq4_xs", 256, 136),
+        ("iq3_s", 256, 110), ("iq2_s", 256, 82),
         ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66), ("mxfp4", 32, 17),
         ("nvfp4", 64, 36), ("q1_0", 128, 18),
     ]
@@ -146,7 +175,7 @@ GGML_IDS = {
     "q1_0": 41,
 }  # fmt: skip
 _NAMES = {number: name for name, number in GGML_IDS.items()}
-_GGUF = PLAIN | _BORROWED | LAYOUTS["ggjt3"]
+_GGUF = PLAIN | _BORROWED | IQ4 | LAYOUTS["ggjt3"]
 
 
 def ggml_type(number: int, era: str = "gguf") -> StorageType | None:

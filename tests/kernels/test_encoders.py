@@ -3,9 +3,10 @@ import pytest
 
 import ggmlkit
 from ggmlkit.conversion.recoding import Recoded
-from ggmlkit.quant import BF16, F16, LAYOUTS, int8_groups
+from ggmlkit.quant import BF16, F16, IQ4, LAYOUTS, int8_groups
 
 TYPES = [*LAYOUTS["ggjt3"].values(), *LAYOUTS["ggml"].values(), LAYOUTS["ggjt1"]["q4_2"], BF16, int8_groups(64)]
+TYPES += IQ4.values()
 
 
 def recoded(values, kind, compiled):
@@ -22,7 +23,7 @@ def test_the_compiled_encoder_writes_numpys_bytes(kind):
     assert fast_error == pytest.approx(error, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", [F16, LAYOUTS["ggjt3"]["q4_0"], LAYOUTS["ggjt3"]["q4_k"]], ids=str)
+@pytest.mark.parametrize("kind", [F16, IQ4, LAYOUTS["ggjt3"]["q4_0"], LAYOUTS["ggjt3"]["q4_k"]], ids=str)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e9, -1e13, 1e16, 1e30])
 def test_the_compiled_encoder_refuses_what_numpys_does(kind, bad):
     values = np.ones((64, 256), np.float32)

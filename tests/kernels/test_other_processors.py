@@ -8,13 +8,14 @@ from ggmlkit.kernels.compiler import emit_kernel
 from ggmlkit.kernels.isa import INSTRUCTION_SETS
 from ggmlkit.kernels.unpacking import Weights
 from ggmlkit.kernels.vectors import I64, Value
-from ggmlkit.quant import LAYOUTS
+from ggmlkit.quant import IQ4, LAYOUTS, ggml_type
 
 MACHINES = {
     "neon-dotprod": ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
     "avx-vnni": ("x86_64-unknown-linux-gnu", "alderlake", "vpdpbusd"),
 }
-TODAY = {name: Weights(kind) for name, kind in LAYOUTS["ggjt3"].items()}
+TODAY = {name: Weights(kind) for name, kind in (LAYOUTS["ggjt3"] | IQ4).items()}
+TODAY["iq3_s"] = Weights(ggml_type(21))
 
 
 def assembly(name, emit, *settings):
@@ -35,7 +36,7 @@ def assembly(name, emit, *settings):
 
 
 @pytest.mark.parametrize("name", MACHINES)
-@pytest.mark.parametrize("kind", [name for name in TODAY if name.startswith("q")])
+@pytest.mark.parametrize("kind", [name for name in TODAY if "q" in name])
 def test_int8_kernels_use_the_dot_product_instruction(name, kind):
     int8 = products.Int8.of(INSTRUCTION_SETS[name], TODAY[kind])
     assert MACHINES[name][2] in assembly(name, products.dot_int8, TODAY[kind])

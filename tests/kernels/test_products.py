@@ -13,11 +13,18 @@ import ggmlkit
 from ggmlkit import graph
 from ggmlkit.graph import ops
 from ggmlkit.graph.backend import Batch
+from ggmlkit.kernels.expanding import EXPANSIONS
 from ggmlkit.kernels.isa import host
-from ggmlkit.quant import BF16, LAYOUTS, int8_groups
+from ggmlkit.kernels.unpacking import Weights
+from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, ggml_type, int8_groups
 from ggmlkit.registry.sources import Computed
 
-TYPES = [*{kind: 0 for era in LAYOUTS.values() for kind in era.values()}, BF16, *map(int8_groups, (4, 64))]
+TYPES = [
+    *{kind: 0 for era in LAYOUTS.values() for kind in era.values()},
+    BF16,
+    *IQ4.values(),
+    *map(int8_groups, (4, 64)),
+]
 TYPES.remove(LAYOUTS["ggjt1"]["q4_0"])  # it differs from ggml's only in how it is encoded
 
 
@@ -71,6 +78,21 @@ def test_products_match_on_odd_shapes_and_extreme_values(kind):
         weight = tensor_of(kind, values)
         bound = 2e-5 * np.abs(x) @ (np.abs(values) + np.abs(values).max(axis=1, keepdims=True)).T + 1e-6
         assert (np.abs(product(weight, x, "jit") - product(weight, x, "numpy")) <= bound).all()
+
+
+@pytest.mark.parametrize("name", EXPANSIONS)
+def test_grids_and_ternary_types_multiply_as_the_gguf_package_decodes_them(name):
+    kind, random = ggml_type(GGML_IDS[name]), np.random.default_rng(0)
+    for rows, tokens in [(37, 2), (70, 9)]:
+        blocks = random.integers(256, size=(rows, 5, kind.size), dtype=np.uint8)
+        scale = np.s_[..., -2:] if name.startswith("tq") else np.s_[..., :2]
+        blocks[scale] = random.normal(size=(rows, 5, 1)).astype("<f2").view(np.uint8)
+        data = before_a_guard_page(blocks.reshape(rows, -1))
+        weight = ggmlkit.Tensor((rows, 1280), kind, Computed(rows, lambda start, stop, data=data: data[start:stop]))
+        x = whole_steps(random, tokens, 1280)
+        bound = 2e-5 * np.abs(x) @ np.abs(weight.numpy()).T
+        assert Weights(kind).has_kernels
+        assert (np.abs(product(weight, x, "jit") - x @ weight.numpy().T) <= bound).all()
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ggmlkit.quant import BF16, GGML_IDS, LAYOUTS, BlockType, ggml_type, int8_groups
+from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, BlockType, ggml_type, int8_groups
 
 BLOCK_TYPES = [*{kind: 0 for era in LAYOUTS.values() for kind in era.values() if isinstance(kind, BlockType)}]
-BLOCK_TYPES += [int8_groups(4), int8_groups(64)]
+BLOCK_TYPES += [int8_groups(4), int8_groups(64), *IQ4.values()]
 TODAY = [kind for kind in LAYOUTS["ggjt3"].values() if kind.quantised]
 each_type = pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: f"{kind}-{kind.variant}")
 seeded = settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -28,7 +28,7 @@ def test_ids_and_sizes_are_the_gguf_packages(name):
     assert (GGML_IDS[name], kind.block, kind.size) == (theirs(kind), *gguf.GGML_QUANT_SIZES[theirs(kind)])
 
 
-@pytest.mark.parametrize("kind", [*TODAY, BF16], ids=str)
+@pytest.mark.parametrize("kind", [*TODAY, *IQ4.values(), BF16], ids=str)
 def test_any_bytes_decode_as_the_gguf_package_decodes_them(kind):
     data = np.random.default_rng(0).integers(256, size=(8, kind.bytes_for(512)), dtype=np.uint8)
     with np.errstate(all="ignore"):
@@ -39,6 +39,24 @@ def test_any_bytes_decode_as_the_gguf_package_decodes_them(kind):
 @pytest.mark.parametrize("kind", [*(kind for kind in TODAY if kind.block == 32), BF16], ids=str)
 def test_simple_types_encode_to_the_gguf_packages_bytes(kind):
     assert kind.encode(weights()).tobytes() == gguf.quants.quantize(weights(), theirs(kind)).tobytes()
+
+
+def test_the_codebooks_nearest_value_is_exact():
+    codebook = IQ4["iq4_nl"].layout.codebook
+    x, values = np.linspace(-200, 200, 4001, dtype=np.float32), np.array(codebook.values)
+    np.testing.assert_array_equal(np.abs(codebook.nearest(x) - x), np.abs(x[:, None] - values).min(axis=1).astype("f4"))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in BLOCK_TYPES if kind.layout.codes.width < 8], ids=str)
+def test_a_search_favours_the_important_weights(kind):
+    importance = np.random.default_rng(1).lognormal(0, 1.5, 512).astype(np.float32)
+    plain, weighted = (kind.decode(kind.encode(weights(), each)) - weights() for each in (None, importance))
+    assert (importance * weighted**2).sum() < 0.9 * (importance * plain**2).sum()
+
+
+@pytest.mark.parametrize("kind", IQ4.values(), ids=str)
+def test_a_codebooks_indices_are_never_taken_for_codes(kind):
+    assert not any(other.holds_codes_of(kind) or kind.holds_codes_of(other) for other in BLOCK_TYPES)
 
 
 @each_type

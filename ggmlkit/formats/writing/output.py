@@ -13,6 +13,7 @@ from ...quant import Bytes
 from ...registry import Tensor
 
 WEIGHTS_PER_WRITE = 1 << 20
+HUGE_PAGE = 1 << 21
 
 
 @dataclass
@@ -38,9 +39,17 @@ class Stream:
             self.file.write(piece)
         elif isinstance(piece, Tensor):
             for tile in self.tiles(piece):
-                self.file.write(tile.data)
+                self._write_in_pages(tile.ravel().data)
         else:
             piece.write(self)
+
+    def _write_in_pages(self, data: memoryview) -> None:
+        """Linux caches a file in the sizes of its writes, so whole huge pages make the model run faster at once."""
+        while len(data) >= (room := HUGE_PAGE - self.file.tell() % HUGE_PAGE):
+            self.file.write(data[:room])
+            self.file.flush()
+            data = data[room:]
+        self.file.write(data)
 
 
 class Custom(NamedTuple):

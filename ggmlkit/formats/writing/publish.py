@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ...errors import Error, listing
 from ...host import Progress
-from .output import OutputFile, Stream
+from .output import HUGE_PAGE, OutputFile, Stream
 
 MOST_TILES_AHEAD = 12
 
@@ -99,7 +99,7 @@ def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -
     workers = ThreadPoolExecutor(threads)
     try:
         for file, before in zip(delivery.files, accumulate((file.size for file in delivery.files), initial=0)):
-            with (staged / file.path.name).open("wb") as out:
+            with (staged / file.path.name).open("wb", buffering=HUGE_PAGE) as out:
                 stream = Stream(out, workers, min(threads + 2, MOST_TILES_AHEAD), partial(advance, before))
                 for piece in file.pieces:
                     stream.write(piece)
