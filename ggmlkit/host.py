@@ -12,6 +12,8 @@ from .errors import UsageError
 Progress = Callable[[int, int], object]  # told how much is done, of how much
 CGROUP = Path("/sys/fs/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, then v1
+MEMORY_LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
+MEMINFO = Path("/proc/meminfo")
 MAX_THREADS = 1024
 
 
@@ -37,3 +39,14 @@ def _cpu_quota() -> int | None:
 def has_numba() -> bool:
     """Whether kernels can be compiled, found without paying for the import."""
     return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and importlib.util.find_spec("numba") is not None
+
+
+def available_memory() -> int | None:
+    """The bytes that this process could still take, where the system says. A container's limit counts."""
+    found = []
+    with suppress(OSError, ValueError, IndexError):
+        found.append(1024 * int(MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]))
+    for name in MEMORY_LIMIT_FILES:
+        with suppress(OSError, ValueError):
+            found.append(int((CGROUP / name).read_text()))
+    return min(found, default=None)

@@ -152,7 +152,7 @@ class State:
         for start in range(0, len(waiting), model._batch):
             batch, position = waiting[start : start + model._batch], self._cached
             outputs = min(len(batch), max(0, position + len(batch) - first_wanted))
-            previous = self._tokens[position - 1] if position else None
+            previous = [self._tokens[position - 1] if position else -1, *batch[:-1]]
             logits = model._backend.run(Batch(batch, previous, position, outputs, self._cache, length))
             if not np.isfinite(logits).all():
                 raise Error(

@@ -71,6 +71,19 @@ def logits_of(model, backend="numpy", count=40, **options):
     return ggmlkit.Model(opened(model), backend, **options).logits(some_tokens(count))
 
 
+def divergence(original, other):
+    """The mean KL, on a play if there is a tokenizer to split it."""
+    original = opened(original)
+    text = HELDOUT.read_text("utf-8")[-6000:]
+    tokens = ggmlkit.Tokenizer(original.vocabulary).encode(text) if original.vocabulary else some_tokens(1024, 32)
+    length = min(128, original.config["context_length"])
+    logs = []
+    for model in (ggmlkit.Model(opened(each), "numpy") for each in (original, other)):
+        logits = np.concatenate([model.logits(tokens[n * length :][:length]) for n in range(8)]).astype(np.float64)
+        logs.append(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    return (np.exp(logs[0]) * (logs[0] - logs[1])).sum(axis=1).mean()
+
+
 def random_tensors(shapes, dtype=np.float32):
     random = np.random.default_rng(0)
     return {

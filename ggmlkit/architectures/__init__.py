@@ -37,4 +37,5 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
     family, checkpoint = require_canonical(checkpoint, "run")
     if not issubclass(family, Transformer):
         raise UnsupportedError(f"{checkpoint.name} {family.unrunnable}")
-    return Graph(family.of_whole(checkpoint, "run").forward(Weights(checkpoint.tensors)))
+    weights = Weights(checkpoint.tensors)
+    return Graph(family.of_whole(checkpoint, "run").forward(weights), weights.vectors)

@@ -8,7 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from ..errors import printable
@@ -49,6 +49,22 @@ class Console(logging.Handler):
             def update(done: int, total: int) -> None:
                 bar.total = total
                 bar.update(done - bar.n)
+
+            yield update
+
+    @contextmanager
+    def stages(self) -> Iterator[Callable[[str, int, int], None]]:
+        """The same for work in stages, each with a bar and a time of its own."""
+        bars: dict[str, Callable[[int, int], None] | None] = {}
+        with ExitStack() as current:
+
+            def update(stage: str, done: int, total: int) -> None:
+                if stage not in bars:
+                    bars[stage] = current.enter_context(self.progress("step"))
+                if bar := bars[stage]:
+                    bar(done, total)
+                if done >= total:
+                    current.close()
 
             yield update
 

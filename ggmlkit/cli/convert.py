@@ -6,16 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..architectures import FORMATS
+from ..calibration.session import DEFAULT_TOKENS, in_words
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
-from ..errors import Error, listing
+from ..errors import Error, listing, printable
 from ..formats.reading.plain_text import read_text
 from .console import Console, in_units, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
 
 _FLAGS = (
     "to", "outtype", "pure", "parts", "group_size", "quantisation_version", "dry_run", "force", "lossy", "check",
-    "threads",
+    "threads", "calibrate", "calibration_tokens", "imatrix", "save_imatrix", "size",
 )  # fmt: skip
 
 
@@ -23,7 +24,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the file to write; for torch and hf, the folder")
     add("--to", metavar="FORMAT", help=f"{', '.join(FORMATS)}. Not needed for a .gguf, a .pt or a tokenizer")
-    add("--outtype", metavar="TYPE", help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible")
+    add(
+        "--outtype",
+        metavar="TYPE",
+        help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible. "
+        "Several, with commas, need {type} in OUT",
+    )
     add("--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix")
     add(
         "--tensor-type",
@@ -41,6 +47,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="set a GGUF key; KEY=@FILE reads the value from a file",
     )
+    add("--calibrate", metavar="auto|TEXTFILE", help="choose the codes by what the model computes; auto needs no text")
+    add("--calibration-tokens", type=positive, metavar="N", help=f"{DEFAULT_TOKENS:,} by default")
+    add("--imatrix", metavar="FILE", help="weigh the rounding by llama-imatrix's file, a GGUF or a .dat")
+    add("--save-imatrix", metavar="FILE", help="with --calibrate, also write such a file")
+    add("--size", metavar="BYTES|4.2GB|4.5bpw", help="choose each matrix's type for the least loss within that size")
     add("--parts", type=positive, metavar="N", help="write N parts or shards (ggml, ggmf, gguf, torch, hf)")
     add("--group-size", type=positive, metavar="N", help="weights that share a scale in llama2c-v2")
     add(
@@ -60,24 +71,47 @@ def run(options: argparse.Namespace, console: Console) -> None:
     meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
     checkpoint = open_model(options)
     console.tell("note", checkpoint.notes)
-    with console.progress("B") as progress:
-        result = convert(
+    with console.progress("B") as progress, console.stages() as stage_progress:
+        found: Conversion | list[Conversion] = convert(
             checkpoint,
             options.out,
             tensor_types=dict(options.tensor_type),
             meta=meta,
             progress=progress,
+            stage_progress=stage_progress,
             **{flag: getattr(options, flag) for flag in _FLAGS},
         )
-    console.tell("note", [note for note in result.notes if note not in checkpoint.notes])
-    console.tell("warning", result.warnings)
+    results = found if isinstance(found, list) else [found]
+    console.tell("note", dict.fromkeys(note for each in results for note in each.notes if note not in checkpoint.notes))
+    console.tell("warning", dict.fromkeys(warning for each in results for warning in each.warnings))
     if options.json:
-        print_json(asdict(result))
+        print_json({"conversions": list(map(asdict, results))} if isinstance(found, list) else asdict(found))
+    elif isinstance(found, list):
+        _print_table(results, [name.strip().lower() for name in options.outtype.split(",")])
     else:
-        _print(result, dry_run=options.dry_run)
-    if result.check and not result.check.passed:
-        cause = "computes other logits" if result.check.same_tokens else "splits text differently"
+        _print(found, dry_run=options.dry_run)
+    if options.dry_run and not options.json and (estimate := results[0].estimate):
+        needs = f"{in_units(estimate.memory)} of memory and {in_units(estimate.scratch)} of temporary files"
+        print_fields([("calibration", f"about {in_words(estimate.seconds)}, with {needs}")])
+        print_fields(
+            [("note", "the types above are a guess, until the real run measures them")] if options.size else []
+        )
+    for check in (each.check for each in results if each.check and not each.check.passed):
+        cause = "computes other logits" if check.same_tokens else "splits text differently"
         raise Error(f"the check failed: the result was written, but it {cause}. See the warnings for what was lost.")
+
+
+def _print_table(results: list[Conversion], types: list[str]) -> None:
+    """In Markdown, for a model card."""
+    checked = all(each.check and each.check.kl_mean is not None for each in results)
+    header = ["File", "Type", "Size", "Bits per weight", *(["Mean KL", "Same top token"] if checked else [])]
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for result, name in zip(results, types):
+        file = printable(result.files[0].name).replace("|", "\\|")
+        cells = [file, name, in_units(result.bytes), f"{result.bits_per_weight or 0:.2f}"]
+        if checked and result.check:
+            cells += [f"{result.check.kl_mean:.3g}", f"{result.check.top1_agreement:.1%}"]
+        print(f"| {' | '.join(cells)} |")
 
 
 def _print(result: Conversion, *, dry_run: bool) -> None:

@@ -126,6 +126,8 @@ def _print_difference(difference: Report) -> None:
     fields = []
     for part in ("config", "vocabulary"):
         fields += [(part, change(*item)) for item in difference[part].items()] or [(part, "the same")]
+    if "rescaled" in difference["config"]:
+        fields.append(("note", "calibration rescaled one's channels, so tensors differ by design. Use eval --against."))
     sides = {"only here": difference["only_in_model"], "only there": difference["only_in_other"]}
     fields += [(side, listing(names, 8)) for side, names in sides.items() if names]
     entries = difference["tensors"]

@@ -78,7 +78,7 @@ def _with_output_for(target: Target, checkpoint: Checkpoint, request: Request) -
     tensors = checkpoint.tensors
     if target.output == "always" and OUTPUT not in tensors:
         request.warn(f"{request.to} cannot tie the output to the embedding, so that matrix is stored twice.")
-        return checkpoint.replace(tensors={OUTPUT: tensors[EMBEDDING]})
+        return checkpoint.replace(tensors={OUTPUT: replace(tensors[EMBEDDING])})
     if target.output == "never" and OUTPUT in tensors:
         if not tensors[OUTPUT].same_bytes(tensors[EMBEDDING]):
             request.cannot_store(

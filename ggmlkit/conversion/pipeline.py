@@ -1,126 +1,124 @@
 """The steps of a conversion, in order."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, overload
 
-from ..errors import Error, listing
-from ..formats import refuse_other_models
-from ..formats.writing.publish import prepare, publish
+from ..architectures import canonical_if_sound, runs
+from ..calibration.session import DEFAULT_TOKENS, StageProgress
+from ..errors import UsageError, listing
+from ..formats.writing.publish import Delivery, publish, require_vacancy
 from ..formats.writing.target import Request
-from ..host import Progress, has_numba, thread_count
+from ..host import Progress, thread_count
 from ..loading import Location, as_checkpoint
-from ..quant import StorageType
-from ..registry import Checkpoint, Tensor
-from .admission import admit, format_name
-from .checking import Check, check_result
+from ..registry import Checkpoint
+from .admission import format_name
+from .budget import SMALLEST_OUTTYPE
+from .calibrating import Calibrating
+from .checking import check_result
+from .job import Job
 from .mixes import ALIASES
-from .planning import Planner
-from .recoding import Recoded, method
+from .results import Conversion
 
-WORTH_COMPILING = 1 << 24  # weights; NumPy has finished fewer before Numba has started
-
-
-@dataclass(frozen=True)
-class ConvertedTensor:
-    name: str
-    shape: tuple[int, ...]
-    source_type: str
-    type: str
-    bytes: int
-    method: str  # copy, repack, widen, narrow or quantise
-    error: float | None  # root mean square, relative to the values'; None in a dry run
+TYPE_FIELD = "{type}"
+_FOUR_BITS_OR_FEWER = re.compile(r"i?q[234]_")
+_HINT = "--calibrate auto gives a clearly better model of the same size, and needs no data."
 
 
-@dataclass(frozen=True)
-class Conversion:
-    format: str
-    files: tuple[Path, ...]
-    bytes: int
-    bits_per_weight: float | None
-    tensors: tuple[ConvertedTensor, ...]
-    notes: tuple[str, ...]  # on the source
-    warnings: tuple[str, ...]
-    check: Check | None = None
-
-
+@overload
 def convert(
+    source: Location | Checkpoint, out: Location, *, outtype: list[str], **options: Any
+) -> list[Conversion]: ...
+@overload
+def convert(
+    source: Location | Checkpoint, out: Location, *, outtype: str | None = ..., **options: Any
+) -> Conversion: ...
+def convert(  # type: ignore[misc]
     source: Location | Checkpoint,
     out: Location,
     *,
     to: str | None = None,
-    outtype: str | None = None,
+    outtype: str | list[str] | None = None,
     pure: bool = False,
     tensor_types: Mapping[str, str] | None = None,
     meta: Mapping[str, str] | None = None,
     parts: int | None = None,
     group_size: int | None = None,
     quantisation_version: int | None = None,
+    calibrate: Location | None = None,
+    calibration_tokens: int | None = None,
+    imatrix: Location | None = None,
+    save_imatrix: Location | None = None,
+    size: int | str | None = None,
     dry_run: bool = False,
     force: bool = False,
     lossy: bool = False,
     check: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
-) -> Conversion:
-    """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`."""
+    stage_progress: StageProgress | None = None,
+) -> Conversion | list[Conversion]:
+    """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`.
+
+    Several types, as a list or with commas between them, give a list.
+    """
     checkpoint, threads = as_checkpoint(source), thread_count(threads)
-    outtype = ALIASES.get(outtype.lower(), outtype.lower()) if outtype else None
-    to = format_name(to, Path(out), checkpoint)
-    request = Request(Path(out), to, outtype, parts, group_size, meta or {}, lossy, quantisation_version)
-    original, target = admit(checkpoint, request)
-    types = Planner(original, target, request, pure, tensor_types or {}).plan()
-    recoded = _recoded(target.arrange(original), types, request)
-    try:
-        refuse_other_models(files := target.write(recoded, request), request)
-        delivery = prepare(files, request.leftovers, checkpoint.files)
-    except OSError as error:
-        raise Error(f"cannot write {out}: {error.strerror}. Choose another place.") from None
-    if delivery.obsolete:
-        request.warn(f"the rest of the earlier output goes too: {listing(delivery.obsolete, 20)}.")
-    if not dry_run:
-        publish(delivery, threads, progress or (lambda done, total: None), force=force)
-    elif delivery.replaced and not force:
-        request.warn(f"{listing(delivery.replaced)} already exists, so the real run will need --force.")
-    tensors = tuple(_report(name, old, recoded.tensors[name], dry_run) for name, old in original.tensors.items())
-    if rounding := max((each.error or 0 for each in tensors if each.method == "repack"), default=0):
-        request.warn(f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}.")
-    weights = sum(tensor.size for tensor in original.tensors.values())
-    paths = tuple(file.path for file in delivery.files)
-    quantised = any(each.method == "quantise" for each in tensors)
-    return Conversion(
-        request.to,
-        paths,
-        delivery.size,
-        8 * sum(each.bytes for each in tensors) / weights if weights else None,
-        tensors,
-        original.notes,
-        tuple(dict.fromkeys(request.warnings)),
-        check_result(checkpoint, paths[0], quantised=quantised) if check and not dry_run else None,
-    )
-
-
-def _recoded(checkpoint: Checkpoint, types: Mapping[str, StorageType], request: Request) -> Checkpoint:
-    changed = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.storage is not types[name]}
-    twice = [
-        name
-        for name, old in changed.items()
-        if old.storage.quantised and method(old.storage, types[name]) == "quantise"
-    ]
-    if twice:
-        request.warn(
-            f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and quantising them again adds to "
-            "their error. The original weights would give a better result."
+    several = isinstance(outtype, list) or "," in (outtype or "")
+    if size is not None and (outtype or pure):
+        raise UsageError(
+            "--size chooses the types itself. Leave out --outtype and --pure, or fix some with --tensor-type."
         )
-    compiled = sum(tensor.size for tensor in changed.values()) >= WORTH_COMPILING and has_numba()
-    return checkpoint.replace(
-        tensors={
-            name: Tensor(old.shape, types[name], Recoded(name, old, types[name], compiled=compiled), old.source_name)
-            for name, old in changed.items()
-        }
-    )
+    tokens = DEFAULT_TOKENS if calibration_tokens is None else calibration_tokens
+    calibrating = Calibrating(calibrate, tokens, imatrix, save_imatrix, size)
+    calibrating.check_options(tokens_given=calibration_tokens is not None)
+    checkpoint, to = calibrating.admit(checkpoint), format_name(to, Path(out), checkpoint)
+    jobs = []
+    for name, path in _outputs(outtype, out, several=several):
+        kind = SMALLEST_OUTTYPE if size is not None else ALIASES.get(name, name) if name else None
+        request = Request(path, to, kind, parts, group_size, meta or {}, lossy, quantisation_version, size is not None)
+        jobs.append(Job(checkpoint, request, pure, tensor_types or {}, calibrated=calibrating.is_wanted))
+    calibrating.prepare(jobs, threads, stage_progress)
+    deliveries = [job.delivery() for job in jobs]
+    if not dry_run:
+        for delivery in (*deliveries, *calibrating.deliveries()):
+            require_vacancy(delivery, force)
+        if calibrating.run(sum(delivery.size for delivery in deliveries)):
+            deliveries = [job.delivery() for job in jobs]
+        for delivery in (*deliveries, *calibrating.deliveries()):
+            publish(delivery, threads, progress or (lambda done, total: None), force=force)
+    results = []
+    for job, delivery in zip(jobs, deliveries):
+        result = replace(_report(job, delivery, dry_run=dry_run, force=force), estimate=calibrating.estimate)
+        if not calibrating.is_wanted and _would_gain(job):
+            result = replace(result, notes=(*result.notes, _HINT))
+        if check and not dry_run:
+            thorough = several or calibrating.is_wanted
+            found = check_result(checkpoint, result.files[0], quantised=bool(job.to_quantise), thorough=thorough)
+            result = replace(result, check=found)
+        results.append(result)
+    return results if several else results[0]
 
 
-def _report(name: str, old: Tensor, new: Tensor, dry_run: bool) -> ConvertedTensor:
-    error = None if dry_run else new.source.error if isinstance(new.source, Recoded) else 0.0
-    return ConvertedTensor(name, old.shape, old.type, new.type, new.nbytes, method(old.storage, new.storage), error)
+def _outputs(outtype: str | Sequence[str] | None, out: Location, *, several: bool) -> list[tuple[str | None, Path]]:
+    """Each type, and where it goes."""
+    if not (outtype or several):
+        return [(None, Path(out))]
+    names = [name.strip().lower() for name in (outtype.split(",") if isinstance(outtype, str) else outtype or ())]
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise UsageError("--outtype has an empty or a repeated type. Give each once, as in q4_k_m,q8_0.")
+    if len(names) > 1 and TYPE_FIELD not in str(out):
+        raise UsageError(f"several types need several names. Put {TYPE_FIELD} in OUT, as in model-{TYPE_FIELD}.gguf.")
+    return [(name, Path(str(out).replace(TYPE_FIELD, name))) for name in names]
+
+
+def _report(job: Job, delivery: Delivery, *, dry_run: bool, force: bool) -> Conversion:
+    if dry_run and delivery.replaced and not force:
+        job.request.warn(f"{listing(delivery.replaced)} already exists, so the real run will need --force.")
+    return job.report(delivery, dry_run=dry_run)
+
+
+def _would_gain(job: Job) -> bool:
+    narrow = _FOUR_BITS_OR_FEWER.match(job.request.outtype or "")
+    return bool(narrow and job.to_quantise) and runs(canonical_if_sound(job.source))

@@ -47,6 +47,7 @@ class Planner:
         self.types = self.target.types(self.checkpoint, self.request)
         self.known = family_of(self.checkpoint) is not None
         self.fallen_back: list[str] = []
+        self.free_matrices: list[str] = []  # those whose type the user has not fixed
 
     def plan(self) -> dict[str, StorageType]:
         tensors, outtype = self.checkpoint.tensors, self.request.outtype
@@ -56,8 +57,10 @@ class Planner:
             chosen = dict.fromkeys(matrices, self._common_type(matrices, plain))
         else:
             chosen = {name: self._matrix_type(name, tensor, plain) for name, tensor in matrices.items()}
-        chosen |= self._overridden(matrices)
-        if self.fallen_back:
+        fixed = self._overridden(matrices)
+        chosen |= fixed
+        self.free_matrices = [name for name, tensor in matrices.items() if name not in fixed and len(tensor.shape) == 2]
+        if self.fallen_back and not self.request.chose_types:
             self.request.warn(
                 f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
                 f"back to a larger one: {listing(self.fallen_back, 3)}."

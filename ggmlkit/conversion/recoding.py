@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 
+from ..calibration.encoding import encode
 from ..errors import UnsupportedError
 from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
 from ..registry import Tensor
@@ -29,10 +30,13 @@ def _overflowed(sums: Array) -> bool:
 
 
 class Recoded(Source):
-    def __init__(self, name: str, tensor: Tensor, target: StorageType, *, compiled: bool) -> None:
+    def __init__(
+        self, name: str, tensor: Tensor, target: StorageType, *, compiled: bool, importance: Array | None = None
+    ) -> None:
         self.count = tensor.source.count
         self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
         self._method = method(tensor.storage, target)
+        self._importance = importance if self._method == "quantise" else None  # [experts or 1, columns]
         # Squared errors and squared values. Arrays kept for each tile would pin the heap between the large buffers.
         self._sums, self._summing = np.zeros(2), threading.Lock()
 
@@ -44,6 +48,10 @@ class Recoded(Source):
 
     def rows(self, start: int, stop: int) -> Bytes:
         source, target = self._tensor.storage, self._target
+        if self._importance is not None and isinstance(target, BlockType):
+            values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
+            experts = np.arange(start, stop) * len(self._importance) // self.count
+            return self._measured(encode(target, values, self._importance[experts], compiled=self._compiled), values)
         data = np.ascontiguousarray(self._tensor.raw(start, stop)).ravel()
         count, unit = (stop - start) * self._tensor.width, math.lcm(source.block, target.block)
         out = np.empty(target.bytes_for(count), np.uint8)
@@ -80,14 +88,15 @@ class Recoded(Source):
             encoded = target.repack(tile, source)
         else:
             encoded = target.encode(values)
-        if self._method != "widen":
-            with np.errstate(all="ignore"):
-                sums = np.array(
-                    [np.square(x, dtype=np.float64).sum() for x in (target.decode(encoded) - values, values)]
-                )
-            if _overflowed(sums):
-                raise self._refusal(values)
-            self._count(sums)
+        return encoded if self._method == "widen" else self._measured(encoded, values)
+
+    def _measured(self, encoded: Bytes, values: Array) -> Bytes:
+        with np.errstate(all="ignore"):
+            miss = self._target.decode(encoded) - values
+            sums = np.array([np.square(x, dtype=np.float64).sum() for x in (miss, values)])
+        if _overflowed(sums):
+            raise self._refusal(values)
+        self._count(sums)
         return encoded
 
     def _refusal(self, values: Array) -> UnsupportedError:

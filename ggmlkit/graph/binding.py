@@ -58,6 +58,7 @@ class Sizes(NamedTuple):
     rows: int
     outputs: int  # whose logits are wanted
     batch: int  # in any binding of this backend
+    abreast: bool
 
 
 class _Product(NamedTuple):
@@ -160,8 +161,11 @@ class Binding:
         tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
         slopes = np.empty(0, np.float32) if node.slopes is None else node.slopes
         scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), slopes)
-        self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=panel_lanes())
+        # Where one task has all of a sequence's new tokens, it can go straight on to attend.
+        in_one_task = self.sizes.abreast or self.sizes.rows == FEW
+        writing, reading = (1, 1) if self.sizes.abreast else (panel_lanes(), attention.QUERIES)
+        self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=writing)
         self._add(
             node, attention.attend, out, q, *cache, sharing, *scoring, tile,
-            pieces=node.kv_heads, tokens_per_task=attention.QUERIES, after=self.sizes.rows == FEW,
+            pieces=node.kv_heads, tokens_per_task=reading, after=in_one_task,
         )  # fmt: skip

@@ -33,9 +33,9 @@ class JitBackend:
         self._pool = ThreadPool(threads)
         self._buffers_in_use: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a held one
 
-    def new_cache(self) -> Cache:
+    def new_cache(self, sequences: int = 1) -> Cache:
         def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
-            return attention.cache_shapes(layer.kv_heads, layer.head_size, self._lanes, slots)
+            return attention.cache_shapes(sequences * layer.kv_heads, layer.head_size, self._lanes, slots)
 
         allocate = partial(aligned_zeros, dtype=np.float32 if self._cache_type == "f32" else np.float16)
         return Cache(self._graph.layers, self._batch, shapes, allocate)
@@ -43,8 +43,9 @@ class JitBackend:
     def run(self, batch: Batch) -> Floats:
         count, capacity = len(batch.tokens), batch.cache.capacity
         rows, outputs = (FEW if number <= FEW else self._batch for number in (count, batch.outputs))
-        sizes = Sizes(rows, outputs, self._batch)
-        work = Work(0, 0, 0, batch.position, count, batch.outputs, 0, batch.cache.addresses.ctypes.data, capacity)
+        sizes = Sizes(rows, outputs, self._batch, batch.abreast)
+        addresses = batch.cache.addresses.ctypes.data
+        work = Work(0, 0, 0, batch.position, count, batch.outputs, 0, addresses, capacity, int(not batch.abreast))
         scratch = max(
             2 * matmul.STAGING_BYTES + 4 * rows * self._lanes,
             attention.scratch_bytes(self._head_size, self._lanes, capacity),

@@ -17,13 +17,14 @@ from .structure import Graph
 def embed(node: ops.Embed, batch: Batch) -> Array:
     if not node.previous:
         return node.table.take(batch.tokens).astype(np.float32, copy=False)
-    rows = node.table.take([batch.previous or 0, *batch.tokens[:-1]]).astype(np.float32)
-    rows[0] *= batch.previous is not None
+    rows = node.table.take([max(0, token) for token in batch.previous]).astype(np.float32)
+    rows[np.less(batch.previous, 0)] = 0
     return rows
 
 
 def _positions(batch: Batch) -> Array:
-    return np.arange(batch.position, batch.position + len(batch.tokens), dtype=np.float32)[:, None]
+    steps = np.arange(len(batch.tokens), dtype=np.float32) * (not batch.abreast)
+    return batch.position + steps[:, None]
 
 
 def temperature(node: ops.Temperature, batch: Batch, x: Array) -> Array:
@@ -71,10 +72,17 @@ def rope(node: ops.Rope, batch: Batch, x: Array, table: Array) -> Array:
 
 
 def attention(node: ops.Attention, batch: Batch, q: Array, k: Array, v: Array, *, layer: int) -> Array:
-    count, size, stop = len(q), node.head_size, batch.position + len(q)
     keys, values = batch.cache.arrays[2 * layer : 2 * layer + 2]
+    sequences = len(q) if batch.abreast else 1
+    parts = zip(*(np.split(array, sequences) for array in (q, k, v, keys, values)))
+    return np.concatenate([attend(node, batch.position, *arrays) for arrays in parts])
+
+
+def attend(node: ops.Attention, position: int, q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
+    """For tokens of one sequence. Its cached keys and values are [kv head, slot, size]."""
+    count, size, stop = len(q), node.head_size, position + len(q)
     window, slots = node.window or stop, keys.shape[1]
-    new, seen = np.arange(batch.position, stop), np.arange(max(0, batch.position + 1 - window), stop)
+    new, seen = np.arange(position, stop), np.arange(max(0, position + 1 - window), stop)
     for cached, rows in ((keys, k), (values, v)):
         cached[:, new % slots] = rows.reshape(count, -1, size).swapaxes(0, 1)
     distance = (new[:, None] - seen).astype(np.float32)
@@ -82,13 +90,14 @@ def attention(node: ops.Attention, batch: Batch, q: Array, k: Array, v: Array, *
     queries = q.reshape(count, node.kv_heads, -1, size).transpose(1, 2, 0, 3)  # [kv head, query head, token, size]
     out = np.empty_like(queries)
     for head in range(node.kv_heads):
-        scores = queries[head] @ keys[head, seen % slots].T * node.scale
+        scores = queries[head] * node.scale @ keys[head, seen % slots].T
         if node.cap:
             scores = node.cap * np.tanh(scores / node.cap)
         if node.slopes is not None:
             scores -= node.slopes.reshape(node.kv_heads, -1, 1, 1)[head] * distance
         scores += mask
-        odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        scores -= scores.max(axis=-1, keepdims=True)
+        odds = np.exp(scores, out=scores)
         out[head] = odds @ values[head, seen % slots] / odds.sum(axis=-1, keepdims=True)
     return out.transpose(2, 0, 1, 3).reshape(q.shape)
 
@@ -104,7 +113,12 @@ def _sigmoid(x: Array) -> Array:
     return result
 
 
-_erf = np.vectorize(math.erf, otypes=[np.float32])
+def _erf(x: Array) -> Array:
+    """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7. NumPy has none."""
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = ((((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t + 0.254829592) * t
+    result: Array = np.copysign(1 - series * np.exp(-x * x), x)
+    return result
 
 
 def _gelu(x: Array, exact: bool) -> Array:
@@ -123,7 +137,7 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.Rope: rope,
     ops.Attention: attention,
     ops.GatedAdd: gated_add,
-    ops.AddPositions: lambda node, batch, x: x + node.table[batch.position : batch.position + len(x)],
+    ops.AddPositions: lambda node, batch, x: x + node.table[_positions(batch)[:, 0].astype(int)],
     ops.Bias: lambda node, batch, x: x + node.bias,
     ops.Slice: lambda node, batch, x: x[:, node.start : node.start + node.count],
     ops.Scale: lambda node, batch, x: x * node.factor,
@@ -146,9 +160,9 @@ class NumPyBackend:
         self._functions = {node: OPS[type(node)] for node in graph.nodes}
         self._functions |= {node: partial(attention, layer=layer) for node, layer in graph.layers.items()}
 
-    def new_cache(self) -> Cache:
+    def new_cache(self, sequences: int = 1) -> Cache:
         def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
-            return [(layer.kv_heads, slots, layer.head_size)] * 2
+            return [(sequences * layer.kv_heads, slots, layer.head_size)] * 2
 
         return Cache(self._graph.layers, self._batch, shapes, partial(np.zeros, dtype=np.float32))
 

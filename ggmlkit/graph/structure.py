@@ -1,15 +1,18 @@
 """A graph as a whole: the order of its nodes, and the pass that drops work for unwanted tokens."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from ..quant import Array
 from .ops import AddPositions, Angles, Attention, MatMul, Node, Outputs, Temperature
 
 
 @dataclass(frozen=True)
 class Graph:
     logits: Node
+    vectors: Mapping[str, Array] = field(default_factory=dict)  # the tensors that nodes hold as arrays, by name
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -60,4 +63,4 @@ class Graph:
             if node not in every_token:
                 inputs = {name: wanted(value) for name, value in vars(node).items() if isinstance(value, Node)}
                 rebuilt[node] = replace(node, **inputs)  # type: ignore[type-var]
-        return Graph(wanted(self.logits))
+        return replace(self, logits=wanted(self.logits))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..architectures import canonical_if_sound
+from ..formats.gguf.model_keys import RESCALED
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
 from ..registry.names import EMBEDDING, OUTPUT
@@ -45,6 +46,11 @@ def _vocabulary_changes(ours: Vocabulary | None, theirs: Vocabulary | None) -> d
     return changes
 
 
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    rescaled = checkpoint.format == "gguf" and checkpoint.metadata.get(RESCALED)
+    return {"architecture": checkpoint.architecture, **checkpoint.config, **({"rescaled": True} if rescaled else {})}
+
+
 def _untied_like(ours: Checkpoint, theirs: Checkpoint) -> Mapping[str, Tensor]:
     """A tied output is the embedding, and is compared as such with an output that is stored."""
     tied = OUTPUT in theirs.tensors and OUTPUT not in ours.tensors and EMBEDDING in ours.tensors
@@ -58,7 +64,7 @@ def diff(model: Location | Checkpoint, other: Location | Checkpoint) -> dict[str
         first, second = canonical_if_sound(first), canonical_if_sound(second)
     ours, theirs = _untied_like(first, second), _untied_like(second, first)
     return {
-        "config": _changes(*({"architecture": each.architecture, **each.config} for each in (first, second))),
+        "config": _changes(*(_settings(each) for each in (first, second))),
         "vocabulary": _vocabulary_changes(first.vocabulary, second.vocabulary),
         "only_in_model": [name for name in ours if name not in theirs],
         "only_in_other": [name for name in theirs if name not in ours],

@@ -44,13 +44,21 @@ def _put(array: int, index: int, number: np.float32, item: int) -> None:
         floats_at(array + 4 * index, 1, 1)[0, 0] = number
 
 
+@inline
+def _place(work: Work, kv_heads: int) -> tuple[int, int]:
+    """The task's head in the cache, and what to add to a token's number for its position."""
+    sequence = 0 if work.stride else work.first
+    return sequence * kv_heads + work.piece, work.position - sequence
+
+
 def remember(work: Work, k: Matrix, v: Matrix, layer: int, ring: int, size: int, lanes: int, item: int) -> None:
     """One key/value head of each token."""
     keys, values = integer_at(work.cache + 16 * layer), integer_at(work.cache + 16 * layer + 8)
-    panels, slots, head = (size + lanes - 1) // lanes, min(work.capacity, ring), work.piece
+    panels, slots = (size + lanes - 1) // lanes, min(work.capacity, ring)
+    head, origin = _place(work, k.shape[1] // size)
     for token in range(work.first, work.stop):
-        slot = (work.position + token) % slots
-        key, value = k[token, head * size :], v[token, head * size :]
+        slot = (origin + token) % slots
+        key, value = k[token, work.piece * size :], v[token, work.piece * size :]
         start = (head * slots + slot - slot % lanes) * size + slot % lanes
         for n in range(size):
             _put(keys, start + n * lanes, key[n], item)
@@ -118,13 +126,14 @@ def attend(
 ) -> None:  # fmt: skip
     """One key/value head. Its queries are numbered token by token, `sharing` to each, and taken a few at a time."""
     width, slots = (size + lanes - 1) // lanes * lanes, min(work.capacity, ring)
-    keys = integer_at(work.cache + 16 * layer) + work.piece * slots * size * item
-    values = integer_at(work.cache + 16 * layer + 8) + work.piece * slots * width * item
+    kv_head, origin = _place(work, q.shape[1] // size // sharing)
+    keys = integer_at(work.cache + 16 * layer) + kv_head * slots * size * item
+    values = integer_at(work.cache + 16 * layer + 8) + kv_head * slots * width * item
     for first in range(work.first * sharing, work.stop * sharing, QUERIES):
         count = min(QUERIES, work.stop * sharing - first)
         # Together they see `length` positions from `oldest` on, which starts a panel.
-        oldest = max(0, work.position + first // sharing + 1 - window) // lanes * lanes
-        length = work.position + (first + count - 1) // sharing + 1 - oldest
+        oldest = max(0, origin + first // sharing + 1 - window) // lanes * lanes
+        length = origin + (first + count - 1) // sharing + 1 - oldest
         span = (length + lanes - 1) // lanes * lanes
         scores = floats_at(work.scratch, count, span)
         mixed = floats_at(work.scratch + 4 * count * span, count, width)
@@ -140,7 +149,7 @@ def attend(
         _score(scores, queries, keys, oldest, slots, lanes, item, tile)
         for n in range(count):
             token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
-            stop = work.position + token + 1 - oldest
+            stop = origin + token + 1 - oldest
             start = max(0, stop - window)
             _adjust(scores[n, start:stop], cap, slopes[head] if len(slopes) else np.float32(0))
             totals[n] = _softmax(scores[n], start, stop)

@@ -52,6 +52,7 @@ class Work(NamedTuple):
     scratch: int  # the address of this thread's own memory
     cache: int  # the address of a table of the cache's arrays
     capacity: int  # of the cache, in positions
+    stride: int = 1  # from one token's position to the next one's: 0 if each is of a sequence of its own
 
 
 class Routine(NamedTuple):

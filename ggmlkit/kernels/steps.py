@@ -66,7 +66,7 @@ def _gelu_exact(x: np.float32) -> np.float32:
 def add_positions(work: Work, out: Matrix, x: Matrix, table: Matrix) -> None:
     for token in range(work.first, work.stop):
         for n in range(out.shape[1]):
-            out[token, n] = x[token, n] + table[work.position + token, n]
+            out[token, n] = x[token, n] + table[work.position + token * work.stride, n]
 
 
 def add_bias(work: Work, out: Matrix, x: Matrix, bias: Vector) -> None:
@@ -90,7 +90,7 @@ def scale(work: Work, out: Matrix, x: Matrix, factor: float) -> None:
 
 def temperature(work: Work, out: Matrix, x: Matrix, strength: float, period: int) -> None:
     for token in range(work.first, work.stop):
-        factor = np.float32(1 + strength * np.log1p((work.position + token) // period))
+        factor = np.float32(1 + strength * np.log1p((work.position + token * work.stride) // period))
         for n in range(out.shape[1]):
             out[token, n] = x[token, n] * factor
 

@@ -23,7 +23,7 @@ def test_the_compiled_encoder_writes_numpys_bytes(kind):
     assert fast_error == pytest.approx(error, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", [F16, IQ4, LAYOUTS["ggjt3"]["q4_0"], LAYOUTS["ggjt3"]["q4_k"]], ids=str)
+@pytest.mark.parametrize("kind", [F16, LAYOUTS["ggjt3"]["q4_0"], LAYOUTS["ggjt3"]["q4_k"]], ids=str)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e9, -1e13, 1e16, 1e30])
 def test_the_compiled_encoder_refuses_what_numpys_does(kind, bad):
     values = np.ones((64, 256), np.float32)

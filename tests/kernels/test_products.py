@@ -50,7 +50,7 @@ def product(weight, x, backend):
     bound = graph.bind(graph.Graph(ops.Mix(one, passed, 1.0, 0.0) @ weight), backend, 2, len(x))
     cache = bound.new_cache()
     cache.reserve(0, len(x))
-    return bound.run(Batch(range(len(x)), None, 0, len(x), cache, len(x)))
+    return bound.run(Batch(range(len(x)), (), 0, len(x), cache, len(x)))
 
 
 def whole_steps(random, tokens, width):

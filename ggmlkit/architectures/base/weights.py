@@ -40,22 +40,24 @@ class Weight:
 class Weights:
     """Tensors by their names in the table."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
-        self._tensors, self._prefix = tensors, prefix
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors, self._prefix = tensors, ""
+        self.vectors: dict[str, Floats] = {}  # all that `values` gave, by their whole names
 
-    def _find(self, name: str) -> Tensor | None:
-        return self._tensors.get(f"{self._prefix}{name}.weight") or self._tensors.get(self._prefix + name)
+    def _whole_name(self, name: str) -> str:
+        weight = f"{self._prefix}{name}.weight"
+        return weight if weight in self._tensors else self._prefix + name
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self._whole_name(name) in self._tensors
 
     def __getitem__(self, name: str) -> Tensor:
-        if (tensor := self._find(name)) is None:
-            raise KeyError(name)
-        return tensor
+        return self._tensors[self._whole_name(name)]
 
     def values(self, name: str) -> Floats:
-        return self[name].numpy().astype(np.float32, copy=False)
+        if self._whole_name(name) not in self.vectors:
+            self.vectors[self._whole_name(name)] = self[name].numpy().astype(np.float32, copy=False)
+        return self.vectors[self._whole_name(name)]
 
     def linear(self, x: Node, name: str) -> Node:
         """The product with a matrix, plus its bias if it has one."""
@@ -63,11 +65,11 @@ class Weights:
         return Bias(product, self.values(f"{name}.bias")) if f"{name}.bias" in self else product
 
     def layer(self, index: int, angles: Angles | None = None) -> "Layer":
-        return Layer(self._tensors, index, angles)
+        return Layer(self, index, angles)
 
 
 class Layer(Weights):
-    def __init__(self, tensors: Mapping[str, Tensor], index: int, angles: Angles | None) -> None:
-        super().__init__(tensors, f"blk.{index}.")
+    def __init__(self, model: Weights, index: int, angles: Angles | None) -> None:
+        self._tensors, self._prefix, self.vectors = model._tensors, f"blk.{index}.", model.vectors
         self.index = index
         self.angles = angles  # of its rope, if it has one

@@ -9,6 +9,7 @@ from ..reading.documents import Document
 from .container import plain
 
 ARCHITECTURE = "general.architecture"
+RESCALED = "ggmlkit.rescaled"
 # These few are listed under shorter names, whatever the architecture.
 _LISTED_AS = {
     "block_count": "layer_count",

@@ -32,7 +32,7 @@ def _metadata(checkpoint: Checkpoint, model_keys: Keys, request: Request, for_ll
     changes = dict(model_keys)
     if source is None or source.sampling != checkpoint.sampling:
         changes |= dict.fromkeys(sampling_keys(source.sampling) if source else ()) | sampling_keys(checkpoint.sampling)
-    if checkpoint.tensors and (request.outtype or source is None):
+    if checkpoint.tensors and (request.outtype or request.chose_types or source is None):
         changes |= {"general.file_type": FILE_TYPES[label(checkpoint, request)], "general.quantization_version": 2}
     if source is None or source.vocabulary != checkpoint.vocabulary:
         kept = {key: value for key, value in kept.items() if not key.startswith(PREFIXES)}

@@ -44,15 +44,15 @@ def _already_there(file: OutputFile) -> bool:
     return file.path.is_file() and file.path.stat().st_size == file.size and file.path.read_bytes() == content
 
 
-def _nearest_existing(folder: Path) -> Path:
+def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
 def prepare(files: Sequence[OutputFile], leftovers: str, inputs: Sequence[Path]) -> Delivery:
     """Check that the files could be written, without touching anything."""
     folder = files[0].path.parent
-    if not _nearest_existing(folder).is_dir():
-        raise Error(f"{_nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
+    if not nearest_existing(folder).is_dir():
+        raise Error(f"{nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
     names = {file.path.name for file in files}
     present = sorted(folder.iterdir()) if leftovers and folder.exists() else []
     obsolete = [path for path in present if re.fullmatch(leftovers, path.name) and path.name not in names]
@@ -66,8 +66,8 @@ def prepare(files: Sequence[OutputFile], leftovers: str, inputs: Sequence[Path])
 
 
 def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool) -> None:
-    _require_vacancy(delivery, force)
-    home = _nearest_existing(delivery.folder)
+    require_vacancy(delivery, force)
+    home = nearest_existing(delivery.folder)
     if (free := shutil.disk_usage(home).free) < delivery.size:
         raise Error(
             f"the output needs {delivery.size:,} bytes and {home} has {free:,} free. Make room, or write elsewhere."
@@ -77,7 +77,7 @@ def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool
             staged = Path(scratch, "new")
             staged.mkdir()
             _write(delivery, staged, threads, progress)
-            _require_vacancy(delivery, force)  # writing may have taken an hour
+            require_vacancy(delivery, force)  # writing may have taken an hour
             with _uninterrupted():
                 _swap(delivery, staged)
     except OSError as error:
@@ -87,7 +87,7 @@ def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool
         ) from None
 
 
-def _require_vacancy(delivery: Delivery, force: bool) -> None:
+def require_vacancy(delivery: Delivery, force: bool) -> None:
     if delivery.replaced and not force:
         raise Error(f"{listing(delivery.replaced)} already exists. Choose another name, or pass --force to replace it.")
 

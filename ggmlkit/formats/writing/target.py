@@ -24,6 +24,7 @@ class Request:
     meta: Mapping[str, str] = field(default_factory=dict)
     lossy: bool = False
     quantisation_version: int | None = None
+    chose_types: bool = False  # they were chosen one by one, so no --outtype names them
     warnings: list[str] = field(default_factory=list)
     # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
     leftovers: str = ""

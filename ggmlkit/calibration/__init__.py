@@ -1,0 +1,10 @@
+"""Choosing codes by what the model computes. It works on the graph, so it knows no architecture.
+
+text                    the sequences to calibrate on, which the model can write itself
+stages, activations     the graph cut at each product, and every sequence's values at such a cut
+rounding, rescaling     one matrix's codes; channel scales, and where their inverses go
+layerwise               the walk through the model that joins those
+sizing                  each matrix's type, for a budget
+imatrix                 llama-imatrix's files
+cost, scratch           what a run will need, and its temporary files
+"""

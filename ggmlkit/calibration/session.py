@@ -1,0 +1,103 @@
+"""One calibration, from its text to each plan's tensors."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ..architectures import build_graph
+from ..quant import Array, BlockType
+from ..registry import Checkpoint
+from . import cost, layerwise, sizing, text
+from .imatrix import Importance
+from .layerwise import Calibrated, Plan
+from .scratch import Scratch
+from .stages import cut
+
+DEFAULT_TOKENS = 16384
+StageProgress = Callable[[str, int, int], object]  # told a stage's name, and how much of it is done, of how much
+_log = logging.getLogger("ggmlkit")
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+class Calibration:
+    def __init__(
+        self, checkpoint: Checkpoint, own_text: str | None, tokens: int, folder: Path, threads: int,
+        progress: StageProgress | None,
+    ) -> None:  # fmt: skip
+        self._checkpoint, self._threads, self._progress = checkpoint, threads, progress
+        self._graph, self._scratch = build_graph(checkpoint), Scratch(folder)
+        self._stages = cut(self._graph)
+        self.shape = count, length = text.shape_of(checkpoint, tokens)
+        self._tokens = count * length
+        no_text = np.empty((0, length), int)
+        self._given = no_text if own_text is None else text.from_text(checkpoint, own_text, -(-count // 2), length)
+        with threadpool_limits(threads):
+            self._rate = cost.multiply_adds_per_second()
+
+    def _sampling_work(self) -> float:
+        return cost.SAMPLING_COST * cost.forward_work(self._stages) * (self._tokens - self._given.size)
+
+    def _probes(self, names: Sequence[str]) -> int:
+        return len(sizing.probe_groups(names, self._checkpoint.config["layer_count"]))
+
+    def _sizing_work(self, names: Sequence[str]) -> float:
+        return self._probes(names) * sizing.PROBE_SEQUENCES * sizing.PROBE_LENGTH * cost.forward_work(self._stages)
+
+    def _rounding_work(self, plans: int) -> float:
+        return sum(cost.rounding_work(stage, self._tokens, plans) for stage in self._stages)
+
+    def estimate(self, plans: int, rounded_bytes: int, sized: Sequence[str]) -> cost.Estimate:
+        work = self._sampling_work() + self._sizing_work(sized) + self._rounding_work(plans)
+        scratch = cost.scratch_bytes(self._graph, self._tokens, plans) + rounded_bytes
+        return cost.Estimate(work / self._rate, cost.memory(self._graph, self._tokens), scratch)
+
+    def _stage(self, name: str, work: float, total: int) -> Callable[[int], None]:
+        """Announce a stage. Returns what is to be told of each step."""
+        _log.info("%s, for about %s.", name, in_words(max(1, work / self._rate)))
+        done = 0
+
+        def advance(step: int) -> None:
+            nonlocal done
+            done += step
+            if self._progress:
+                self._progress(name, done, total)
+
+        return advance
+
+    @cached_property
+    def _sequences(self) -> Array:
+        count, length = self.shape[0] - len(self._given), self.shape[1]
+        if not count:
+            return self._given
+        advance = self._stage("the model writes its calibration text", self._sampling_work(), count * length)
+        sampled = text.sampled(self._checkpoint, count, length, self._scratch, self._threads, advance)
+        return np.concatenate([self._given, sampled])
+
+    def _walk(
+        self, plans: Sequence[Plan], sequences: Array, advance: Callable[[int], object], *, rescale: bool
+    ) -> tuple[list[Calibrated], Importance]:
+        with threadpool_limits(self._threads):
+            return layerwise.calibrate(
+                self._checkpoint, plans, sequences, self._scratch, self._threads, advance, rescale=rescale
+            )
+
+    def options(self, choices: Mapping[str, Sequence[BlockType]]) -> dict[str, list[sizing.Option]]:
+        sequences, names = self._sequences, list(choices)
+        advance = self._stage("measuring what each matrix loses", self._sizing_work(names), self._probes(names))
+        few = sequences[:: max(1, len(sequences) // sizing.PROBE_SEQUENCES)]
+        _, importance = self._walk([], few, lambda weights: None, rescale=False)
+        return sizing.measure(self._checkpoint, choices, importance, sequences, self._scratch, self._threads, advance)
+
+    def run(self, plans: Sequence[Plan], *, rescale: bool) -> tuple[list[Calibrated], Importance]:
+        sequences = self._sequences
+        advance = self._stage("rounding layer by layer", self._rounding_work(len(plans)), len(self._stages))
+        return self._walk(plans, sequences, advance, rescale=rescale)

@@ -1,0 +1,137 @@
+"""Each matrix's type, for the least loss within a budget.
+
+A matrix's loss at a type is its rounding error there, weighted by its inputs, times how much the model minds such
+error. That is measured by rounding some matrices and no others. Those of one kind at a similar depth are measured
+together, so the number of runs does not grow with the layers.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..evaluation import divergence, log_softmax
+from ..model import Model
+from ..quant import F32, LAYOUTS, Array, BlockType, StorageType
+from ..registry import Checkpoint, Tensor
+from .encoding import encode, is_worth_compiling
+from .imatrix import Importance
+from .scratch import Scratch
+
+CANDIDATES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "iq4_nl", "q4_0", "q5_k", "q5_0", "q6_k", "q8_0")
+PROBE = LAYOUTS["ggjt3"]["q4_0"]
+PROBE_SEQUENCES, PROBE_LENGTH = 6, 128
+MIDDLE_DEPTHS = 4  # the first two layers and the last stand alone
+SAMPLE = 1 << 15  # weights of each matrix whose error is measured
+_LAYER = re.compile(r"(?<=^blk\.)\d+")
+
+
+class Option(NamedTuple):
+    kind: StorageType
+    bytes: int
+    loss: float
+
+
+def candidates(tensor: Tensor, types: Mapping[str, StorageType]) -> list[BlockType]:
+    """Smallest first. Of two that have the same size, the second is for formats that lack the first."""
+    fitting = (types[name] for name in CANDIDATES if name in types and tensor.width % types[name].block == 0)
+    kinds = [kind for kind in fitting if isinstance(kind, BlockType)]
+    return [kind for index, kind in enumerate(kinds) if not index or kind.bits > kinds[index - 1].bits]
+
+
+def probe_groups(names: Sequence[str], layers: int) -> list[list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        layer = int(found[0]) if (found := _LAYER.search(name)) else 0
+        alone = layer < 2 or layer == layers - 1
+        depth = -1 - layer if alone else (layer - 2) * MIDDLE_DEPTHS // (layers - 3)
+        groups[_LAYER.sub("", name), depth].append(name)
+    return list(groups.values())
+
+
+def _relative_error(kind: BlockType, rows: Array, importance: Array, *, searched: bool, compiled: bool) -> float:
+    miss = kind.decode(encode(kind, rows, importance if searched else None, compiled=compiled)) - rows
+    return float((importance * miss * miss).sum() / ((importance * rows * rows).sum() or 1))
+
+
+def _probed(checkpoint: Checkpoint, names: list[str], scratch: Scratch, *, compiled: bool) -> Checkpoint:
+    """With those matrices rounded. They are kept as floats, or the activations would be rounded too."""
+    assert isinstance(PROBE, BlockType)
+    made = scratch.matrices(dict(checkpoint.tensors), dict.fromkeys(names, F32))
+    for name, (_, rows) in made.items():
+        original = checkpoint.tensors[name]
+        for start, stop in original.tiles():
+            rows[start:stop] = F32.encode(
+                PROBE.decode(encode(PROBE, original.rows(start, stop), None, compiled=compiled))
+            )
+    return checkpoint.replace(tensors={name: tensor for name, (tensor, _) in made.items()})
+
+
+def measure(
+    checkpoint: Checkpoint,
+    choices: Mapping[str, Sequence[BlockType]],
+    importance: Importance,
+    sequences: Array,
+    scratch: Scratch,
+    threads: int,
+    advance: Callable[[int], object],
+) -> dict[str, list[Option]]:
+    """Each matrix's options, with their loss in nats of KL divergence. `advance` is told of each group."""
+    assert isinstance(PROBE, BlockType)
+    compiled = is_worth_compiling(sum(checkpoint.tensors[name].size for name in choices))
+    texts = sequences[:: max(1, len(sequences) // PROBE_SEQUENCES) | 1][:PROBE_SEQUENCES, :PROBE_LENGTH].tolist()
+    exact = scratch.array((len(texts), len(texts[0]), checkpoint.config["vocab_size"]), np.float32)
+    original = Model(checkpoint, threads=threads)
+    for logs, tokens in zip(exact, texts):
+        logs[:] = [log_softmax(row) for row in original.logits(tokens)]
+    options = {}
+    for group in probe_groups(list(choices), checkpoint.config["layer_count"]):
+        probed = Model(_probed(checkpoint, group, scratch, compiled=compiled), threads=threads)
+        pairs = (pair for logs, tokens in zip(exact, texts) for pair in zip(logs, probed.logits(tokens)))
+        kl = float(np.mean([divergence(theirs, log_softmax(ours)) for theirs, ours in pairs]))
+        errors, probe_error = {}, 0.0
+        for name in group:
+            tensor = checkpoint.tensors[name]
+            rows = tensor.take(range(0, tensor.shape[0], max(1, tensor.size // SAMPLE))).astype(np.float32)
+            weights = importance.get(name, np.ones((1, tensor.width), np.float32))
+            probe_error += _relative_error(PROBE, rows, weights, searched=False, compiled=compiled)
+            errors[name] = [
+                _relative_error(kind, rows, weights, searched=True, compiled=False) for kind in choices[name]
+            ]
+        for name in group:
+            size, sensitivity = checkpoint.tensors[name].size, kl / (probe_error or 1)
+            losses = zip(choices[name], errors[name])
+            options[name] = [Option(kind, kind.bytes_for(size), sensitivity * error) for kind, error in losses]
+        advance(1)
+    return options
+
+
+def guess(checkpoint: Checkpoint, choices: Mapping[str, Sequence[BlockType]]) -> dict[str, list[Option]]:
+    """Without measuring: every weight matters alike, and each bit quarters the error."""
+    sizes = {name: checkpoint.tensors[name].size for name in choices}
+    return {
+        name: [Option(kind, kind.bytes_for(sizes[name]), sizes[name] * 4.0**-kind.bits) for kind in kinds]
+        for name, kinds in choices.items()
+    }
+
+
+def spend(options: Mapping[str, Sequence[Option]], spare: int) -> dict[str, StorageType]:
+    """From the smallest types on, take whichever step gains most for its bytes, while `spare` allows one."""
+    chosen = {name: choices[0] for name, choices in options.items()}
+
+    def best_step(name: str) -> tuple[float, int]:
+        now = chosen[name]
+        affordable = ((index, new) for index, new in enumerate(options[name]) if 0 < new.bytes - now.bytes <= spare)
+        return max(
+            (((now.loss - new.loss) / (new.bytes - now.bytes), n) for n, new in affordable), default=(-np.inf, 0)
+        )
+
+    while options:
+        (gain, index), name = max((best_step(name), name) for name in options)
+        if gain < 0:
+            break
+        spare -= options[name][index].bytes - chosen[name].bytes
+        chosen[name] = options[name][index]
+    return {name: option.kind for name, option in chosen.items()}

@@ -1,0 +1,58 @@
+"""A graph cut before each set of products of one input. What lies between two cuts is a stage."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from ..graph import Graph
+from ..graph.ops import Bias, MatMul, Mix, Node
+
+Readers = Mapping[Node, list[Node]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    nodes: list[Node]  # that lead to the cut, starting with the products of the stage before
+    live: frozenset[Node]  # whose values are still needed after the cut
+    products: list[MatMul]
+    # If the one product is added to a stream of residuals: that stream, and its share over the product's.
+    residual: tuple[Node, float] | None
+
+    @property
+    def input(self) -> Node:
+        return self.products[0].x
+
+
+def readers_of(graph: Graph) -> Readers:
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        for source in node.inputs:
+            readers[source].append(node)
+    return readers
+
+
+def _residual(product: Node, readers: Readers, live: frozenset[Node]) -> tuple[Node, float] | None:
+    while len(readers[product]) == 1 and isinstance(readers[product][0], Bias):
+        product = readers[product][0]
+    match readers[product]:
+        case [Mix() as total] if total.y is product and total.x in live:
+            return total.x, total.x_share / total.y_share
+    return None
+
+
+def cut(graph: Graph) -> list[Stage]:
+    readers, place = readers_of(graph), {node: index for index, node in enumerate(graph.nodes)}
+    stages: list[Stage] = []
+    start, live = 0, frozenset[Node]()
+    for source, group in groupby(graph.nodes, lambda node: node.x if isinstance(node, MatMul) else None):
+        if source is None:
+            continue
+        products = [node for node in group if isinstance(node, MatMul)]
+        stop = place[products[0]]
+        nodes = graph.nodes[start:stop]
+        live = frozenset(node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop)
+        residual = _residual(products[0], readers, live) if len(products) == 1 else None
+        stages.append(Stage(nodes, live, products, residual))
+        start = stop
+    return stages

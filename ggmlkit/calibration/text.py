@@ -1,0 +1,117 @@
+"""The sequences to calibrate on. Narrow text overfits, and the model's own samples do not, so some are always there."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from .. import graph
+from ..architectures import build_graph
+from ..errors import Error, UnsupportedError
+from ..graph.backend import Batch
+from ..graph.ops import MatMul
+from ..quant import LAYOUTS, Array, BlockType, StorageType
+from ..registry import Checkpoint, TokenType
+from ..text.conversation import prompt_parts
+from ..text.tokenizer import Tokenizer
+from .encoding import encode, is_worth_compiling
+from .scratch import Scratch
+
+LENGTH = 256
+MOST_ABREAST = 64
+CACHE_BYTES = 1 << 29
+CHAT_EVERY = 4  # one sequence in so many starts as a user's turn
+CHARACTERS_PER_TOKEN = 8  # more than any text needs
+_SENTINEL = "\U000f0001"
+
+
+def shape_of(checkpoint: Checkpoint, tokens: int) -> tuple[int, int]:
+    """Sequences, and their length."""
+    length = min(LENGTH, tokens, checkpoint.config["context_length"])
+    return -(-tokens // length), length
+
+
+def from_text(checkpoint: Checkpoint, text: str, most: int, length: int) -> Array:
+    """Windows from all over the text."""
+    tokenizer = Tokenizer(checkpoint.require_vocabulary())
+    spacing, wanted = max(1, len(text) // most), CHARACTERS_PER_TOKEN * length
+    pieces = [text] if spacing <= wanted else [text[n * spacing :][:wanted] for n in range(most)]
+    ids, bos = [token for piece in pieces for token in tokenizer.encode(piece)], tokenizer.encode("", bos=True)
+    size = length - len(bos)
+    if len(ids) < size:
+        raise Error(f"the text has {len(ids):,} tokens, and calibration needs {size} or more. Use --calibrate auto.")
+    starts = np.linspace(0, len(ids) - size, min(most, len(ids) // size)).astype(int)
+    return np.array([bos + ids[start : start + size] for start in starts])
+
+
+def _chat_opening(checkpoint: Checkpoint) -> list[int]:
+    """All that the template puts before a user's first words."""
+    vocabulary = checkpoint.vocabulary
+    if vocabulary and vocabulary.chat_template:
+        with suppress(UnsupportedError):
+            parts = prompt_parts(vocabulary, [{"role": "user", "content": _SENTINEL}])
+            for index, part in enumerate(parts):
+                if isinstance(part, str) and _SENTINEL in part:
+                    return Tokenizer(vocabulary).encode_parts([*parts[:index], part.partition(_SENTINEL)[0]])
+    return []
+
+
+def _openings(checkpoint: Checkpoint, count: int, length: int, random: np.random.Generator) -> list[list[int]]:
+    """Each ends in a random token, which sets the subject."""
+    vocabulary = checkpoint.vocabulary
+    ordinary = list(vocabulary.of_type(TokenType.NORMAL).values()) if vocabulary else []
+    firsts = random.choice(ordinary or checkpoint.config["vocab_size"], count).tolist()
+    bos = [vocabulary.bos] if vocabulary and vocabulary.add_bos and vocabulary.bos is not None else []
+    chat = _chat_opening(checkpoint)
+    chat = chat if chat[: len(bos)] == bos else bos + chat
+    chat = chat if len(chat) < length // 2 else bos
+    return [[*(chat if n % CHAT_EVERY == CHAT_EVERY - 1 else bos), first] for n, first in enumerate(firsts)]
+
+
+def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
+    """It writes text just as well, and several times as fast."""
+    q8_0 = LAYOUTS["ggjt3"]["q8_0"]
+    assert isinstance(q8_0, BlockType)
+    multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, MatMul)}
+    floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and not t.storage.quantised}
+    types: dict[str, StorageType] = {name: q8_0 for name, tensor in floats.items() if tensor.width % q8_0.block == 0}
+    compiled = is_worth_compiling(sum(tensor.size for tensor in floats.values()))
+    made = scratch.matrices(floats, types)
+    for name, (_, rows) in made.items():
+        for start, stop in floats[name].tiles():
+            rows[start:stop] = encode(q8_0, floats[name].rows(start, stop), None, compiled=compiled)
+    return checkpoint.replace(tensors={name: tensor for name, (tensor, _) in made.items()})
+
+
+def _draw(logits: Array, random: np.random.Generator) -> list[int]:
+    """One token for each row, at temperature 1."""
+    tokens = []
+    for row, point in zip(logits, random.random(len(logits))):
+        sums = np.exp(row - row.max()).cumsum()
+        tokens.append(min(len(row) - 1, int(sums.searchsorted(np.float32(point) * sums[-1], side="right"))))
+    return tokens
+
+
+def sampled(
+    checkpoint: Checkpoint, count: int, length: int, scratch: Scratch, threads: int, advance: Callable[[int], object]
+) -> Array:
+    """The model's own text, the same every time. `advance` is told of each few tokens."""
+    random = np.random.default_rng(0)
+    openings, sequences = _openings(checkpoint, count, length, random), np.full((count, length + 1), -1)
+    model = build_graph(_in_eight_bits(checkpoint, scratch))
+    bytes_each = sum(4 * layer.k.width * length for layer in model.layers)
+    abreast = -(-count // -(-count // min(MOST_ABREAST, max(1, CACHE_BYTES // bytes_each))))
+    backend = graph.bind(model, "auto", threads, abreast)
+    for first in range(0, count, abreast):
+        rows, begun = sequences[first : first + abreast], openings[first : first + abreast]
+        cache, drawn = backend.new_cache(len(rows)), [0] * len(rows)
+        cache.reserve(0, length)
+        for position in range(length):
+            rows[:, position] = [start[position] if position < len(start) else new for start, new in zip(begun, drawn)]
+            tokens, previous = rows[:, position].tolist(), rows[:, position - 1].tolist()  # the last column stays -1
+            logits = backend.run(Batch(tokens, previous, position, len(rows), cache, length, abreast=True))
+            if not np.isfinite(logits).all():
+                raise Error(f"{checkpoint.name} computed NaN or infinity. Check it with `ggmlkit inspect --verify`.")
+            drawn = _draw(logits, random)
+            advance(len(rows))
+    return sequences[:, :length]

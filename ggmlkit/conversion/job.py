@@ -1,0 +1,91 @@
+"""One output of a conversion: its types, its planned files, and the report on it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..calibration.encoding import is_worth_compiling
+from ..calibration.imatrix import Importance
+from ..calibration.layerwise import Calibrated
+from ..errors import Error, listing
+from ..formats import refuse_other_models
+from ..formats.gguf.model_keys import RESCALED
+from ..formats.writing.publish import Delivery, prepare
+from ..formats.writing.target import Request
+from ..quant import BlockType
+from ..registry import Checkpoint, Tensor
+from .admission import admit
+from .planning import Planner
+from .recoding import Recoded, method
+from .results import Conversion, ConvertedTensor
+
+
+class Job:
+    def __init__(
+        self, checkpoint: Checkpoint, request: Request, pure: bool, overrides: Mapping[str, str], *, calibrated: bool
+    ) -> None:
+        self.request = request
+        self.source, self.target = admit(checkpoint, request)
+        planner = Planner(self.source, self.target, request, pure, overrides, calibrated)
+        self.types = planner.plan()
+        self.free_matrices = planner.free_matrices
+        self.inputs = list(self.source.files)
+        self.importance: Importance = {}
+        self.calibrated = Calibrated()
+        self._written = self.source
+
+    @property
+    def to_quantise(self) -> dict[str, BlockType]:
+        kinds = ((name, kind) for name, kind in self.types.items() if isinstance(kind, BlockType))
+        return {name: kind for name, kind in kinds if method(self.source.tensors[name].storage, kind) == "quantise"}
+
+    def _recoded(self) -> Checkpoint:
+        arranged = self.target.arrange(self.source.replace(tensors=self.calibrated.tensors))
+        changed = {name: old for name, old in arranged.tensors.items() if old.storage is not self.types[name]}
+        compiled = is_worth_compiling(sum(tensor.size for tensor in changed.values()))
+        tensors = {}
+        for name, old in changed.items():
+            source = Recoded(name, old, self.types[name], compiled=compiled, importance=self.importance.get(name))
+            tensors[name] = Tensor(old.shape, self.types[name], source, old.source_name)
+        return arranged.replace(tensors=tensors)
+
+    def delivery(self) -> Delivery:
+        """The files as they would now be written. No weight is read yet."""
+        if self.calibrated.rescaled:
+            self.request = replace(self.request, meta={**self.request.meta, RESCALED: "true"})
+        self._written = self._recoded()
+        try:
+            refuse_other_models(files := self.target.write(self._written, self.request), self.request)
+            return prepare(files, self.request.leftovers, self.inputs)
+        except OSError as error:
+            raise Error(f"cannot write {self.request.path}: {error.strerror}. Choose another place.") from None
+
+    def _tensor_report(self, name: str, dry_run: bool) -> ConvertedTensor:
+        old, new = self.source.tensors[name], self._written.tensors[name]
+        error = new.source.error if isinstance(new.source, Recoded) else self.calibrated.errors.get(name, 0.0)
+        how = method(old.storage, new.storage)
+        return ConvertedTensor(name, old.shape, old.type, new.type, new.nbytes, how, None if dry_run else error)
+
+    def report(self, delivery: Delivery, *, dry_run: bool) -> Conversion:
+        tensors = tuple(self._tensor_report(name, dry_run) for name in self.source.tensors)
+        warnings = [*self.request.warnings, *self.calibrated.warnings]
+        if twice := [name for name in self.to_quantise if self.source.tensors[name].storage.quantised]:
+            warnings.append(
+                f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and quantising them again adds to "
+                "their error. The original weights would give a better result."
+            )
+        if delivery.obsolete:
+            warnings.append(f"the rest of the earlier output goes too: {listing(delivery.obsolete, 20)}.")
+        if rounding := max((each.error or 0 for each in tensors if each.method == "repack"), default=0):
+            warnings.append(
+                f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}."
+            )
+        weights = sum(tensor.size for tensor in self.source.tensors.values())
+        return Conversion(
+            self.request.to,
+            tuple(file.path for file in delivery.files),
+            delivery.size,
+            8 * sum(each.bytes for each in tensors) / weights if weights else None,
+            tensors,
+            self.source.notes,
+            tuple(dict.fromkeys(warnings)),
+        )

@@ -1,0 +1,31 @@
+"""What `convert` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..calibration.cost import Estimate
+from .checking import Check
+
+
+@dataclass(frozen=True)
+class ConvertedTensor:
+    name: str
+    shape: tuple[int, ...]
+    source_type: str
+    type: str
+    bytes: int
+    method: str  # copy, repack, widen, narrow or quantise
+    error: float | None  # root mean square, relative to the values'; None in a dry run
+
+
+@dataclass(frozen=True)
+class Conversion:
+    format: str
+    files: tuple[Path, ...]
+    bytes: int
+    bits_per_weight: float | None
+    tensors: tuple[ConvertedTensor, ...]
+    notes: tuple[str, ...]  # on the source
+    warnings: tuple[str, ...]
+    check: Check | None = None
+    estimate: Estimate | None = None  # of a calibration, for all its outputs together

@@ -1,0 +1,62 @@
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from support import DEMO, divergence, llama, written
+
+import ggmlkit
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("imatrix")
+    options = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1, "save_imatrix": folder / "imatrix.gguf"}
+    ggmlkit.convert(DEMO, folder / "m.gguf", outtype="q3_k_m", **options)
+    return folder / "imatrix.gguf"
+
+
+def mean_squares(path):
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    names = [name.removesuffix(".counts") for name in tensors if name.endswith(".counts")]
+    return {name: tensors[f"{name}.in_sum2"] / tensors[f"{name}.counts"] for name in names}
+
+
+def test_it_has_an_entry_for_each_matrix_of_each_layer(saved):
+    tensors = ggmlkit.load(DEMO).tensors
+    widths = {name: t.shape[-1] for name, t in tensors.items() if name.startswith("blk.") and len(t.shape) == 2}
+    assert {name: values.size for name, values in mean_squares(saved).items()} == widths
+
+
+def test_it_helps(saved, tmp_path):
+    plain = written(DEMO, tmp_path / "plain.gguf", outtype="q3_k_m")
+    weighted = written(DEMO, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=saved)
+    assert divergence(DEMO, weighted) < divergence(DEMO, plain)
+
+
+def test_the_older_dat_file_gives_the_same(saved, tmp_path):
+    entries = [
+        struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 4, values.size) + (4 * values).tobytes()
+        for name, values in mean_squares(saved).items()
+    ]
+    (tmp_path / "imatrix.dat").write_bytes(struct.pack("<i", len(entries)) + b"".join(entries))
+    new = written(DEMO, tmp_path / "a" / "m.gguf", outtype="q3_k_m", imatrix=saved)
+    old = written(DEMO, tmp_path / "b" / "m.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.dat")
+    assert new.read_bytes() == old.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"embedding_length": 128}, "blk.0.attn_k"), ({"layer_count": 2}, "blk.2."), ({"layer_count": 5}, "blk.4.")],
+)
+def test_one_for_another_model_is_refused_with_the_first_tensor_that_does_not_fit(saved, changes, named, out):
+    sizes = {key: ggmlkit.load(DEMO).config[key] for key in ("embedding_length", "feed_forward_length", "layer_count")}
+    with pytest.raises(ggmlkit.Error, match=f"another model.*{named}"):
+        ggmlkit.convert(llama(**sizes | changes), out, to="gguf", outtype="q3_k_m", imatrix=saved)
+
+
+def test_a_cut_file_is_refused(saved, out):
+    for length in np.linspace(0, saved.stat().st_size - 40, 12, dtype=int):
+        out.with_name("cut").write_bytes(saved.read_bytes()[:length])
+        with pytest.raises(ggmlkit.Error, match="cut"):
+            ggmlkit.convert(DEMO, out, to="gguf", outtype="q3_k_m", imatrix=out.with_name("cut"))

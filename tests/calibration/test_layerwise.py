@@ -1,0 +1,94 @@
+"""Calibrated rounding, on every family and for every target."""
+
+import numpy as np
+import pytest
+from support import DEMO, FAMILIES, HELDOUT, NANOCHAT, SAMPLES, TARGETS, WISP, divergence, like, llama, written
+
+import ggmlkit
+from ggmlkit.calibration.rounding import Covariance, round_rows
+from ggmlkit.quant import IQ4, LAYOUTS
+
+SHORT = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1}
+LONGER = SHORT | {"calibration_tokens": 4096}
+BLOCKS = [kind for kind in (*LAYOUTS["ggjt3"].values(), *LAYOUTS["ggml"].values(), *IQ4.values()) if kind.quantised]
+
+
+@pytest.mark.parametrize("kind", BLOCKS, ids=str)
+def test_outputs_change_less_than_with_the_nearest_codes(kind):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(2000, 256)) * 0.98 ** np.arange(256) @ random.normal(size=(256, 256))
+    rows = random.normal(size=(40, 256)).astype(np.float32)
+    blocks = round_rows(kind, rows, Covariance.of(inputs.T @ inputs), np.ones(256, np.float32), compiled=False)
+    ours, nearest = (np.linalg.norm(inputs @ (kind.decode(each) - rows).T) for each in (blocks, kind.encode(rows)))
+    assert ours < 0.7 * nearest
+
+
+@pytest.mark.parametrize("outtype", ["q4_0", "q3_k_m", "iq4_xs"])
+def test_a_trained_model_gains_on_text_that_it_was_not_given(outtype, tmp_path):
+    source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
+    noisy = {name: t.numpy() for name, t in ggmlkit.load(source).tensors.items()}  # off the q4_0 grid that it lies on
+    noise = np.random.default_rng(0)
+    source = ggmlkit.load(source).replace(tensors={n: v * noise.normal(1, 0.1, v.shape) for n, v in noisy.items()})
+    plain = written(source, tmp_path / "plain.gguf", outtype=outtype)
+    ours = written(source, tmp_path / "ours.gguf", outtype=outtype, **LONGER)
+    assert divergence(source, ours) < 0.6 * divergence(source, plain)
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_rescaling_leaves_every_family_computing_the_same(sample, out):
+    """At 8 bits, a scale that is folded into the wrong place is far larger than the rounding."""
+    config = ggmlkit.load(FAMILIES / sample, canonical=True).config
+    widths = ("embedding_length", "feed_forward_length", "head_size")
+    source = like(sample, **{key: 4 * config[key] for key in widths})
+    to = "ggml" if sample == "gptj" else "gguf"
+    plain = written(source, out.with_name("plain"), to, outtype="q8_0", lossy=True)
+    ours = written(source, out, to, outtype="q8_0", lossy=True, **SHORT)
+    assert divergence(source, ours) < 1.2 * divergence(source, plain)
+    assert ours.read_bytes() != plain.read_bytes()
+
+
+@pytest.mark.parametrize("to", [*TARGETS[:6], "llama2c-v2"])
+def test_every_target_that_quantises_gains(to, out):
+    outtype = "q8_0" if to == "llama2c-v2" else "q4_1"
+    source = llama(kv_head_count=4, embedding_length=128, feed_forward_length=512, norm_eps=1e-6, context_length=2048)
+    plain = written(source, out.with_name("plain"), to, outtype=outtype, lossy=True)
+    ours = written(source, out, to, outtype=outtype, lossy=True, **LONGER)
+    same = {"config": {"norm_eps": 1e-6}}
+    assert divergence(source, ggmlkit.load(ours, **same)) < divergence(source, ggmlkit.load(plain, **same))
+
+
+def test_nanochat_is_calibrated_too(out):
+    plain = written(NANOCHAT, out.with_name("plain"), "gguf", outtype="q4_0")
+    ours = written(NANOCHAT, out, "gguf", outtype="q4_0", **LONGER)
+    assert divergence(NANOCHAT, ours) < divergence(NANOCHAT, plain)
+
+
+@pytest.mark.parametrize("text", ["auto", HELDOUT])
+def test_the_same_command_gives_the_same_bytes(text, tmp_path):
+    options = {"outtype": "q4_0", "calibrate": text, "calibration_tokens": 1024}
+    first, second = (written(WISP, tmp_path / name / "m.gguf", **options) for name in "ab")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_rescaled_file_says_so(out):
+    ours = written(WISP, out, "gguf", outtype="q4_0", **SHORT)
+    assert ggmlkit.load(ours).metadata["ggmlkit.rescaled"]
+    assert "rescaled" in ggmlkit.diff(WISP, ours)["config"]
+
+
+def test_a_matrix_that_saw_too_few_tokens_gets_plain_rounding(out):
+    plain = ggmlkit.load(written(llama(), out.with_name("plain"), "gguf", outtype="q4_0"))
+    result = ggmlkit.convert(llama(), out, to="gguf", outtype="q4_0", calibrate="auto", calibration_tokens=32)
+    assert any("ffn_down" in warning and "too few tokens" in warning for warning in result.warnings)
+    name = "blk.0.ffn_down.weight"
+    assert np.array_equal(ggmlkit.load(out).tensors[name].numpy(), plain.tensors[name].numpy())
+
+
+def test_an_interruption_leaves_nothing_behind(out):
+    def interrupt(stage, done, total):
+        if "rounding" in stage and done > 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ggmlkit.convert(WISP, out, to="gguf", outtype="q4_0", stage_progress=interrupt, **SHORT)
+    assert not list(out.parent.iterdir())
