@@ -36,9 +36,9 @@ packaging: .venv/dev
 fuzz: .venv/dev
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/formats/test_mutations.py
 
-bench: .peers/bench/installed
+bench: .peers/bench/installed .peers/llama/bin/llama-perplexity
 	.peers/bench/bin/pip install -q --no-deps .
-	.peers/bench/bin/python benchmarks/run.py $(TABLES)
+	PATH="$(CURDIR)/.peers/llama/bin:$$PATH" .peers/bench/bin/python benchmarks/run.py $(TABLES)
 
 clean:
 	rm -rf .venv .peers build

@@ -20,7 +20,11 @@ from ggmlkit.registry import TokenType, Vocabulary
 from ggmlkit.registry.sources import Computed
 from ggmlkit.text.splits import QWEN2
 
-PUBLISHED = {"smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "hf:openai-community/gpt2"}
+PUBLISHED = {
+    "smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "hf:HuggingFaceTB/SmolLM2-360M-Instruct",
+    "gpt2": "hf:openai-community/gpt2",
+}
 LETTERS = [*ascii_letters, *"éñßøабвгд日本🙂"]  # 64, so that most of 262,144 words have three
 CONVERSIONS = [("gguf", "q4_k_m"), ("ggml", "q4_0"), ("llama2c-v2", "q8_0"), ("torch", "f16"), ("hf", "bf16")]
 

@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
+import fidelity
 import machine
 import models
 import numpy as np
@@ -49,6 +51,8 @@ class Bench:
     folder: Path
     threads: int
     rounds: int
+    calibrated: list[str]
+    outtypes: list[str]
 
     def model(self, *description: str) -> Path:
         path = models.build(self.folder, *description)
@@ -104,8 +108,8 @@ class Bench:
         first_token = program("ggmlkit", "eval", DEMO, "-i", "ROMEO: But soft, what light", "--max-tokens", 1)
         with tempfile.TemporaryDirectory() as cache:
             for name, runs in (("cold", 1), ("warm", 5)):
-                (time,) = machine.seconds(first_token, runs=runs, env=os.environ | {"NUMBA_CACHE_DIR": cache})
-                yield f"first token of the demo, {name} kernel cache", f"{time:.2f}", "", ""
+                (seconds,) = machine.seconds(first_token, runs=runs, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+                yield f"first token of the demo, {name} kernel cache", f"{seconds:.2f}", "", ""
 
     def memory(self) -> Iterator[Row]:
         yield "Peak anonymous memory, MB", "1.1b", "11b"
@@ -135,6 +139,23 @@ class Bench:
                 peaks = [f"{machine.anonymous_bytes(command) / 1e6:.0f}" for command in commands]
                 yield shape, f"{len(ggmlkit.load(gguf).vocabulary):,}", *peaks
 
+    def calibration(self) -> Iterator[Row]:
+        yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio", "Seconds", "Anonymous MB"
+        for name in self.calibrated:
+            source = models.PUBLISHED[name]
+            peer = fidelity.Peer(self.folder / f"{name}-fidelity", source, self.threads)
+            for outtype in self.outtypes:
+                out = peer.folder / "ours.gguf"
+                flags = ["--outtype", outtype, "--calibrate", "auto", "--threads", self.threads, "--force"]
+                start = time.perf_counter()
+                peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, out, *flags))
+                cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
+                files = peer.quantised(outtype), out
+                theirs, ours = map(peer.divergences, files)
+                sizes = ", ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
+                figures = (", ".join(f"{kl:.3f}" for kl in each) for each in (theirs, ours))
+                yield f"{name} {outtype}", sizes, *figures, f"{geometric_mean(ours / theirs):.2f}", *cost
+
     def _converting(self, config: models.Llama, to: str, outtype: str) -> int:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             source, out = models.sparse_file(Path(scratch, "source.gguf"), config), Path(scratch, "out")
@@ -146,19 +167,21 @@ class Bench:
 
 
 def main() -> None:
-    tables = ("running", "families", "layouts", "processes", "memory", "folders")
+    tables = ("running", "families", "layouts", "processes", "memory", "folders", "calibration")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")
     parser.add_argument("--threads", type=int, default=thread_count())
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--calibrated", nargs="+", default=list(models.PUBLISHED), choices=models.PUBLISHED)
+    parser.add_argument("--outtypes", nargs="+", default=["q4_0", "q4_k_m", "iq4_xs", "q3_k_m"], help="to calibrate")
     options = parser.parse_args()
     (name, flags), peer = machine.processor(), result(engine("features"))
     if missing := [flag for flag, mark in PEER_FLAGS.items() if flag in flags and mark not in peer["features"]]:
         sys.exit(f"llama.cpp was built without {', '.join(missing)}. Compile it here, as `make bench` does.")
     print(f"{name}, {options.threads} threads, {host().name} kernels; llama-cpp-python {peer['version']}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.folder, options.threads, options.rounds)
+    bench = Bench(options.folder, options.threads, options.rounds, options.calibrated, options.outtypes)
     for table in options.tables:
         rows = getattr(bench, table)()
         header = next(rows)
