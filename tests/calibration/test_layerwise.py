@@ -29,8 +29,9 @@ def test_a_trained_model_gains_on_text_that_it_was_not_given(outtype, tmp_path):
     noisy = {name: t.numpy() for name, t in ggmlkit.load(source).tensors.items()}  # off the q4_0 grid that it lies on
     noise = np.random.default_rng(0)
     source = ggmlkit.load(source).replace(tensors={n: v * noise.normal(1, 0.1, v.shape) for n, v in noisy.items()})
-    plain = written(source, tmp_path / "plain.gguf", outtype=outtype)
-    ours = written(source, tmp_path / "ours.gguf", outtype=outtype, **LONGER)
+    types = {"outtype": outtype, "tensor_types": {"token_embd*": "f16"}}  # which has no inputs to calibrate on
+    plain = written(source, tmp_path / "plain.gguf", **types)
+    ours = written(source, tmp_path / "ours.gguf", **types, **LONGER)
     assert divergence(source, ours) < 0.6 * divergence(source, plain)
 
 
