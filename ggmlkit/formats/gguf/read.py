@@ -10,14 +10,10 @@ from ...registry import Checkpoint, File, Tensor
 from ..reading.documents import Document
 from ..reading.opening import open_part
 from .container import MAGIC, Contents, plain, read_contents
-from .model_keys import ARCHITECTURE, RESCALED, listed_config, own_keys, read_sampling
+from .model_keys import ARCHITECTURE, listed_config, own_keys, read_sampling
 from .vocabulary_keys import read_vocabulary
 
 OLDEST_PROGRAM = "llama.cpp of August to October 2023, not today's"
-_RESCALED_NOTE = (
-    "calibration rescaled its channels. It computes what its original does, but its tensors are not that one's, "
-    "so compare the two with `eval --against` and not by their values."
-)
 SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}(\.[^.]*)?")
 
 
@@ -56,7 +52,6 @@ def describe(
         listed_config(Document(own_keys(metadata, architecture), paths[0])),
         tensors,
         read_vocabulary(keys),
-        notes=(_RESCALED_NOTE,) if keys.get(RESCALED, False) else (),
         files=paths,
         description=f"GGUF version {version}",
         metadata=metadata,
