@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -140,21 +140,35 @@ class Bench:
                 yield shape, f"{len(ggmlkit.load(gguf).vocabulary):,}", *peaks
 
     def calibration(self) -> Iterator[Row]:
-        yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio", "Seconds", "Anonymous MB"
+        yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio"
         for name in self.calibrated:
             source = models.PUBLISHED[name]
             peer = fidelity.Peer(self.folder / f"{name}-fidelity", source, self.threads)
+            flags = ["--outtype", ",".join(self.outtypes), "--calibrate", "auto", "--threads", self.threads, "--force"]
+            result(program("ggmlkit", "convert", source, peer.folder / "ours-{type}.gguf", *flags, "--json"))
             for outtype in self.outtypes:
-                out = peer.folder / "ours.gguf"
-                flags = ["--outtype", outtype, "--calibrate", "auto", "--threads", self.threads, "--force"]
-                start = time.perf_counter()
-                peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, out, *flags))
-                cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
-                files = peer.quantised(outtype), out
+                files = peer.quantised(outtype), peer.folder / f"ours-{outtype}.gguf"
                 theirs, ours = map(peer.divergences, files)
                 sizes = ", ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
                 figures = (", ".join(f"{kl:.3f}" for kl in each) for each in (theirs, ours))
-                yield f"{name} {outtype}", sizes, *figures, f"{geometric_mean(ours / theirs):.2f}", *cost
+                yield f"{name} {outtype}", sizes, *figures, f"{geometric_mean(ours / theirs):.2f}"
+
+    def calibrating(self) -> Iterator[Row]:
+        yield "Calibrating to q4_0", "Seconds", "Anonymous MB"
+        config, storage, tied = models.SHAPES["1.1b"]
+        shallow = models.random_checkpoint(replace(config, layer_count=4), storage, tied)
+        sources = {
+            "smollm2": self.model("smollm2", "f16"),
+            "1.1b, 4 of its 22 layers": ggmlkit.convert(shallow, self.folder / "4.gguf", force=True, lossy=True).files[
+                0
+            ],
+            "1.1b": self.model("1.1b", "f16"),
+        }
+        for name, source in sources.items():
+            flags = ["--outtype", "q4_0", "--calibrate", "auto", "--threads", self.threads, "--force", "--lossy"]
+            start = time.perf_counter()
+            peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, self.folder / "out.gguf", *flags))
+            yield name, f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
 
     def _converting(self, config: models.Llama, to: str, outtype: str) -> int:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
@@ -167,7 +181,7 @@ class Bench:
 
 
 def main() -> None:
-    tables = ("running", "families", "layouts", "processes", "memory", "folders", "calibration")
+    tables = ("running", "families", "layouts", "processes", "memory", "folders", "calibration", "calibrating")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")

@@ -6,5 +6,6 @@ rounding, rescaling     one matrix's codes; channel scales, and where their inve
 layerwise               the walk through the model that joins those
 sizing                  each matrix's type, for a budget
 imatrix                 llama-imatrix's files
+procedure               all of those in turn, with their progress
 cost, scratch           what a run will need, and its temporary files
 """

@@ -27,6 +27,11 @@ class Activations:
     def __getitem__(self, node: ops.Node) -> Array:
         return self._stored[node]
 
+    @property
+    def positions(self) -> Array:
+        """Of each row, in its sequence."""
+        return np.arange(self._sequences.size) % int(self._sequences.shape[1])
+
     def advance(self, stage: Stage) -> None:
         products = [node for node in stage.nodes if isinstance(node, ops.MatMul)]
         matrices = {node: self._replaced.get(node.weight, node.weight).numpy() for node in products}

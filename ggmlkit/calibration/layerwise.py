@@ -26,9 +26,11 @@ TOKENS_AT_ONCE = 2048
 WEIGHTS_AT_ONCE = 1 << 23
 # Damping is in medians of the inputs' energies, since a few huge channels would ruin their mean.
 LEAST_DAMPING = 0.01
-DAMPING_FOR_FEW_TOKENS = 1.0  # times the columns over the tokens
+DAMPING_FOR_FEW_TOKENS = 2.5  # times the columns over the tokens
 DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 LEAST_TOKENS_PER_COLUMN = 0.25
+# Most heads rest most of their attention on the first token, so an error in its keys and values reaches every token.
+FIRST_TOKEN_WEIGHT = 256
 
 Plan = Mapping[str, BlockType]  # the matrices to round
 
@@ -46,24 +48,24 @@ class _Student:
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan, sequences: Array, scratch: Scratch, threads: int) -> None:
         self.plan, self.result, self._originals = plan, Calibrated(), checkpoint.tensors
-        self._rounded = scratch.matrices(dict(checkpoint.tensors), dict(plan))
+        self._rounded = scratch.matrices(checkpoint.tensors, plan)
         self._compiled = is_worth_compiling(sum(checkpoint.tensors[name].size for name in plan))
         self._stand_ins: dict[Tensor, Tensor] = {}
         self.activations = Activations(sequences, scratch, threads, self._stand_ins)
 
     def round(self, name: str, correct: Callable[[Array], Array], inputs: Covariance, scales: Array) -> None:
         original, (tensor, blocks), kind = self._originals[name], self._rounded[name], self.plan[name]
-        squares = np.zeros(2)
+        error = energy = 0.0
         for start, stop in original.tiles(WEIGHTS_AT_ONCE):
             rows = original.rows(start, stop).astype(np.float32, copy=False)
             with np.errstate(all="ignore"):
                 blocks[start:stop] = round_rows(kind, rows + correct(rows), inputs, scales, compiled=self._compiled)
                 miss = tensor.rows(start, stop) / scales - rows
-                squares += [np.vdot(each, each) for each in (miss, rows)]
-        if not np.isfinite(squares).all():
+                error, energy = error + float(np.vdot(miss, miss)), energy + float(np.vdot(rows, rows))
+        if not math.isfinite(error + energy):
             raise UnsupportedError(f"{name} holds values that {kind} cannot. Check it with `ggmlkit inspect --verify`.")
         self.result.tensors[name] = tensor
-        self.result.errors[name] = math.sqrt(squares[0] / squares[1]) if squares[1] else 0.0
+        self.result.errors[name] = math.sqrt(error / energy) if energy else 0.0
 
         def unscaled(start: int, stop: int) -> Bytes:
             return F32.encode(tensor.rows(start, stop) / scales)
@@ -97,6 +99,7 @@ def _statistics(stage: Stage, teacher: Activations, student: Activations) -> tup
     exact, actual = teacher[stage.input], student[stage.input]
     matrix = stage.products[0].weight.numpy() if stage.residual else None
     width = stage.input.width
+    emphasis = np.where(stage.makes_keys & (teacher.positions == 0), np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
     covariance, pull = np.zeros((width, width)), np.zeros((width, width if matrix is None else len(matrix)))
     for start in range(0, len(exact), TOKENS_AT_ONCE):
         rows = slice(start, start + TOKENS_AT_ONCE)
@@ -104,6 +107,7 @@ def _statistics(stage: Stage, teacher: Activations, student: Activations) -> tup
         if stage.residual and matrix is not None:
             residuals, share = stage.residual
             drift = drift @ matrix.T + share * (teacher[residuals][rows] - student[residuals][rows])
+        x, drift = x * emphasis[rows], drift * emphasis[rows]
         covariance += x.T @ x
         pull += x.T @ drift
     return covariance, pull

@@ -4,13 +4,14 @@ import math
 import os
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import Error
 from ..quant import Array, Bytes, StorageType
-from ..registry import Tensor
+from ..registry import Checkpoint, Tensor
 from ..registry.sources import Computed
 
 
@@ -40,7 +41,7 @@ class Scratch:
     def give_back(self, array: Array) -> None:
         self._free[array.shape].append(array)
 
-    def matrices(self, like: dict[str, Tensor], types: dict[str, StorageType]) -> dict[str, tuple[Tensor, Bytes]]:
+    def matrices(self, like: Mapping[str, Tensor], types: Mapping[str, StorageType]) -> dict[str, tuple[Tensor, Bytes]]:
         """For each name in `types` a tensor of that type, and the rows that it will read. One file holds them all."""
         sizes = {name: kind.bytes_for(like[name].size) for name, kind in types.items()}
         whole, start, made = self.array((max(1, sum(sizes.values())),), np.uint8), 0, {}
@@ -49,6 +50,17 @@ class Scratch:
             made[name] = _tensor(like[name], types[name], rows), rows
             start += size
         return made
+
+    def rewritten(
+        self, checkpoint: Checkpoint, names: Iterable[str], kind: StorageType, encode: Callable[[Array], Bytes]
+    ) -> Checkpoint:
+        """With the rows of those matrices as `encode` gives them."""
+        made = self.matrices(checkpoint.tensors, dict.fromkeys(names, kind))
+        for name, (_, rows) in made.items():
+            original = checkpoint.tensors[name]
+            for start, stop in original.tiles():
+                rows[start:stop] = encode(original.rows(start, stop))
+        return checkpoint.replace(tensors={name: tensor for name, (tensor, _) in made.items()})
 
 
 def _tensor(like: Tensor, kind: StorageType, rows: Bytes) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..evaluation import divergence, log_softmax
 from ..model import Model
-from ..quant import F32, LAYOUTS, Array, BlockType, StorageType
+from ..quant import F32, LAYOUTS, Array, BlockType, Bytes, StorageType
 from ..registry import Checkpoint, Tensor
 from .encoding import encode, is_worth_compiling
 from .imatrix import Importance
@@ -58,15 +58,12 @@ def _relative_error(kind: BlockType, rows: Array, importance: Array, *, searched
 
 def _probed(checkpoint: Checkpoint, names: list[str], scratch: Scratch, *, compiled: bool) -> Checkpoint:
     """With those matrices rounded. They are kept as floats, or the activations would be rounded too."""
-    assert isinstance(PROBE, BlockType)
-    made = scratch.matrices(dict(checkpoint.tensors), dict.fromkeys(names, F32))
-    for name, (_, rows) in made.items():
-        original = checkpoint.tensors[name]
-        for start, stop in original.tiles():
-            rows[start:stop] = F32.encode(
-                PROBE.decode(encode(PROBE, original.rows(start, stop), None, compiled=compiled))
-            )
-    return checkpoint.replace(tensors={name: tensor for name, (tensor, _) in made.items()})
+
+    def rounded(rows: Array) -> Bytes:
+        assert isinstance(PROBE, BlockType)
+        return F32.encode(PROBE.decode(encode(PROBE, rows, None, compiled=compiled)))
+
+    return scratch.rewritten(checkpoint, names, F32, rounded)
 
 
 def measure(

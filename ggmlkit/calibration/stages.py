@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ..graph import Graph
-from ..graph.ops import Bias, MatMul, Mix, Node
+from ..graph.ops import Attention, Bias, MatMul, Mix, Node
 
 Readers = Mapping[Node, list[Node]]
 
@@ -18,6 +18,7 @@ class Stage:
     products: list[MatMul]
     # If the one product is added to a stream of residuals: that stream, and its share over the product's.
     residual: tuple[Node, float] | None
+    makes_keys: bool  # or values, of an attention
 
     @property
     def input(self) -> Node:
@@ -41,8 +42,15 @@ def _residual(product: Node, readers: Readers, live: frozenset[Node]) -> tuple[N
     return None
 
 
+def _makers(node: Node) -> list[MatMul]:
+    """The last products on the way to a node."""
+    return [node] if isinstance(node, MatMul) else [product for source in node.inputs for product in _makers(source)]
+
+
 def cut(graph: Graph) -> list[Stage]:
     readers, place = readers_of(graph), {node: index for index, node in enumerate(graph.nodes)}
+    attentions = (node for node in graph.nodes if isinstance(node, Attention))
+    key_makers = {product for node in attentions for product in (*_makers(node.k), *_makers(node.v))}
     stages: list[Stage] = []
     start, live = 0, frozenset[Node]()
     for source, group in groupby(graph.nodes, lambda node: node.x if isinstance(node, MatMul) else None):
@@ -53,6 +61,6 @@ def cut(graph: Graph) -> list[Stage]:
         nodes = graph.nodes[start:stop]
         live = frozenset(node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop)
         residual = _residual(products[0], readers, live) if len(products) == 1 else None
-        stages.append(Stage(nodes, live, products, residual))
+        stages.append(Stage(nodes, live, products, residual, not key_makers.isdisjoint(products)))
         start = stop
     return stages

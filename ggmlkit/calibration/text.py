@@ -9,8 +9,8 @@ from .. import graph
 from ..architectures import build_graph
 from ..errors import Error, UnsupportedError
 from ..graph.backend import Batch
-from ..graph.ops import MatMul
-from ..quant import LAYOUTS, Array, BlockType, StorageType
+from ..graph.ops import AddPositions, MatMul
+from ..quant import LAYOUTS, Array, BlockType
 from ..registry import Checkpoint, TokenType
 from ..text.conversation import prompt_parts
 from ..text.tokenizer import Tokenizer
@@ -18,6 +18,7 @@ from .encoding import encode, is_worth_compiling
 from .scratch import Scratch
 
 LENGTH = 256
+CHUNK = 512  # llama-imatrix's default
 MOST_ABREAST = 64
 CACHE_BYTES = 1 << 29
 CHAT_EVERY = 4  # one sequence in so many starts as a user's turn
@@ -42,6 +43,14 @@ def from_text(checkpoint: Checkpoint, text: str, most: int, length: int) -> Arra
         raise Error(f"the text has {len(ids):,} tokens, and calibration needs {size} or more. Use --calibrate auto.")
     starts = np.linspace(0, len(ids) - size, min(most, len(ids) // size)).astype(int)
     return np.array([bos + ids[start : start + size] for start in starts])
+
+
+def chunks(checkpoint: Checkpoint, text: str, tokens: int) -> Array:
+    """For an importance matrix: as long as llama-imatrix's, which takes no account of the trained context either."""
+    tables = (len(node.table) for node in build_graph(checkpoint).nodes if isinstance(node, AddPositions))
+    available = len(Tokenizer(checkpoint.require_vocabulary()).encode(text[: CHARACTERS_PER_TOKEN * CHUNK]))
+    length = min(CHUNK, tokens, available, *tables)
+    return from_text(checkpoint, text, tokens // length, length)
 
 
 def _chat_opening(checkpoint: Checkpoint) -> list[int]:
@@ -74,13 +83,9 @@ def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
     assert isinstance(q8_0, BlockType)
     multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, MatMul)}
     floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and not t.storage.quantised}
-    types: dict[str, StorageType] = {name: q8_0 for name, tensor in floats.items() if tensor.width % q8_0.block == 0}
+    fitting = [name for name, tensor in floats.items() if tensor.width % q8_0.block == 0]
     compiled = is_worth_compiling(sum(tensor.size for tensor in floats.values()))
-    made = scratch.matrices(floats, types)
-    for name, (_, rows) in made.items():
-        for start, stop in floats[name].tiles():
-            rows[start:stop] = encode(q8_0, floats[name].rows(start, stop), None, compiled=compiled)
-    return checkpoint.replace(tensors={name: tensor for name, (tensor, _) in made.items()})
+    return scratch.rewritten(checkpoint, fitting, q8_0, lambda rows: encode(q8_0, rows, None, compiled=compiled))
 
 
 def _draw(logits: Array, random: np.random.Generator) -> list[int]:

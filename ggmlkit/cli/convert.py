@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..architectures import FORMATS
-from ..calibration.session import DEFAULT_TOKENS, in_words
+from ..calibration.procedure import DEFAULT_TOKENS, in_words
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
 from ..errors import Error, listing, printable

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..architectures import build_graph, require_canonical
 from ..calibration import cost, imatrix, sizing
-from ..calibration.session import Calibration, StageProgress
+from ..calibration.procedure import Calibration, StageProgress
 from ..errors import UnsupportedError, UsageError
 from ..formats.reading.plain_text import read_text
 from ..formats.writing.publish import Delivery, nearest_existing, prepare
@@ -34,10 +34,11 @@ class Calibrating:
     def __post_init__(self) -> None:
         if self.size is not None and self.text is None and self.imatrix is None:
             self.text = AUTO
+        self._jobs: Sequence[Job] = ()
+        self._folder = Path()
         self.estimate: cost.Estimate | None = None
         self._calibration: Calibration | None = None
         self._budget: Budget | None = None
-        self._found: imatrix.Importance = {}
 
     @property
     def is_wanted(self) -> bool:
@@ -85,7 +86,10 @@ class Calibrating:
                 job.importance = importance
         if self.text is not None or self._budget:
             own_text = None if self.text is None or self.text == AUTO else _text_of(Path(self.text))
-            self._calibration = Calibration(first.source, own_text, self.tokens, self._folder, threads, progress)
+            self._calibration = Calibration(
+                first.source, own_text, self.tokens, self._folder, threads, progress,
+                saves_matrix=self.save_imatrix is not None,
+            )  # fmt: skip
             rounded = sum(
                 kind.bytes_for(job.source.tensors[n].size) for job in jobs for n, kind in job.to_quantise.items()
             )
@@ -102,7 +106,7 @@ class Calibrating:
             self._budget.apply(jobs[0], self._calibration.options(self._budget.choices))
         if self.text is not None:
             rescale = "meta" in jobs[0].target.options  # a file must be able to say that it was
-            results, self._found = self._calibration.run([job.to_quantise for job in jobs], rescale=rescale)
+            results = self._calibration.run([job.to_quantise for job in jobs], rescale=rescale)
             for job, result in zip(jobs, results):
                 job.calibrated = result
         return True
@@ -114,6 +118,6 @@ class Calibrating:
         path = Path(self.save_imatrix)
         if any(path.resolve() == job.request.path.resolve() for job in self._jobs):
             raise UsageError(f"{path} cannot be both the model and its importance matrix. Give two names.")
-        source = "the model's own samples" if self.text == AUTO else f"{Path(self.text or '').name} and samples"
-        file = imatrix.planned_file(path, self._found, self._calibration.shape, source)
+        source = "the model's own samples" if self.text == AUTO else Path(self.text or "").name
+        file = imatrix.planned_file(path, *self._calibration.importance(), source)
         return [prepare([file], "", self._jobs[0].inputs)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from ..architectures import canonical_if_sound, runs
-from ..calibration.session import DEFAULT_TOKENS, StageProgress
+from ..calibration.procedure import DEFAULT_TOKENS, StageProgress
 from ..errors import UsageError, listing
 from ..formats.writing.publish import Delivery, publish, require_vacancy
 from ..formats.writing.target import Request

@@ -51,7 +51,10 @@ class Recoded(Source):
         if self._importance is not None and isinstance(target, BlockType):
             values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
             experts = np.arange(start, stop) * len(self._importance) // self.count
-            return self._measured(encode(target, values, self._importance[experts], compiled=self._compiled), values)
+            # Only each input's own energy is known here. Clipping large weights errs in step, so they count for more.
+            sizes = np.sqrt(np.mean(values * values, axis=1, keepdims=True) + values * values)
+            blocks = encode(target, values, self._importance[experts] * sizes, compiled=self._compiled)
+            return self._measured(blocks, values)
         data = np.ascontiguousarray(self._tensor.raw(start, stop)).ravel()
         count, unit = (stop - start) * self._tensor.width, math.lcm(source.block, target.block)
         out = np.empty(target.bytes_for(count), np.uint8)

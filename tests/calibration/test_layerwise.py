@@ -5,7 +5,9 @@ import pytest
 from support import DEMO, FAMILIES, HELDOUT, NANOCHAT, SAMPLES, TARGETS, WISP, divergence, like, llama, written
 
 import ggmlkit
+from ggmlkit.architectures import build_graph
 from ggmlkit.calibration.rounding import Covariance, round_rows
+from ggmlkit.calibration.stages import cut
 from ggmlkit.quant import IQ4, LAYOUTS
 
 SHORT = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1}
@@ -56,6 +58,15 @@ def test_every_target_that_quantises_gains(to, out):
     ours = written(source, out, to, outtype=outtype, lossy=True, **LONGER)
     same = {"config": {"norm_eps": 1e-6}}
     assert divergence(source, ggmlkit.load(ours, **same)) < divergence(source, ggmlkit.load(plain, **same))
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_the_stages_that_make_keys_are_found_in_every_family(sample):
+    checkpoint = ggmlkit.load(FAMILIES / sample, canonical=True)
+    names = {tensor: name for name, tensor in checkpoint.tensors.items()}
+    for stage in cut(build_graph(checkpoint)):
+        roles = {names[node.weight].split(".")[-2] for node in stage.products}
+        assert stage.makes_keys == bool(roles & {"attn_k", "attn_qkv"})
 
 
 def test_nanochat_is_calibrated_too(out):

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from support import (
     AWKWARD_TEXT,
+    DEMO,
     HELDOUT,
     HF,
     LLAMA3_SCALING,
     META,
     SMOLLM,
     WISP,
+    divergence,
     llama,
     rank_list,
     spaces_tokenizer,
@@ -131,3 +133,16 @@ def test_both_programs_continue_a_sentence_as_the_float32_reference_would(outtyp
         logits = reference.logits(ids)[4:-1]
         assert len(logits) == 10
         assert (logits.max(axis=1) - logits[range(10), ids[5:]]).max() < 0.5
+
+
+def test_importance_matrices_are_exchanged_with_llama_imatrix(peer, tmp_path):
+    source, ours, theirs = (tmp_path / name for name in ("f16.gguf", "ours.gguf", "theirs.gguf"))
+    ggmlkit.convert(DEMO, source, outtype="f16")
+    peer("llama-imatrix", "-m", source, "-f", HELDOUT, "-o", theirs, "--no-ppl")
+    ggmlkit.convert(source, tmp_path / "a.gguf", outtype="q4_0", calibrate=HELDOUT, save_imatrix=ours)
+    found, wanted = ({t.name: t.data.ravel() for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
+    assert min(np.corrcoef(found[name], wanted[name])[0, 1] for name in wanted if name.endswith("in_sum2")) > 0.98
+    peer("llama-quantize", "--imatrix", ours, source, tmp_path / "b.gguf", "iq2_xs")
+    plain = written(source, tmp_path / "c.gguf", outtype="q2_k")
+    weighted = written(source, tmp_path / "d.gguf", outtype="q2_k", imatrix=theirs)
+    assert divergence(source, weighted) < divergence(source, plain)

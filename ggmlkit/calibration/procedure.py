@@ -31,15 +31,17 @@ def in_words(seconds: float) -> str:
 class Calibration:
     def __init__(
         self, checkpoint: Checkpoint, own_text: str | None, tokens: int, folder: Path, threads: int,
-        progress: StageProgress | None,
+        progress: StageProgress | None, *, saves_matrix: bool,
     ) -> None:  # fmt: skip
         self._checkpoint, self._threads, self._progress = checkpoint, threads, progress
         self._graph, self._scratch = build_graph(checkpoint), Scratch(folder)
         self._stages = cut(self._graph)
-        self.shape = count, length = text.shape_of(checkpoint, tokens)
+        self._shape = count, length = text.shape_of(checkpoint, tokens)
         self._tokens = count * length
         no_text = np.empty((0, length), int)
         self._given = no_text if own_text is None else text.from_text(checkpoint, own_text, -(-count // 2), length)
+        self._chunks = text.chunks(checkpoint, own_text, tokens) if own_text and saves_matrix else no_text
+        self._found: Importance = {}
         with threadpool_limits(threads):
             self._rate = cost.multiply_adds_per_second()
 
@@ -55,8 +57,11 @@ class Calibration:
     def _rounding_work(self, plans: int) -> float:
         return sum(cost.rounding_work(stage, self._tokens, plans) for stage in self._stages)
 
+    def _matrix_work(self) -> float:
+        return self._chunks.size * cost.forward_work(self._stages)
+
     def estimate(self, plans: int, rounded_bytes: int, sized: Sequence[str]) -> cost.Estimate:
-        work = self._sampling_work() + self._sizing_work(sized) + self._rounding_work(plans)
+        work = self._sampling_work() + self._sizing_work(sized) + self._rounding_work(plans) + self._matrix_work()
         scratch = cost.scratch_bytes(self._graph, self._tokens, plans) + rounded_bytes
         return cost.Estimate(work / self._rate, cost.memory(self._graph, self._tokens), scratch)
 
@@ -75,7 +80,7 @@ class Calibration:
 
     @cached_property
     def _sequences(self) -> Array:
-        count, length = self.shape[0] - len(self._given), self.shape[1]
+        count, length = self._shape[0] - len(self._given), self._shape[1]
         if not count:
             return self._given
         advance = self._stage("the model writes its calibration text", self._sampling_work(), count * length)
@@ -97,7 +102,15 @@ class Calibration:
         _, importance = self._walk([], few, lambda weights: None, rescale=False)
         return sizing.measure(self._checkpoint, choices, importance, sequences, self._scratch, self._threads, advance)
 
-    def run(self, plans: Sequence[Plan], *, rescale: bool) -> tuple[list[Calibrated], Importance]:
+    def run(self, plans: Sequence[Plan], *, rescale: bool) -> list[Calibrated]:
         sequences = self._sequences
         advance = self._stage("rounding layer by layer", self._rounding_work(len(plans)), len(self._stages))
-        return self._walk(plans, sequences, advance, rescale=rescale)
+        results, self._found = self._walk(plans, sequences, advance, rescale=rescale)
+        if self._chunks.size:
+            advance = self._stage("measuring the importance matrix", self._matrix_work(), len(self._stages))
+            _, self._found = self._walk([], self._chunks, advance, rescale=False)
+        return results
+
+    def importance(self) -> tuple[Importance, tuple[int, ...]]:
+        """What `run` found on the user's text, or else on the samples; and the count and length of the sequences."""
+        return self._found, self._chunks.shape if self._chunks.size else self._shape
