@@ -14,6 +14,7 @@ from .graph.backend import Batch
 from .host import thread_count
 from .quant import Floats
 from .registry import Checkpoint
+from .text.channels import Channels
 from .text.sampling import Sampler, Sampling
 from .text.stopping import StopStrings
 from .text.tokenizer import Tokenizer
@@ -145,21 +146,30 @@ class State:
         length = len(self._tokens) + len(ids)
         model._require_room(length)
         long = model._graph.is_long(length)
-        if long != self._long or not self._cache.can_resume(self._cached):
-            self._cached, self._long = 0, long
+        self._cached = self._cache.resume(self._cached if long == self._long else 0)
+        self._long = long
         self._cache.reserve(self._cached, length)
-        first_wanted, waiting = len(self._tokens) + skip, self._tokens[self._cached :] + ids
+        if self._cache.states.arrays and len(ids) > 1:  # a later rewind mostly goes to where some new text began
+            for _ in self._run([], first_wanted=length, length=length):
+                pass
+            self._cache.states.save()
+        yield from self._run(ids, first_wanted=len(self._tokens) + skip, length=length)
+
+    def _run(self, ids: list[int], *, first_wanted: int, length: int) -> Iterator[Floats]:
+        """The tokens that the cache lacks, and then the new ones."""
+        model, states, waiting = self._model, self._cache.states, self._tokens[self._cached :] + ids
         for start in range(0, len(waiting), model._batch):
             batch, position = waiting[start : start + model._batch], self._cached
             outputs = min(len(batch), max(0, position + len(batch) - first_wanted))
             previous = [self._tokens[position - 1] if position else -1, *batch[:-1]]
+            states.length = None
             logits = model._backend.run(Batch(batch, previous, position, outputs, self._cache, length))
             if not np.isfinite(logits).all():
                 raise Error(
                     f"{model.checkpoint.name} computed NaN or infinity. Check its weights with `ggmlkit inspect "
                     "--verify`; if they are sound, try --backend numpy, which is float32 throughout."
                 )
-            self._cached += len(batch)
+            states.length = self._cached = position + len(batch)
             self._tokens[position : self._cached] = batch
             yield logits
 
@@ -189,14 +199,21 @@ class Generation(Iterator[str]):
         self.stopped_by: str | None = None  # "stop_token", "stop_text", "length" or "context"
         self._stop = StopStrings(stop)
         ids = self._sample(state, sampler, stop_ids, max_tokens)
+        self._channels = Channels(model.checkpoint.require_vocabulary())
+        ids = self._channels.reply(ids) if fresh_text else ids
         at_start = fresh_text or not model.tokenizer.decode(prompt[:8])
         self._pieces = self._stop.cut(model.tokenizer.stream(ids, at_start=at_start))
+
+    @property
+    def thinking(self) -> str:
+        """What a reply has had so far in channels that are not for the reader. `text` leaves it out."""
+        return self._channels.thinking
 
     def __next__(self) -> str:
         try:
             piece = next(self._pieces)
         except StopIteration:
-            self.stopped_by = "stop_text" if self._stop.found else self.stopped_by
+            self.stopped_by = "stop_text" if self._stop.found else self.stopped_by or "stop_token"
             raise
         self.text += piece
         return piece

@@ -151,6 +151,14 @@ def copied(source, folder):
     return Path(shutil.copytree(source, folder / source.name) if source.is_dir() else shutil.copy(source, folder))
 
 
+def with_tensors(sample, folder, change):
+    """A copy of a sample's folder, whose tensors `change` edits under their own names."""
+    source = ggmlkit.load(FAMILIES / sample)
+    tensors = dict(source.tensors)
+    change(tensors)
+    return written(replace(source, tensors=tensors), folder, "hf")
+
+
 def edit_json(path, **changes):
     """None removes a key."""
     values = (json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes
@@ -217,7 +225,18 @@ def like(sample, tokenizer=None, **changes):
     size = {"vocab_size": len(vocabulary)} if vocabulary else {}
     config = families()[source.architecture](**{**source.config, **size, **changes})
     shapes = {name: row.shape for name, row in config.table.items() if name in source.tensors or not row.optional}
-    return ggmlkit.Checkpoint("random", source.architecture, config.as_config(), random_tensors(shapes), vocabulary)
+    tensors = random_tensors(shapes)
+    # Rates of forgetting are negative, and Gemma 4's scores have no scale but the queries' gain.
+    factors = {"ssm_a": -0.05} | ({"attn_q_norm.weight": 0.25} if source.architecture == "gemma4" else {})
+    for ending, factor in factors.items():
+        tensors |= {n: ggmlkit.Tensor.of(abs(t.numpy()) * factor, n) for n, t in tensors.items() if n.endswith(ending)}
+    return ggmlkit.Checkpoint("random", source.architecture, config.as_config(), tensors, vocabulary)
+
+
+def every_expert(sample):
+    """Settings under which a router has no choice to make, so that rounding cannot flip one."""
+    count = ggmlkit.load(FAMILIES / sample, canonical=True).config.get("expert_count")
+    return {"expert_used_count": count} if count else {}
 
 
 def formats_of(sample):

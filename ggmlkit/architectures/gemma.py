@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ..graph.ops import Angles, Attention, GeGlu, Node, SoftCap
-from ..registry.views import PLUS_ONE
+from ..registry.views import PLUS_ONE, View
 from .base import Decoder, Keys, Layer, Names, Values, Weight, Weights, setting
 from .base.decoder import FULL, SLIDING
 from .base.gpt import gelu_from_hf
 from .base.rope import frequencies
 from .base.rope_keys import rope_section
+
+QUERY_SCALAR = "query_pre_attn_scalar"
 
 
 def _usual_query_scalar(config: "Gemma") -> float:
@@ -21,6 +23,7 @@ def _usual_query_scalar(config: "Gemma") -> float:
 
 class Gemma(Decoder):
     layers_of_27b: ClassVar[int]
+    norm_view: ClassVar[View | None] = PLUS_ONE  # Hugging Face stores each norm's gain less one
     rope_halves = True
     hf_defaults = Decoder.hf_defaults | {
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
@@ -30,13 +33,12 @@ class Gemma(Decoder):
     hf_fixed = {}
     hf_harmless = ("hidden_act", "sliding_window_size")
 
-    query_scalar: float = setting(hf="query_pre_attn_scalar", default=_usual_query_scalar)  # scores are over its root
+    query_scalar: float = setting(hf=QUERY_SCALAR, default=_usual_query_scalar)  # scores are over its root
     logit_cap: float | None = setting(gguf="final_logit_softcapping", hf="final_logit_softcapping", default=None)
     exact_gelu: bool = setting(default=False, minor=True)
 
     def weights(self) -> list[Weight]:
-        """Hugging Face stores each norm's gain less one."""
-        return [replace(row, view=PLUS_ONE) if row.name.endswith("_norm") else row for row in super().weights()]
+        return [replace(row, view=self.norm_view) if row.name.endswith("_norm") else row for row in super().weights()]
 
     def layer_weights(self, index: int) -> list[Weight]:
         width = (self.embedding_length,)
@@ -73,7 +75,7 @@ class Gemma(Decoder):
     def to_hf(self) -> Values:
         scalar = int(self.query_scalar) if self.query_scalar.is_integer() else self.query_scalar
         activation = "gelu" if self.exact_gelu else "gelu_pytorch_tanh"
-        own = {"query_pre_attn_scalar": scalar, "hidden_activation": activation}
+        own = {"hidden_activation": activation} | ({QUERY_SCALAR: scalar} if self.settings["query_scalar"].hf else {})
         # transformers builds the mask of a window even if no layer has one.
         window = {"sliding_window": self.sliding_window or self.context_length}
         return super().to_hf() | self.layer_types_to_hf() | own | window

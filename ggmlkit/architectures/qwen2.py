@@ -9,9 +9,12 @@ class Qwen(Decoder):
     rope_halves = True
     hf_defaults = Decoder.hf_defaults | {"max_position_embeddings": 32768, "sliding_window": 4096}
 
+    def has_window(self, index: int, max_window_layers: int) -> bool:
+        return index >= max_window_layers
+
     def from_hf(self, keys: Keys) -> Values:
-        first_sliding = keys.get("max_window_layers", 28)
-        layers = self.layer_types_from_hf(keys, [index >= first_sliding for index in range(self.layer_count)])
+        limit = keys.get("max_window_layers", 28)
+        layers = self.layer_types_from_hf(keys, [self.has_window(index, limit) for index in range(self.layer_count)])
         window = self.sliding_window if keys.get("use_sliding_window", False) else None
         return super().from_hf(keys) | layers | {"sliding_window": window}
 

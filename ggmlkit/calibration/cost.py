@@ -1,5 +1,6 @@
 """What a calibration will need, from the graph's sizes and this machine's speed."""
 
+import math
 import shutil
 import time
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ import numpy as np
 
 from ..errors import Error
 from ..graph import Graph
+from ..graph.ops import ExpertMatMul, Node, Product, Recurrent
 from ..host import available_memory
 from .stages import Stage, cut
-from .text import CACHE_BYTES
+from .text import CACHE_BYTES, LENGTH, cache_bytes
 
 BASE_MEMORY = 350 << 20  # Python, Numba and the rows that are being rounded
-# Beside the products, in multiply-adds: for each value that an op makes, and for rounding each weight.
-VALUE_COST, WEIGHT_COST = 50, 12_000
+# Beside the products, in multiply-adds: for each value that an op makes or a state holds, and for rounding each weight.
+VALUE_COST, STATE_COST, WEIGHT_COST = 50, 60, 12_000
 SAMPLING_COST = 0.8  # of a forward pass in float32
 
 
@@ -35,33 +37,40 @@ def multiply_adds_per_second() -> float:
     return 1024**3 / max(1e-6, min(times))
 
 
+def _work(nodes: list[Node]) -> int:
+    """For each token."""
+    products = sum(node.width * node.weight.width for node in nodes if isinstance(node, Product))
+    states = sum(STATE_COST * math.prod(node.state_shape) for node in nodes if isinstance(node, Recurrent))
+    return products + states + VALUE_COST * sum(node.width for node in nodes)
+
+
 def forward_work(stages: list[Stage]) -> int:
     """For each token."""
-    products = sum(node.weight.size for stage in stages for node in stage.products)
-    return products + VALUE_COST * sum(node.width for stage in stages for node in stage.nodes)
+    return _work([*(node for stage in stages for node in stage.nodes), *stages[-1].products])
 
 
 def rounding_work(stage: Stage, tokens: int, plans: int) -> float:
-    width, weights = stage.input.width, sum(node.weight.size for node in stage.products)
-    values = VALUE_COST * sum(node.width for node in stage.nodes)
-    forward = values + sum(vars(node)["weight"].size for node in stage.nodes if "weight" in vars(node))
-    statistics = width * width / 2 + (2 * weights if stage.residual else width * width)
-    factoring = 3 * width**3 + 2 * width * weights + WEIGHT_COST * weights
+    first, width = stage.products[0], stage.columns
+    used, matrices = (first.used, first.weight.shape[0]) if isinstance(first, ExpertMatMul) else (1, 1)
+    forward, weights = _work(stage.nodes), sum(node.weight.size for node in stage.products)
+    statistics = used * (width * width / 2 + (2 * weights if stage.residual else width * width))
+    factoring = 3 * matrices * width**3 + 2 * width * weights + WEIGHT_COST * weights
     return tokens * forward + plans * (tokens * (forward + statistics) + factoring)
 
 
 def memory(graph: Graph, tokens: int) -> int:
     """The most is taken by the widest covariance and its factors, or else by the cache while sampling."""
-    widest = max(stage.input.width for stage in cut(graph))
-    cache = min(CACHE_BYTES, tokens * sum(4 * layer.k.width for layer in graph.layers))
+    widest = max(stage.columns for stage in cut(graph))
+    cache = min(CACHE_BYTES, cache_bytes(graph, LENGTH) * -(-tokens // LENGTH))
     return BASE_MEMORY + max(cache, 40 * widest * widest)
 
 
 def scratch_bytes(graph: Graph, tokens: int, plans: int) -> int:
     """Activations, and the copy in 8 bits that writes the text. The rounded matrices come on top."""
     stages = cut(graph)
-    widths = {node.width for stage in stages for node in stage.live}
-    most_of_each = (max(sum(node.width == width for node in stage.live) for stage in stages) + 1 for width in widths)
+    stored = [{*stage.live, *(node for node in stage.nodes if isinstance(node, ExpertMatMul))} for stage in stages]
+    widths = {node.width for nodes in stored for node in nodes}
+    most_of_each = (max(sum(node.width == width for node in nodes) for nodes in stored) + 1 for width in widths)
     activations = 4 * tokens * (1 + plans) * sum(width * count for width, count in zip(widths, most_of_each))
     return activations + sum(node.weight.size for stage in stages for node in stage.products) * 9 // 8
 

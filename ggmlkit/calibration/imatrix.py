@@ -81,6 +81,8 @@ def planned_file(path: Path, importance: Importance, sequences: tuple[int, ...],
     }
     tensors = {}
     for name in sorted(filter(_LAYER.match, importance)):  # as llama-imatrix does, it leaves out the output matrix
-        tensors[name + SUMS] = Tensor.of(importance[name][0] * (count * length))
-        tensors[name + COUNTS] = Tensor.of([float(count * length)])
+        sums = importance[name] * (count * length)
+        counts = np.full((len(sums), 1), float(count * length))
+        for suffix, values in ((SUMS, sums), (COUNTS, counts)):
+            tensors[name + suffix] = Tensor.of(values if len(sums) > 1 else values[0])
     return write_contents(path, metadata, tensors)

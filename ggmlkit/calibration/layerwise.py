@@ -3,34 +3,31 @@ and aims at the outputs of the original, so that it also makes up for what they 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..architectures import build_graph
 from ..errors import UnsupportedError, listing
-from ..graph.ops import Embed
+from ..graph.ops import Embed, ExpertMatMul
+from ..graph.reference import by_expert
 from ..quant import F32, Array, BlockType, Bytes
 from ..registry import Checkpoint, Tensor
 from ..registry.sources import Computed
 from .activations import Activations
-from .encoding import is_worth_compiling
+from .encoding import encode, is_worth_compiling
 from .imatrix import Importance
 from .rescaling import Fold, Folds
 from .rounding import Covariance, round_rows
 from .scratch import Scratch
 from .stages import Stage, cut, readers_of
+from .statistics import Statistics, chunks, expert_chunks, mean_squares
 
-TOKENS_AT_ONCE = 2048
 WEIGHTS_AT_ONCE = 1 << 23
-# Damping is in medians of the inputs' energies, since a few huge channels would ruin their mean.
-LEAST_DAMPING = 0.01
-DAMPING_FOR_FEW_TOKENS = 2.5  # times the columns over the tokens
-DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 LEAST_TOKENS_PER_COLUMN = 0.25
-# Most heads rest most of their attention on the first token, so an error in its keys and values reaches every token.
-FIRST_TOKEN_WEIGHT = 256
 
 Plan = Mapping[str, BlockType]  # the matrices to round
 
@@ -43,25 +40,46 @@ class Calibrated:
     warnings: list[str] = field(default_factory=list)
 
 
+class _Rounding(NamedTuple):
+    inputs: Covariance
+    # What to add to the next rows of a matrix, so that it gives the teacher's outputs from the student's inputs.
+    correction: Callable[[Array], Array]
+
+    @classmethod
+    def of(cls, stage: Stage, found: Statistics) -> "_Rounding":
+        if stage.residual is None:
+            return cls(found.inputs, lambda rows: rows @ found.solution.T)
+        remaining = iter(found.solution.T)
+        return cls(found.inputs, lambda rows: np.array([next(remaining) for _ in rows]))
+
+
 class _Student:
     """The model that one plan gives, as far as it has been rounded."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, sequences: Array, scratch: Scratch, threads: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, scratch: Scratch, teacher: Activations) -> None:
         self.plan, self.result, self._originals = plan, Calibrated(), checkpoint.tensors
         self._rounded = scratch.matrices(checkpoint.tensors, plan)
         self._compiled = is_worth_compiling(sum(checkpoint.tensors[name].size for name in plan))
+        self._squares: dict[str, Array] = defaultdict(lambda: np.zeros(2))  # of the errors, and of the weights
         self._stand_ins: dict[Tensor, Tensor] = {}
-        self.activations = Activations(sequences, scratch, threads, self._stand_ins)
+        self.activations = teacher.follower(self._stand_ins)
 
-    def round(self, name: str, correct: Callable[[Array], Array], inputs: Covariance, scales: Array) -> None:
+    def round(self, name: str, rounding: _Rounding | None, scales: Array, expert: int = 0) -> None:
+        """A matrix, or one of a stack. Without a `rounding` each weight gets its nearest code."""
         original, (tensor, blocks), kind = self._originals[name], self._rounded[name], self.plan[name]
-        error = energy = 0.0
-        for start, stop in original.tiles(WEIGHTS_AT_ONCE):
+        count, step = original.shape[-2], max(1, WEIGHTS_AT_ONCE // original.width)
+        for start in range(expert * count, (expert + 1) * count, step):
+            stop = min(start + step, (expert + 1) * count)
             rows = original.rows(start, stop).astype(np.float32, copy=False)
             with np.errstate(all="ignore"):
-                blocks[start:stop] = round_rows(kind, rows + correct(rows), inputs, scales, compiled=self._compiled)
+                if rounding is None:
+                    blocks[start:stop] = encode(kind, rows, None, compiled=self._compiled)
+                else:
+                    aim = rows + rounding.correction(rows)
+                    blocks[start:stop] = round_rows(kind, aim, rounding.inputs, scales, compiled=self._compiled)
                 miss = tensor.rows(start, stop) / scales - rows
-                error, energy = error + float(np.vdot(miss, miss)), energy + float(np.vdot(rows, rows))
+                self._squares[name] += np.vdot(miss, miss), np.vdot(rows, rows)
+        error, energy = self._squares[name]
         if not math.isfinite(error + energy):
             raise UnsupportedError(f"{name} holds values that {kind} cannot. Check it with `ggmlkit inspect --verify`.")
         self.result.tensors[name] = tensor
@@ -70,10 +88,11 @@ class _Student:
         def unscaled(start: int, stop: int) -> Bytes:
             return F32.encode(tensor.rows(start, stop) / scales)
 
-        self._stand_ins[original] = replace(original, storage=F32, source=Computed(original.shape[0], unscaled))
+        self._stand_ins[original] = replace(original, storage=F32, source=Computed(tensor.source.count, unscaled))
 
     def can_fold(self, fold: Fold) -> bool:
-        return all(name in self.result.errors or len(self._originals[name].shape) == 1 for name, _ in fold.makers)
+        rounded = {name for name in self.result.errors if not self.plan[name].layout.has_exponents}
+        return all(name in rounded or len(self._originals[name].shape) == 1 for name, _ in fold.makers)
 
     def fold(self, fold: Fold, scales: Array) -> None:
         """The matrices among the makers are rounded already, and have served. Only their blocks' scales change."""
@@ -91,55 +110,36 @@ class _Student:
                 self.result.tensors[name] = Tensor.of(values, self._originals[name].source_name)
 
 
-def _statistics(stage: Stage, teacher: Activations, student: Activations) -> tuple[Array, Array]:
-    """The covariance of the student's inputs, and their products with its drift from the teacher.
-
-    That drift is the inputs' own or, for a product that is added to the residuals, that of the sum.
-    """
-    exact, actual = teacher[stage.input], student[stage.input]
-    matrix = stage.products[0].weight.numpy() if stage.residual else None
-    width = stage.input.width
-    emphasis = np.where(stage.makes_keys & (teacher.positions == 0), np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
-    covariance, pull = np.zeros((width, width)), np.zeros((width, width if matrix is None else len(matrix)))
-    for start in range(0, len(exact), TOKENS_AT_ONCE):
-        rows = slice(start, start + TOKENS_AT_ONCE)
-        x, drift = actual[rows], exact[rows] - actual[rows]
-        if stage.residual and matrix is not None:
-            residuals, share = stage.residual
-            drift = drift @ matrix.T + share * (teacher[residuals][rows] - student[residuals][rows])
-        x, drift = x * emphasis[rows], drift * emphasis[rows]
-        covariance += x.T @ x
-        pull += x.T @ drift
-    return covariance, pull
-
-
-def _correction(stage: Stage, solution: Array) -> Callable[[Array], Array]:
-    """What to add to the next rows of a matrix, so that it gives the teacher's outputs from the student's inputs."""
-    if stage.residual is None:
-        return lambda rows: rows @ solution.T
-    remaining = iter(solution.T)
-    return lambda rows: np.array([next(remaining) for _ in rows])
-
-
 def _round_stage(
     stage: Stage, names: list[str], teacher: Activations, student: _Student, fold: Fold | None, *, tied: bool
 ) -> None:
-    covariance, pull = _statistics(stage, teacher, student.activations)
-    tokens, width = teacher[stage.input].shape
-    damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
-    energies = np.diag(covariance).copy()
-    # The second term outweighs the rounding of float32 sums, which could leave the matrix indefinite.
-    covariance[np.diag_indices(width)] += damping * (np.median(energies) or energies.mean() or 1) + 1e-4 * energies
-    solution = (np.zeros_like(pull) if tied else np.linalg.solve(covariance, pull)).astype(np.float32)
-    inputs = Covariance.of(covariance)
-    del covariance, pull
-    scales = np.ones(width, np.float32)
+    found = Statistics.of(chunks(stage, teacher, student.activations), tied=tied)
+    scales = np.ones(stage.columns, np.float32)
     if fold and len(names) == len(stage.products) and student.can_fold(fold):
-        own = fold.scales(inputs.costs, np.sum([_column_energies(node.weight) for node in stage.products], axis=0))
+        energies = np.sum([_column_energies(node.weight) for node in stage.products], axis=0)
+        own = fold.scales(found.inputs.costs, energies)
         student.fold(fold, own)
         scales = own[fold.channels]
     for name in names:
-        student.round(name, _correction(stage, solution), inputs, scales)
+        student.round(name, _Rounding.of(stage, found), scales)
+
+
+def _round_experts(stage: Stage, node: ExpertMatMul, names: list[str], teacher: Activations, student: _Student) -> int:
+    """Each on the tokens that chose it. Returns how many experts had too few."""
+    chosen = {expert: places for expert, *places in by_expert(teacher[node.route]) if _enough(len(places[0]), stage)}
+    for expert in range(node.weight.shape[0]):
+        rounding = None
+        if expert in chosen:
+            tokens, slots = chosen[expert]
+            found = Statistics.of(expert_chunks(node, tokens, slots, teacher, student.activations))
+            rounding = _Rounding.of(stage, found)
+        for name in names:
+            student.round(name, rounding, np.ones(stage.columns, np.float32), expert)
+    return node.weight.shape[0] - len(chosen)
+
+
+def _enough(tokens: int, stage: Stage) -> bool:
+    return tokens >= LEAST_TOKENS_PER_COLUMN * stage.columns
 
 
 def _column_energies(matrix: Tensor) -> Array:
@@ -160,30 +160,33 @@ def calibrate(
     """Each plan's result, and the original's importance matrix. `advance` is told of each stage."""
     graph, names = build_graph(checkpoint), {tensor: name for name, tensor in checkpoint.tensors.items()}
     tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
-    folds, seldom_seen = Folds(graph, names, readers_of(graph)), []
+    folds, teacher = Folds(graph, names, readers_of(graph)), Activations(sequences, scratch, threads)
     importance: dict[str, Array] = {}
-    teacher = Activations(sequences, scratch, threads)
-    students = [_Student(checkpoint, plan, sequences, scratch, threads) for plan in plans]
+    students = {_Student(checkpoint, plan, scratch, teacher): list[str]() for plan in plans}  # and what they saw seldom
     for stage in cut(graph):
         for activations in (teacher, *(student.activations for student in students)):
             activations.advance(stage)
-        inputs, products = teacher[stage.input], [names[node.weight] for node in stage.products]
-        mean_squares = np.einsum("ti,ti->i", inputs, inputs) / len(inputs)
-        if not np.isfinite(mean_squares).all():
+        first, products = stage.products[0], [names[node.weight] for node in stage.products]
+        importance |= dict.fromkeys(products, mean_squares(stage, teacher))
+        if not np.isfinite(importance[products[0]]).all():
             raise UnsupportedError(f"the inputs of {products[0]} overflow. Check with `ggmlkit inspect --verify`.")
-        importance |= dict.fromkeys(products, mean_squares[None])
         tied = any(node.weight in tables for node in stage.products)
-        if len(inputs) < LEAST_TOKENS_PER_COLUMN * stage.input.width:
-            seldom_seen += products
-        else:
-            fold = folds.of(stage) if rescale and not tied else None
-            for student in students:
-                if planned := [name for name in products if name in student.plan]:
-                    _round_stage(stage, planned, teacher, student, fold, tied=tied)
+        for student, seldom_seen in students.items():
+            if not (planned := [name for name in products if name in student.plan]):
+                continue
+            if isinstance(first, ExpertMatMul):
+                count = _round_experts(stage, first, planned, teacher, student)
+                seldom_seen += [f"{count} expert{'s' * (count > 1)} of {name}" for name in planned if count]
+            elif _enough(sequences.size, stage):
+                _round_stage(
+                    stage, planned, teacher, student, folds.of(stage) if rescale and not tied else None, tied=tied
+                )
+            else:
+                seldom_seen += planned
         advance(1)
-    for student in students:
-        if plain := [name for name in seldom_seen if name in student.plan]:
+    for student, seldom_seen in students.items():
+        if seldom_seen:
             student.result.warnings.append(
-                f"{listing(plain, 3)} saw too few tokens, and got plain rounding. Raise --calibration-tokens."
+                f"{listing(seldom_seen, 3)} saw too few tokens, and got plain rounding. Raise --calibration-tokens."
             )
     return [student.result for student in students], importance

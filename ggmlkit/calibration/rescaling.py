@@ -58,6 +58,6 @@ class Folds:
         """The matrix and the bias of a product, or of some of its columns, if nothing else reads them."""
         if len(self._readers[node]) > 1:
             return None
-        first, node = (node.start, node.x) if isinstance(node, Slice) else (0, node)
+        first, node = (node.start, node.x) if isinstance(node, Slice) and node.runs == 1 else (0, node)
         biases, node = (self._named(node.bias, first=first), node.x) if isinstance(node, Bias) else ([], node)
         return [(self._names[node.weight], first), *biases] if isinstance(node, MatMul) and biases is not None else None

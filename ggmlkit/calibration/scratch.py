@@ -46,7 +46,7 @@ class Scratch:
         sizes = {name: kind.bytes_for(like[name].size) for name, kind in types.items()}
         whole, start, made = self.array((max(1, sum(sizes.values())),), np.uint8), 0, {}
         for name, size in sizes.items():
-            rows = whole[start : start + size].reshape(like[name].shape[0], -1)
+            rows = whole[start : start + size].reshape(like[name].source.count, -1)
             made[name] = _tensor(like[name], types[name], rows), rows
             start += size
         return made

@@ -91,8 +91,8 @@ def measure(
         errors, probe_error = {}, 0.0
         for name in group:
             tensor = checkpoint.tensors[name]
-            rows = tensor.take(range(0, tensor.shape[0], max(1, tensor.size // SAMPLE))).astype(np.float32)
-            weights = importance.get(name, np.ones((1, tensor.width), np.float32))
+            rows = tensor.take(range(0, tensor.source.count, max(1, tensor.size // SAMPLE))).astype(np.float32)
+            weights = importance.get(name, np.ones((1, tensor.width), np.float32)).mean(axis=0, keepdims=True)
             probe_error += _relative_error(PROBE, rows, weights, searched=False, compiled=compiled)
             errors[name] = [
                 _relative_error(kind, rows, weights, searched=True, compiled=False) for kind in choices[name]

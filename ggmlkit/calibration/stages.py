@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ..graph import Graph
-from ..graph.ops import Attention, Bias, MatMul, Mix, Node
+from ..graph.ops import Attention, Bias, Mix, Node, Product
 
 Readers = Mapping[Node, list[Node]]
 
@@ -15,7 +15,7 @@ Readers = Mapping[Node, list[Node]]
 class Stage:
     nodes: list[Node]  # that lead to the cut, starting with the products of the stage before
     live: frozenset[Node]  # whose values are still needed after the cut
-    products: list[MatMul]
+    products: list[Product]
     # If the one product is added to a stream of residuals: that stream, and its share over the product's.
     residual: tuple[Node, float] | None
     makes_keys: bool  # or values, of an attention
@@ -23,6 +23,10 @@ class Stage:
     @property
     def input(self) -> Node:
         return self.products[0].x
+
+    @property
+    def columns(self) -> int:
+        return self.products[0].weight.width
 
 
 def readers_of(graph: Graph) -> Readers:
@@ -42,9 +46,9 @@ def _residual(product: Node, readers: Readers, live: frozenset[Node]) -> tuple[N
     return None
 
 
-def _makers(node: Node) -> list[MatMul]:
+def _makers(node: Node) -> list[Product]:
     """The last products on the way to a node."""
-    return [node] if isinstance(node, MatMul) else [product for source in node.inputs for product in _makers(source)]
+    return [node] if isinstance(node, Product) else [product for source in node.inputs for product in _makers(source)]
 
 
 def cut(graph: Graph) -> list[Stage]:
@@ -53,10 +57,10 @@ def cut(graph: Graph) -> list[Stage]:
     key_makers = {product for node in attentions for product in (*_makers(node.k), *_makers(node.v))}
     stages: list[Stage] = []
     start, live = 0, frozenset[Node]()
-    for source, group in groupby(graph.nodes, lambda node: node.x if isinstance(node, MatMul) else None):
+    for source, group in groupby(graph.nodes, lambda node: node.inputs if isinstance(node, Product) else None):
         if source is None:
             continue
-        products = [node for node in group if isinstance(node, MatMul)]
+        products = [node for node in group if isinstance(node, Product)]
         stop = place[products[0]]
         nodes = graph.nodes[start:stop]
         live = frozenset(node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop)

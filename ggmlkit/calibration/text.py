@@ -1,5 +1,6 @@
 """The sequences to calibrate on. Narrow text overfits, and the model's own samples do not, so some are always there."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ from .. import graph
 from ..architectures import build_graph
 from ..errors import Error, UnsupportedError
 from ..graph.backend import Batch
-from ..graph.ops import AddPositions, MatMul
+from ..graph.ops import AddPositions, Product
 from ..quant import LAYOUTS, Array, BlockType
 from ..registry import Checkpoint, TokenType
 from ..text.conversation import prompt_parts
@@ -81,7 +82,7 @@ def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
     """It writes text just as well, and several times as fast."""
     q8_0 = LAYOUTS["ggjt3"]["q8_0"]
     assert isinstance(q8_0, BlockType)
-    multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, MatMul)}
+    multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, Product)}
     floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and not t.storage.quantised}
     fitting = [name for name, tensor in floats.items() if tensor.width % q8_0.block == 0]
     compiled = is_worth_compiling(sum(tensor.size for tensor in floats.values()))
@@ -97,6 +98,12 @@ def _draw(logits: Array, random: np.random.Generator) -> list[int]:
     return tokens
 
 
+def cache_bytes(model: graph.Graph, length: int) -> int:
+    """Of one sequence."""
+    keys_and_values = sum(4 * layer.k.width * length for layer in model.cache_writers)
+    return keys_and_values + sum(4 * math.prod(node.state_shape) for node in model.states)
+
+
 def sampled(
     checkpoint: Checkpoint, count: int, length: int, scratch: Scratch, threads: int, advance: Callable[[int], object]
 ) -> Array:
@@ -104,7 +111,7 @@ def sampled(
     random = np.random.default_rng(0)
     openings, sequences = _openings(checkpoint, count, length, random), np.full((count, length + 1), -1)
     model = build_graph(_in_eight_bits(checkpoint, scratch))
-    bytes_each = sum(4 * layer.k.width * length for layer in model.layers)
+    bytes_each = cache_bytes(model, length)
     abreast = -(-count // -(-count // min(MOST_ABREAST, max(1, CACHE_BYTES // bytes_each))))
     backend = graph.bind(model, "auto", threads, abreast)
     for first in range(0, count, abreast):

@@ -45,13 +45,16 @@ def _stream(
         _show(echo + "\n", options)
     if generation.stopped_by == "context":
         console.tell("note", [f"stopped because the context of {model.context_length:,} tokens is full."])
+    if generation.thinking and not generation.text:
+        console.tell("note", ["it was still thinking when it stopped. --json shows its thinking."])
     if len(marks) > 1 and not options.chat:
         (start, first), (end, last) = marks[0], marks[-1]
         console.tell("speed", [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"])
 
 
 def _result(generation: Generation) -> dict[str, Any]:
-    return {key: getattr(generation, key) for key in ("text", "prompt_tokens", "tokens", "stopped_by")}
+    thinking = {"thinking": generation.thinking} if generation.thinking else {}
+    return {key: getattr(generation, key) for key in ("text", "prompt_tokens", "tokens", "stopped_by")} | thinking
 
 
 def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:

@@ -39,10 +39,11 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         yield "files", listing(map(short, report["files"]))
     if report["tensors"] or report["architecture"]:
         yield "architecture", report["architecture"] or "not recognised"
-        yield (
-            "parameters",
-            f"{in_units(report['parameters'], ('', 'k', 'M', 'B', 'T'))} in {len(report['tensors']):,} tensors",
+        total, active = (in_units(report[key], ("", "k", "M", "B", "T")) for key in ("parameters", "active_parameters"))
+        in_use = (
+            f", {active} of them active for each token" if report["active_parameters"] < report["parameters"] else ""
         )
+        yield "parameters", f"{total} in {len(report['tensors']):,} tensors{in_use}"
     if report["bits_per_weight"]:
         types = ", ".join(f"{count} {name}" for name, count in report["types"].items())
         yield ("size", f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})")

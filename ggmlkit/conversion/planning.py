@@ -10,15 +10,30 @@ from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, StorageType
 from ..registry import Checkpoint, Tensor
 from ..registry.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, matching, role
-from .mixes import FALLBACKS, PLAIN_TYPES, Place, mixed_type, output_type
+from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Place, mixed_type, output_type
 
-OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"]]))
+OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"], "mxfp4"]))
 # Small or delicate matrices, which runtimes expect unquantised.
 _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
     r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
 )
 _HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
+
+
+def _is_experts(name: str) -> bool:
+    return name.endswith("_exps.weight")
+
+
+def _layer(name: str) -> int:
+    found = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(found[1]) if found else 0
+
+
+def _kind(name: str) -> str:
+    """A matrix's role, as the mixes know it."""
+    plain = role(name).removesuffix("_exps").removesuffix("_shexp")
+    return "attn_v" if plain in ("attn_qkv", "attn_qkv_gate", "attn_kv_b") else plain
 
 
 def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) -> StorageType:
@@ -46,6 +61,10 @@ class Planner:
     def __post_init__(self) -> None:
         self.types = self.target.types(self.checkpoint, self.request)
         self.known = family_of(self.checkpoint) is not None
+        tensors = self.checkpoint.tensors
+        self._depth = 1 + max(map(_layer, tensors), default=0)
+        self._value_layers = sorted(_layer(name) for name in tensors if _kind(name) == "attn_v")
+        self._experts = next((tensor.shape[0] for name, tensor in tensors.items() if _is_experts(name)), 0)
         self.fallen_back: list[str] = []
         self.free_matrices: list[str] = []  # those whose type the user has not fixed
 
@@ -53,13 +72,17 @@ class Planner:
         tensors, outtype = self.checkpoint.tensors, self.request.outtype
         plain = self._named(PLAIN_TYPES.get(outtype, outtype)) if outtype else None
         matrices = {name: tensor for name, tensor in tensors.items() if self._is_matrix(name, tensor)}
+        if outtype == MXFP4_MOE and not self._experts and not self.pure:
+            raise UsageError(f"{MXFP4_MOE} is for the experts of a mixture, and this model has none. Choose q4_k_m.")
         if self.target.one_type:
             chosen = dict.fromkeys(matrices, self._common_type(matrices, plain))
         else:
             chosen = {name: self._matrix_type(name, tensor, plain) for name, tensor in matrices.items()}
         fixed = self._overridden(matrices)
         chosen |= fixed
-        self.free_matrices = [name for name, tensor in matrices.items() if name not in fixed and len(tensor.shape) == 2]
+        self.free_matrices = [
+            name for name, t in matrices.items() if name not in fixed and (len(t.shape) == 2 or _is_experts(name))
+        ]
         if self.fallen_back and not self.request.chose_types:
             self.request.warn(
                 f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
@@ -71,7 +94,7 @@ class Planner:
         return {name: chosen.get(name) or self._other_type(tensor, plain) for name, tensor in tensors.items()}
 
     def _named(self, name: str) -> StorageType:
-        offered = [outtype for outtype in OUTTYPES if PLAIN_TYPES.get(outtype, outtype) in self.types]
+        offered = [each for each in OUTTYPES if PLAIN_TYPES.get(each, each) in self.types and each != "mxfp4"]
         if name not in OUTTYPES:
             raise UsageError(f"{name} is no type that ggmlkit writes. For {self.request.to}: {', '.join(offered)}.")
         if name not in self.types:
@@ -106,23 +129,29 @@ class Planner:
         if plain is None:
             return nearest(tensor.storage, tensor.width, self.types)
         wanted, table = plain.name, self.target.mixes
+        if self.request.outtype == MXFP4_MOE and not _is_experts(name) and not (self.pure and table):
+            others = self.types.get("q8_0") or nearest(tensor.storage, tensor.width, self.types)
+            return self._fitting(name, tensor, others)
         # A tensor that is in the requested type already can only lose by being given more bits.
         if table and plain.quantised and not self.pure and tensor.type != wanted:
-            if name == (OUTPUT if OUTPUT in self.checkpoint.tensors else EMBEDDING):
+            if name == OUTPUT or (name.endswith(EMBEDDING) and OUTPUT not in self.checkpoint.tensors):
                 wanted = output_type(table, wanted, tensor.shape, plain.block)
                 return self._fitting(name, tensor, self.types[wanted], quietly=wanted != plain.name)
-            kind = role(name).removesuffix("_exps").removesuffix("_shexp").replace("attn_qkv", "attn_v")
-            wanted = mixed_type(table, self.request.outtype or wanted, kind, self._place(name))
+            wanted = mixed_type(table, self.request.outtype or wanted, _kind(name), self._place(name))
         return self._fitting(name, tensor, self.types[wanted])
 
     def _place(self, name: str) -> Place:
-        config, layer = self.checkpoint.config, re.match(r"blk\.(\d+)\.", name)
+        config = self.checkpoint.config
         layers, heads, kv_heads = (
             value if type(value := config.get(key)) is int and value > 0 else 1
             for key in ("layer_count", "head_count", "kv_head_count")
         )
         sharing = heads // kv_heads if "kv_head_count" in config else 1
-        return Place(int(layer[1]) if layer else 0, layers, sharing, self.calibrated)
+        if _kind(name) == "attn_v" and _layer(name) in self._value_layers:
+            place = self._value_layers.index(_layer(name)), len(self._value_layers)
+        else:
+            place = _layer(name), max(layers, self._depth)
+        return Place(*place, sharing, self.calibrated, self._experts)
 
     def _fitting(self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False) -> StorageType:
         options = (wanted, self.types.get(FALLBACKS.get(wanted.name, ""), F16), F16)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels import attention, matmul, products, steps
+from ..kernels import attention, experts, matmul, products, recurrence, steps
 from ..kernels.compiler import kernel
 from ..kernels.isa import host
 from ..kernels.program import Program, aligned_zeros
@@ -26,7 +26,7 @@ TOKENS_PER_TASK = 8
 _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
     ops.AddPositions: (steps.add_positions, ("table",)),
     ops.Bias: (steps.add_bias, ("bias",)),
-    ops.Slice: (steps.columns, ("start",)),
+    ops.Slice: (steps.columns, ("start", "count")),
     ops.RmsNorm: (steps.rms_norm, ("gain", "eps")),
     ops.LayerNorm: (steps.layer_norm, ("gain", "bias", "eps")),
     ops.Rope: (steps.rope, ("head_size", "halves")),
@@ -37,6 +37,11 @@ _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
     ops.GeGlu: (steps.geglu, ("exact",)),
     ops.Mix: (steps.mix, ("x_share", "y_share")),
     ops.SwiGlu: (steps.swiglu, ()),
+    ops.ClampedSwiGlu: (steps.clamped_swiglu, ("slope", "limit")),
+    ops.Gate: (steps.sigmoid_gate, ()),
+    ops.Route: (experts.route, ("normalised", "gains")),
+    ops.ExpertBias: (experts.add_biases, ("biases",)),
+    ops.Combine: (experts.combine, ()),
     ops.ReluSquared: (steps.relu_squared, ()),
     ops.GatedAdd: (steps.gated_add, ("gates", "gain")),
     ops.SoftCap: (steps.soft_cap, ("cap",)),
@@ -49,7 +54,11 @@ def panel_lanes() -> int:
 
 
 def _has_kernels(node: ops.Node) -> bool:
-    return isinstance(node, ops.MatMul) and Weights(node.weight.storage).has_kernels
+    return isinstance(node, ops.Product) and Weights(node.weight.storage).has_kernels
+
+
+def _plane_table(patch: Patch) -> Array:
+    return np.array([(plane.ctypes.data, plane.strides[0]) for plane in patch.planes], np.int64)
 
 
 class Sizes(NamedTuple):
@@ -100,10 +109,14 @@ class Binding:
         if isinstance(node, ops.Outputs) or self.outputs_only.intersection(node.inputs):
             self.outputs_only.update(nodes)
         self.buffers |= {each: self._buffer(each.width) for each in nodes}
-        if _has_kernels(node):
+        if _has_kernels(node) and isinstance(node, ops.ExpertMatMul):
+            self._expert_products([each for each in nodes if isinstance(each, ops.ExpertMatMul)], *inputs)
+        elif _has_kernels(node):
             self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
         elif isinstance(node, ops.Attention):
             self._attention(node, self.buffers[node], *inputs)
+        elif isinstance(node, ops.Recurrent):
+            self._recurrence(node, self.buffers[node], *inputs)
         elif type(node) in _STEPS:
             function, fields = _STEPS[type(node)]
             self._add(node, function, self.buffers[node], *inputs, *(getattr(node, field) for field in fields))
@@ -141,8 +154,7 @@ class Binding:
 
     def _multiply(self, product: _Product, x: Array, *, beside: bool) -> None:
         node, patch, way = product
-        table = np.array([(plane.ctypes.data, plane.strides[0]) for plane in patch.planes], np.int64)
-        rows = len(patch.planes[0])
+        table, rows = _plane_table(patch), len(patch.planes[0])
         self._add(
             node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table, rows,
             way.rows_per_piece, x.ctypes.data, x.strides[0], patch.width, *way.kernels,
@@ -150,21 +162,52 @@ class Binding:
         )  # fmt: skip
         self._program.keep(patch.planes, x)
 
-    def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str) -> Array:
-        out = self._buffer(2 * width + 64, np.uint8)  # room for the finest scales, and no power of two
-        self._add(node, matmul.quantise, out, x, column, width, kernel(products.quantise, group, order).address)
+    def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str, slots: int = 1) -> Array:
+        out = self._buffer(slots * matmul.int8_bytes(width), np.uint8)
+        self._add(node, matmul.quantise, out, x, column, width, slots, kernel(products.quantise, group, order).address)
         return out
+
+    def _expert_products(self, nodes: list[ops.ExpertMatMul], x: Array, route: Array) -> None:
+        many = (self.sizes.outputs if nodes[0] in self.outputs_only else self.sizes.rows) > FEW
+        width, slots = nodes[0].weight.width, nodes[0].slots_in
+        ways = [matmul.Arithmetic.of(self._patches(node.weight)[0].weights, width, many=many) for node in nodes]
+        forms = dict.fromkeys(way.int8_form for way in ways if way.int8_form)
+        int8 = {form: self._int8(nodes[0], x, 0, width, *form, slots) for form in forms}
+        for n, (node, way) in enumerate(zip(nodes, ways)):
+            inputs, matrices = int8[way.int8_form] if way.int8_form else x.view(np.uint8), self._patches(node.weight)
+            table = np.array([_plane_table(patch).ravel() for patch in matrices])
+            step, rows_per_task = (
+                (experts.multiply_gathered, experts.ROWS) if many else (experts.multiply_chosen, way.rows_per_piece)
+            )
+            self._add(
+                node, step, self.buffers[node], route, table, inputs, slots, width, way.rows_per_piece, *way.kernels,
+                pieces=(len(matrices) if many else node.used) * -(-node.weight.shape[1] // rows_per_task), beside=n > 0,
+            )  # fmt: skip
+            self._program.keep(matrices)
+        for buffer in int8.values():
+            self._release(buffer)
+
+    def _recurrence(self, node: ops.Recurrent, *buffers: Array) -> None:
+        state = self.graph.states[node]
+        if isinstance(node, ops.Convolution):
+            pieces = -(-node.width // recurrence.COLUMNS)
+            self._add(node, recurrence.convolve, *buffers, node.taps, state, pieces=pieces)
+        elif isinstance(node, ops.DeltaRule):
+            fields = node.rates, node.key_heads, node.key_size
+            self._add(node, recurrence.delta_rule, *buffers, *fields, state, pieces=len(node.rates))
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
         item = 4 if self.cache_type == "f32" else 2
         cache = (self.graph.layers[node], ring_size(node, self.sizes.batch), node.head_size, panel_lanes(), item)
         tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
-        slopes = np.empty(0, np.float32) if node.slopes is None else node.slopes
-        scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), slopes)
+        by_head = (np.empty(0, np.float32) if each is None else each for each in (node.slopes, node.sinks))
+        scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), *by_head)
+        writes = node in self.graph.cache_writers
         # Where one task has all of a sequence's new tokens, it can go straight on to attend.
-        in_one_task = self.sizes.abreast or self.sizes.rows == FEW
+        in_one_task = writes and (self.sizes.abreast or self.sizes.rows == FEW)
         writing, reading = (1, 1) if self.sizes.abreast else (panel_lanes(), attention.QUERIES)
-        self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=writing)
+        if writes:
+            self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=writing)
         self._add(
             node, attention.attend, out, q, *cache, sharing, *scoring, tile,
             pieces=node.kv_heads, tokens_per_task=reading, after=in_one_task,

@@ -1,11 +1,11 @@
-"""The keys and values that a backend keeps for one sequence."""
+"""What a backend keeps of one sequence: keys and values, and recurrent states."""
 
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ..quant import Array
-from .ops import Attention
+from .ops import Attention, Recurrent
 
 GRANULE = 256  # positions
 UNBOUNDED = 1 << 40
@@ -20,6 +20,34 @@ def ring_size(layer: Attention, batch: int) -> int:
     return needed + -needed % GRANULE
 
 
+class States:
+    """The recurrent nodes' states. They cannot go back, so one earlier copy of them is kept."""
+
+    def __init__(self, nodes: Iterable[Recurrent], sequences: int) -> None:
+        self.arrays = [np.zeros((sequences, *node.state_shape), np.float32) for node in nodes]
+        self.addresses = np.array([array.ctypes.data for array in self.arrays], np.int64)
+        self.length: int | None = 0  # of the sequence that they sum up. None while a batch changes them
+        self._copies: list[Array] = []
+        self._copied_length = 0
+
+    def save(self) -> None:
+        self._copied_length = 0
+        self._copies = [array.copy() for array in self.arrays]
+        self._copied_length = self.length or 0
+
+    def resume(self, length: int) -> int:
+        """Go back to that length if they can, or else to an earlier one. Returns which."""
+        if not self.arrays or length == self.length:
+            return length
+        self.length = None
+        if self._copied_length > length:
+            self._copied_length = 0
+        for number, array in enumerate(self.arrays):
+            array[:] = self._copies[number] if self._copied_length else 0
+        self.length = self._copied_length
+        return self.length
+
+
 class Cache:
     """Two arrays for each layer, whose second axis grows with use. Each backend chooses their shapes."""
 
@@ -29,7 +57,9 @@ class Cache:
         batch: int,
         shapes: Callable[[Attention, int], list[Shape]],
         allocate: Callable[[Shape], Array],
+        states: States,
     ) -> None:
+        self.states = states
         self._rings = {layer: ring_size(layer, batch) for layer in layers}
         self._windows = {(layer.window, ring) for layer, ring in self._rings.items() if layer.window}
         self._layer_shapes, self._allocate = shapes, allocate
@@ -42,7 +72,12 @@ class Cache:
         layers = (self._layer_shapes(layer, min(capacity, ring)) for layer, ring in self._rings.items())
         return [shape for shapes in layers for shape in shapes]
 
-    def can_resume(self, length: int) -> bool:
+    def resume(self, length: int) -> int:
+        """Get ready for the token after the first `length`, or after fewer. Returns how many."""
+        length = self.states.resume(length)
+        return length if self._holds_window(length) else self.states.resume(0)
+
+    def _holds_window(self, length: int) -> bool:
         """Whether it still holds all that the token after the first `length` attends to."""
         return all(max(0, length + 1 - window) >= self._furthest - ring for window, ring in self._windows)
 

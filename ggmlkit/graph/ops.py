@@ -26,8 +26,9 @@ class Node:
         return MatMul(self, weight)
 
     def split(self, *widths: int) -> list["Node"]:
-        """Consecutive runs of columns, such as the Q, K and V of a fused product."""
-        return [Slice(self, sum(widths[:n]), width) for n, width in enumerate(widths)]
+        """Consecutive columns, such as the Q, K and V of a fused product. The pattern repeats to the last column."""
+        runs = self.width // sum(widths)
+        return [Slice(self, sum(widths[:n]), width, runs) for n, width in enumerate(widths)]
 
 
 @dataclass(eq=False)
@@ -68,11 +69,14 @@ class AddPositions(Node):
 
 
 @dataclass(eq=False)
-class MatMul(Node):
-    """x times the transpose of a weight matrix [out, in]."""
-
+class Product(Node):
     x: Node
     weight: Tensor
+
+
+@dataclass(eq=False)
+class MatMul(Product):
+    """x times the transpose of a weight matrix [out, in]."""
 
     def _width(self) -> int:
         assert self.weight.width == self.x.width, "kernels trust the shapes"
@@ -87,13 +91,16 @@ class Bias(Node):
 
 @dataclass(eq=False)
 class Slice(Node):
+    """`count` columns from `start` on, of each of some equal runs, such as heads."""
+
     x: Node
     start: int
     count: int
+    runs: int = 1
 
     def _width(self) -> int:
-        assert self.start + self.count <= self.x.width, "kernels trust the shapes"
-        return self.count
+        assert self.start + self.count <= self.x.width // self.runs, "kernels trust the shapes"
+        return self.count * self.runs
 
 
 @dataclass(eq=False)
@@ -127,7 +134,7 @@ class Rope(Node):
 
 @dataclass(eq=False)
 class Attention(Node):
-    """Causal attention over the cache, to which it first adds k and v."""
+    """Causal attention over the cache, to which it first adds k and v. Nodes with the same k and v share theirs."""
 
     q: Node
     k: Node
@@ -137,10 +144,116 @@ class Attention(Node):
     window: int | None = None  # keys that a token sees, its own included
     cap: float | None = None  # a soft cap on the scores
     slopes: Floats | None = None  # ALiBi: what each query head's scores lose for each position of distance
+    sinks: Floats | None = None  # for each query head, the score of one more key, whose value is zero
 
     @property
     def kv_heads(self) -> int:
         return self.k.width // self.head_size
+
+
+class Recurrent(Node):
+    """It sums up the tokens so far in a state of a fixed size, which is zero at the start of a sequence."""
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Convolution(Recurrent):
+    """silu of each column's weighted sum over the last few tokens. `taps` is [tokens, columns], the oldest first."""
+
+    x: Node
+    taps: Floats
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.taps.shape
+
+
+@dataclass(eq=False)
+class DeltaRule(Recurrent):
+    """Gated delta-rule attention. Each value head keeps a matrix S that maps keys to values:
+
+        S *= exp(rate * softplus(alpha))                forget
+        S += k (v - k S) sigmoid(beta)                  correct what S says of this key
+        out = q S / sqrt(key size)
+
+    q and k are scaled to length 1. Value head h takes those of head h % key_heads.
+    """
+
+    qkv: Node
+    alpha: Node
+    beta: Node
+    rates: Floats
+    key_heads: int
+    key_size: int
+
+    def _width(self) -> int:
+        return self.qkv.width - 2 * self.key_heads * self.key_size
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return len(self.rates), self.key_size, self.width // len(self.rates)
+
+
+@dataclass(eq=False)
+class Route(Node):
+    """The numbers of the `used` experts with the highest logits, and then their shares.
+
+    The shares are a softmax, over the chosen if `normalised` and otherwise over all, times each expert's gain.
+    """
+
+    logits: Node
+    used: int
+    normalised: bool
+    gains: Floats
+
+    def _width(self) -> int:
+        assert self.used <= self.logits.width == len(self.gains), "kernels trust the shapes"
+        return 2 * self.used
+
+
+@dataclass(eq=False)
+class ExpertMatMul(Product):
+    """The products with the chosen matrices of [experts, out, in], side by side, each in a slot of its own.
+
+    x is one input for them all, or has slots too.
+    """
+
+    route: Node
+
+    @property
+    def used(self) -> int:
+        return self.route.width // 2
+
+    @property
+    def slots_in(self) -> int:
+        return self.x.width // self.weight.width
+
+    def _width(self) -> int:
+        assert self.x.width in (self.weight.width, self.used * self.weight.width), "kernels trust the shapes"
+        return self.used * self.weight.shape[1]
+
+
+@dataclass(eq=False)
+class ExpertBias(Node):
+    """Each slot plus its expert's row."""
+
+    x: Node
+    route: Node
+    biases: Floats
+
+
+@dataclass(eq=False)
+class Combine(Node):
+    """The sum of the slots, each times its share."""
+
+    x: Node
+    route: Node
+
+    def _width(self) -> int:
+        return self.x.width // (self.route.width // 2)
 
 
 @dataclass(eq=False)
@@ -178,6 +291,24 @@ class SwiGlu(Node):
 
     gate: Node
     up: Node
+
+
+@dataclass(eq=False)
+class ClampedSwiGlu(Node):
+    """gate * sigmoid(slope * gate) * (up + 1), with the gate at most `limit`, and up within it either way."""
+
+    gate: Node
+    up: Node
+    slope: float
+    limit: float
+
+
+@dataclass(eq=False)
+class Gate(Node):
+    """x * sigmoid(gate). The gate has a value for each of x's, or one for them all."""
+
+    x: Node
+    gate: Node
 
 
 @dataclass(eq=False)

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.unpacking import Weights
-from ..quant import Array, Bytes
+from ..quant import Array, Bytes, StorageType
 from ..registry import Tensor
 from ..registry.files import prefer_huge_pages
 from ..registry.sources import Joined, Planes, Reordered, Source
+from ..registry.stacks import unstack
+
+_IN_ORDER = np.empty(0, np.int64)
 
 
 class Patch(NamedTuple):
@@ -22,20 +25,26 @@ class Patch(NamedTuple):
 
 
 def patches(tensor: Tensor) -> list[Patch]:
-    source, places = tensor.source, np.empty(0, np.int64)
-    if isinstance(source, Reordered):
-        places, source = np.argsort(source.order).astype(np.int64), source.original
+    """Of a stack of experts, one for each."""
+    if len(tensor.shape) == 3:
+        return [_whole(matrix.storage, matrix.source, 0, 0, tensor.width, _IN_ORDER) for matrix in unstack(tensor)]
 
-    def walk(source: Source, row: int, column: int, width: int) -> Iterator[Patch]:
-        if isinstance(source, Joined):
+    def walk(source: Source, row: int, column: int, width: int, places: Array) -> Iterator[Patch]:
+        if isinstance(source, Reordered) and not len(places):
+            places = np.concatenate([np.arange(row), row + np.argsort(source.order)], dtype=np.int64)
+            yield from walk(source.original, row, column, width, places)
+        elif isinstance(source, Joined):
             for part, length in zip(source.parts, source.lengths):
-                yield from walk(part, row, column, length if source.axis else width)
+                yield from walk(part, row, column, length if source.axis else width, places)
                 row, column = (row, column + length) if source.axis else (row + length, column)
         else:
-            planes = list(source.areas.values()) if isinstance(source, Planes) else [source]
-            weights = Weights(tensor.storage, planar=len(planes) > 1)
-            arrays = [plane.rows(0, source.count) for plane in planes]
-            prefer_huge_pages(arrays[0])
-            yield Patch(weights, arrays, row, column, width, places)
+            yield _whole(tensor.storage, source, row, column, width, places)
 
-    return [patch for patch in walk(source, 0, 0, tensor.width) if patch.planes[0].size]
+    return [patch for patch in walk(tensor.source, 0, 0, tensor.width, _IN_ORDER) if patch.planes[0].size]
+
+
+def _whole(storage: StorageType, source: Source, row: int, column: int, width: int, places: Array) -> Patch:
+    planes = list(source.areas.values()) if isinstance(source, Planes) else [source]
+    arrays = [plane.rows(0, source.count) for plane in planes]
+    prefer_huge_pages(arrays[0])
+    return Patch(Weights(storage, planar=len(planes) > 1), arrays, row, column, width, places)

@@ -1,16 +1,18 @@
 """The numpy backend: float32 throughout. It defines the right answer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..quant import BF16, Array, Floats
+from ..registry import Tensor
+from ..registry.stacks import matrix_of
 from . import ops
 from .backend import Batch
-from .cache import Cache
+from .cache import Cache, States
 from .structure import Graph
 
 
@@ -39,12 +41,90 @@ def angles(node: ops.Angles, batch: Batch) -> Array:
     return BF16.decode(BF16.encode(table)) if node.bf16 else table
 
 
-def matmul(node: ops.MatMul, batch: Batch, x: Array) -> Array:
+def _product(x: Array, weight: Tensor) -> Array:
     """A tile of rows is decoded, used and dropped, so the matrix is never whole in memory."""
-    out = np.empty((len(x), node.width), np.float32)
-    for start, stop in node.weight.tiles() if len(x) else ():
-        out[:, start:stop] = x @ node.weight.rows(start, stop).T
+    out = np.empty((len(x), weight.shape[0]), np.float32)
+    for start, stop in weight.tiles() if len(x) else ():
+        out[:, start:stop] = x @ weight.rows(start, stop).T
     return out
+
+
+def route(node: ops.Route, batch: Batch, logits: Array) -> Array:
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : node.used]
+    kept = np.take_along_axis(odds, chosen, axis=1)
+    shares = kept / (kept if node.normalised else odds).sum(axis=1, keepdims=True) * node.gains[chosen]
+    return np.concatenate([chosen, shares], axis=1, dtype=np.float32)
+
+
+def by_expert(route: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Each expert that was chosen, the tokens that chose it, and the slots in which they did."""
+    chosen = route[:, : route.shape[1] // 2].astype(int)
+    for expert in np.unique(chosen).tolist():
+        tokens, slots = np.nonzero(chosen == expert)
+        yield expert, tokens, slots
+
+
+def expert_inputs(node: ops.ExpertMatMul, x: Array, tokens: Array, slots: Array) -> Array:
+    rows: Array = x.reshape(len(x), node.slots_in, node.weight.width)[tokens, slots % node.slots_in]
+    return rows
+
+
+def expert_matmul(
+    node: ops.ExpertMatMul, batch: Batch | None, x: Array, route: Array, out: Array | None = None
+) -> Array:
+    out = np.empty((len(x), node.width), np.float32) if out is None else out
+    results = out.reshape(len(x), node.used, node.weight.shape[1])
+    for expert, tokens, slots in by_expert(route):
+        results[tokens, slots] = _product(expert_inputs(node, x, tokens, slots), matrix_of(node.weight, expert))
+    return out
+
+
+def expert_bias(node: ops.ExpertBias, batch: Batch, x: Array, route: Array) -> Array:
+    total: Array = x + node.biases[route[:, : route.shape[1] // 2].astype(int)].reshape(x.shape)
+    return total
+
+
+def combine(node: ops.Combine, batch: Batch, x: Array, route: Array) -> Array:
+    shares = route[:, route.shape[1] // 2 :]
+    total: Array = np.einsum("ts,tsw->tw", shares, x.reshape(*shares.shape, node.width))
+    return total
+
+
+def convolution(node: ops.Convolution, state: Array, x: Array) -> Array:
+    """Its state is the last tokens' rows."""
+    rows = np.concatenate([state[1:], x])
+    state[:] = rows[-len(state) :]
+    sums: Array = np.sum([tap * rows[n : n + len(x)] for n, tap in enumerate(node.taps)], axis=0)
+    return _silu(sums)
+
+
+def delta_rule(node: ops.DeltaRule, state: Array, qkv: Array, alpha: Array, beta: Array) -> Array:
+    count, heads, key_width = len(qkv), len(state), node.key_heads * node.key_size
+
+    def unit_rows(x: Array) -> Array:
+        x = x.reshape(count, node.key_heads, 1, -1)[:, np.arange(heads) % node.key_heads]
+        unit: Array = x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+        return unit
+
+    q, k = unit_rows(qkv[:, :key_width]) * node.key_size**-0.5, unit_rows(qkv[:, key_width : 2 * key_width])
+    v = qkv[:, 2 * key_width :].reshape(count, heads, 1, -1)
+    kept, strength = np.exp(node.rates * np.logaddexp(0, alpha))[..., None, None], _sigmoid(beta)[..., None, None]
+    out = np.empty_like(v)
+    for t in range(count):
+        state *= kept[t]
+        state += k[t].swapaxes(1, 2) * ((v[t] - k[t] @ state) * strength[t])
+        out[t] = q[t] @ state
+    return out.reshape(count, -1)
+
+
+RECURRENCES: dict[type[ops.Node], Callable[..., Array]] = {ops.Convolution: convolution, ops.DeltaRule: delta_rule}
+
+
+def recurrence(node: ops.Recurrent, batch: Batch, *inputs: Array, number: int) -> Array:
+    states = batch.cache.states.arrays[number]
+    parts = zip(states, *(np.split(array, len(inputs[0]) if batch.abreast else 1) for array in inputs))
+    return np.concatenate([RECURRENCES[type(node)](node, *arrays) for arrays in parts])
 
 
 def rms_norm(node: ops.RmsNorm, batch: Batch, x: Array) -> Array:
@@ -96,9 +176,12 @@ def attend(node: ops.Attention, position: int, q: Array, k: Array, v: Array, key
         if node.slopes is not None:
             scores -= node.slopes.reshape(node.kv_heads, -1, 1, 1)[head] * distance
         scores += mask
-        scores -= scores.max(axis=-1, keepdims=True)
-        odds = np.exp(scores, out=scores)
-        out[head] = odds @ values[head, seen % slots] / odds.sum(axis=-1, keepdims=True)
+        largest = scores.max(axis=-1, keepdims=True)
+        odds = np.exp(np.subtract(scores, largest, out=scores), out=scores)
+        total = odds.sum(axis=-1, keepdims=True)
+        if node.sinks is not None:
+            total += np.exp(node.sinks.reshape(node.kv_heads, -1, 1, 1)[head] - largest)
+        out[head] = odds @ values[head, seen % slots] / total
     return out.transpose(2, 0, 1, 3).reshape(q.shape)
 
 
@@ -111,6 +194,22 @@ def gated_add(node: ops.GatedAdd, batch: Batch, x: Array, y: Array, control: Arr
 def _sigmoid(x: Array) -> Array:
     result: Array = 1 / (1 + np.exp(-x))
     return result
+
+
+def _silu(x: Array) -> Array:
+    result: Array = x * _sigmoid(x)
+    return result
+
+
+def clamped_swiglu(node: ops.ClampedSwiGlu, batch: Batch, gate: Array, up: Array) -> Array:
+    gate = np.minimum(gate, node.limit)
+    result: Array = gate * _sigmoid(node.slope * gate) * (up.clip(-node.limit, node.limit) + 1)
+    return result
+
+
+def columns(node: ops.Slice, batch: Batch, x: Array) -> Array:
+    runs = x.reshape(len(x), node.runs, node.x.width // node.runs)
+    return runs[..., node.start : node.start + node.count].reshape(len(x), node.width)
 
 
 def _erf(x: Array) -> Array:
@@ -131,7 +230,14 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.Embed: embed,
     ops.Angles: angles,
     ops.Temperature: temperature,
-    ops.MatMul: matmul,
+    ops.Route: route,
+    ops.ExpertMatMul: expert_matmul,
+    ops.ExpertBias: expert_bias,
+    ops.Combine: combine,
+    ops.Convolution: recurrence,
+    ops.DeltaRule: recurrence,
+    ops.ClampedSwiGlu: clamped_swiglu,
+    ops.Slice: columns,
     ops.RmsNorm: rms_norm,
     ops.LayerNorm: layer_norm,
     ops.Rope: rope,
@@ -139,13 +245,14 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.GatedAdd: gated_add,
     ops.AddPositions: lambda node, batch, x: x + node.table[_positions(batch)[:, 0].astype(int)],
     ops.Bias: lambda node, batch, x: x + node.bias,
-    ops.Slice: lambda node, batch, x: x[:, node.start : node.start + node.count],
+    ops.MatMul: lambda node, batch, x: _product(x, node.weight),
+    ops.Gate: lambda node, batch, x, gate: x * _sigmoid(gate),
     ops.Scale: lambda node, batch, x: x * node.factor,
     ops.Clamp: lambda node, batch, x: x.clip(-node.limit, node.limit),
     ops.Gelu: lambda node, batch, x: _gelu(x, node.exact),
     ops.GeGlu: lambda node, batch, gate, up: _gelu(gate, node.exact) * up,
     ops.Mix: lambda node, batch, x, y: node.x_share * x + node.y_share * y,
-    ops.SwiGlu: lambda node, batch, gate, up: gate * _sigmoid(gate) * up,
+    ops.SwiGlu: lambda node, batch, gate, up: _silu(gate) * up,
     ops.ReluSquared: lambda node, batch, x: np.maximum(x, 0) ** 2,
     ops.SoftCap: lambda node, batch, x: node.cap * np.tanh(x[:, : node.count] / node.cap),
     ops.Outputs: lambda node, batch, x: x[len(x) - batch.outputs :],
@@ -159,12 +266,14 @@ class NumPyBackend:
         self._graph, self._batch = graph, batch
         self._functions = {node: OPS[type(node)] for node in graph.nodes}
         self._functions |= {node: partial(attention, layer=layer) for node, layer in graph.layers.items()}
+        self._functions |= {node: partial(recurrence, number=number) for node, number in graph.states.items()}
 
     def new_cache(self, sequences: int = 1) -> Cache:
         def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
             return [(sequences * layer.kv_heads, slots, layer.head_size)] * 2
 
-        return Cache(self._graph.layers, self._batch, shapes, partial(np.zeros, dtype=np.float32))
+        states = States(self._graph.states, sequences)
+        return Cache(self._graph.cache_writers, self._batch, shapes, partial(np.zeros, dtype=np.float32), states)
 
     def run(self, batch: Batch) -> Floats:
         values: dict[ops.Node, Array] = {}

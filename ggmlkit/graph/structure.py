@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from ..quant import Array
-from .ops import AddPositions, Angles, Attention, MatMul, Node, Outputs, Temperature
+from .ops import AddPositions, Angles, Attention, Node, Outputs, Product, Recurrent, Temperature
+
+_POSITIONAL = (Attention, Recurrent, AddPositions, Temperature)  # a row's result depends on where the row is
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,28 @@ class Graph:
                 done[stack.pop()] = None
         together: dict[object, list[Node]] = defaultdict(list)
         for node in done:
-            together[(node.x,) if isinstance(node, MatMul) else node].append(node)
+            together[tuple(node.inputs) if isinstance(node, Product) else node].append(node)
         return [node for nodes in together.values() for node in nodes]
 
     @cached_property
     def layers(self) -> dict[Attention, int]:
-        return {node: n for n, node in enumerate(node for node in self.nodes if isinstance(node, Attention))}
+        """Each attention, and the number of its cache."""
+        caches: dict[object, int] = {}
+        attentions = (node for node in self.nodes if isinstance(node, Attention))
+        return {node: caches.setdefault((node.k, node.v, node.window), len(caches)) for node in attentions}
+
+    @cached_property
+    def cache_writers(self) -> list[Attention]:
+        """For each cache, the first attention that has it."""
+        firsts: dict[int, Attention] = {}
+        for node, number in self.layers.items():
+            firsts.setdefault(number, node)
+        return list(firsts.values())
+
+    @cached_property
+    def states(self) -> dict[Recurrent, int]:
+        """Each recurrent node, and the number of its state."""
+        return {node: n for n, node in enumerate(node for node in self.nodes if isinstance(node, Recurrent))}
 
     @cached_property
     def last_readers(self) -> dict[Node, Node]:
@@ -51,7 +69,7 @@ class Graph:
         """The same graph, in which all that follows the last attention sees only the tokens whose logits are wanted."""
         every_token: set[Node] = set()
         for node in reversed(self.nodes):
-            if node in every_token or not node.inputs or isinstance(node, Attention | AddPositions | Temperature):
+            if node in every_token or not node.inputs or isinstance(node, _POSITIONAL):
                 every_token.update([node, *node.inputs])
         rebuilt: dict[Node, Node] = {}
         outputs = cache(Outputs)

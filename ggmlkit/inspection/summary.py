@@ -19,6 +19,16 @@ def _programs(ours: Checkpoint) -> list[str]:
     return ["ggmlkit"] * runs(ours) + [program + doubt for program in ours.programs]
 
 
+def _active_parameters(ours: Checkpoint) -> int | None:
+    """Where one token passes through fewer than all, as in a mixture of experts."""
+    family = family_of(ours)
+    if family is None:
+        return None
+    config = family.of(ours)
+    active = round(sum(tensor.size * config.share_in_use(name) for name, tensor in ours.tensors.items()))
+    return active if active < sum(tensor.size for tensor in ours.tensors.values()) else None
+
+
 def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
     return {
         "kind": _TOKENIZERS[vocabulary.kind],
@@ -58,6 +68,7 @@ def inspect(model: Location | Checkpoint, *, stats: bool = False) -> dict[str, A
         "architecture": checkpoint.architecture,
         "config": dict(checkpoint.config),
         "parameters": parameters,
+        "active_parameters": _active_parameters(ours) or parameters,
         "bytes": size,
         "bits_per_weight": 8 * size / parameters if parameters else None,
         "types": dict(Counter(entry["type"] for entry in tensors).most_common()),

@@ -4,6 +4,7 @@ vectors, isa, compiler      the means: vector values, instruction sets, compilin
 unpacking, products         vector kernels, generated from the layouts of `quant`
 expanding                   unpacking for the types that have no layout
 tracing, encoders           vector kernels for quantising
-steps, matmul, attention    what a graph's nodes do, as plain Numba functions
+steps, matmul, attention,   what a graph's nodes do, as plain Numba functions
+experts, recurrence
 program                     running a list of steps on several threads
 """

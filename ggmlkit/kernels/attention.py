@@ -80,7 +80,7 @@ def _adjust(scores: Floats, cap: float, slope: np.float32) -> None:
 
 
 @inline
-def _softmax(scores: Floats, first: int, stop: int) -> np.float32:
+def _softmax(scores: Floats, first: int, stop: int, sink: np.float32) -> np.float32:
     """Exponentials within the range and zeros outside. Dividing by their sum is left to the caller."""
     seen = scores[first:stop]
     largest, total = seen[0], np.float32(0)
@@ -91,7 +91,8 @@ def _softmax(scores: Floats, first: int, stop: int) -> np.float32:
         total += seen[n]
     scores[:first].fill(0)
     scores[stop:].fill(0)
-    return total
+    with_sink: np.float32 = total + exp(sink - largest)
+    return with_sink
 
 
 @inline
@@ -122,7 +123,7 @@ def _weigh(
 
 def attend(
     work: Work, out: Matrix, q: Matrix, layer: int, ring: int, size: int, lanes: int, item: int,
-    sharing: int, window: int, scale: float, cap: float, slopes: Vector, tile: int,
+    sharing: int, window: int, scale: float, cap: float, slopes: Vector, sinks: Vector, tile: int,
 ) -> None:  # fmt: skip
     """One key/value head. Its queries are numbered token by token, `sharing` to each, and taken a few at a time."""
     width, slots = (size + lanes - 1) // lanes * lanes, min(work.capacity, ring)
@@ -152,7 +153,7 @@ def attend(
             stop = origin + token + 1 - oldest
             start = max(0, stop - window)
             _adjust(scores[n, start:stop], cap, slopes[head] if len(slopes) else np.float32(0))
-            totals[n] = _softmax(scores[n], start, stop)
+            totals[n] = _softmax(scores[n], start, stop, sinks[head] if len(sinks) else np.float32(-np.inf))
         _weigh(mixed, scores, values, oldest, length, slots, lanes, item, tile)
         for n in range(count):
             token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing

@@ -53,6 +53,7 @@ class Work(NamedTuple):
     cache: int  # the address of a table of the cache's arrays
     capacity: int  # of the cache, in positions
     stride: int = 1  # from one token's position to the next one's: 0 if each is of a sequence of its own
+    states: int = 0  # the address of a table of the recurrent states
 
 
 class Routine(NamedTuple):
@@ -189,7 +190,7 @@ def step(function: Callable[..., None]) -> Routine:
 
     # Symbols are made of a name and a count, and counts repeat among the processes that fill one cache.
     body.__qualname__ = f"{function.__name__}_step"
-    return _compile(function.__name__, numba.njit(body))
+    return _compile(f"{function.__module__.rpartition('.')[2]}_{function.__name__}", numba.njit(body))
 
 
 def _unpack_arguments(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:

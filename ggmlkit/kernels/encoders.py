@@ -117,6 +117,8 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
     numbers = {name: _in_order(getattr(blocks, name)) for name in layout.fields}
     floats = {name: getattr(blocks, name).vectors[0] for name in layout.floats}
     floats = {name: isa.narrow(vector) if layout.areas[name] == 2 else vector for name, vector in floats.items()}
+    if layout.has_exponents:
+        floats["d"] = ((floats["d"].view(I32) >> 23) + 1).to(I8)
     for block in range(LANES // groups):
         areas = {name: [vector.lane(block * groups)] for name, vector in floats.items()}
         for name, (field, count) in layout.fields.items():

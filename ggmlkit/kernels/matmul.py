@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..quant import Floats
 from . import products
 from .compiler import ByteMatrix, IntegerMatrix, Integers, Matrix, Vector, Work, call, floats_at, inline, kernel
 from .isa import host
@@ -39,9 +40,21 @@ class Arithmetic(NamedTuple):
         return cls(multiply_many, rows, (*kernels, host().lanes), (int8.group, "natural") if int8 else None)
 
 
-def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, routine: int) -> None:
+def int8_bytes(width: int) -> int:
+    """Of a row of activations: room for the finest scales, and no power of two."""
+    return 2 * width + 64
+
+
+def scratch_bytes(tokens: int, lanes: int) -> int:
+    return 2 * STAGING_BYTES + 4 * tokens * lanes
+
+
+def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, slots: int, routine: int) -> None:
+    """`slots` inputs side by side, each by itself."""
     for token in range(work.first, work.stop):
-        call(routine, out[token].ctypes.data, x[token, column:].ctypes.data, width)
+        for slot in range(slots):
+            result, source = out[token, slot * (out.shape[1] // slots) :], x[token, column + slot * width :]
+            call(routine, result.ctypes.data, source.ctypes.data, width)
 
 
 @inline
@@ -68,6 +81,24 @@ def multiply_few(
         _deliver(out[token], sums, places, column + first, add)
 
 
+@inline
+def panel_sums(
+    scratch: int, planes: int, first: int, count: int, per_piece: int, x: int, x_stride: int, tokens: int, width: int,
+    stage: int, transpose: int, tile: int, row_bytes: int, depth: int, lanes: int,
+) -> Floats:  # fmt: skip
+    """[tokens, per_piece]: the products with `count` rows from `first` on, which fill one panel at most."""
+    staged, panel, results = scratch, scratch + STAGING_BYTES, scratch + 2 * STAGING_BYTES
+    sums: Floats = floats_at(results, tokens, per_piece)
+    sums.fill(0)
+    for start in range(0, width, depth):
+        columns = min(depth, width - start)
+        for row in range(0, count, lanes):
+            call(stage, staged, planes, first + row, min(lanes, count - row), start, columns)
+            call(transpose, panel + 4 * row, staged, per_piece, row_bytes)
+        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, columns)
+    return sums
+
+
 def multiply_many(
     work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
     per_piece: int, x: int, x_stride: int, width: int,
@@ -75,14 +106,9 @@ def multiply_many(
 ) -> None:  # fmt: skip
     first, tokens = work.piece * per_piece, work.stop
     count = min(per_piece, rows - first)
-    staged, panel, results = work.scratch, work.scratch + STAGING_BYTES, work.scratch + 2 * STAGING_BYTES
-    sums = floats_at(results, tokens, per_piece)
-    sums.fill(0)
-    for start in range(0, width, depth):
-        columns = min(depth, width - start)
-        for row in range(0, count, lanes):
-            call(stage, staged, planes.ctypes.data, first + row, min(lanes, count - row), start, columns)
-            call(transpose, panel + 4 * row, staged, per_piece, row_bytes)
-        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, columns)
+    sums = panel_sums(
+        work.scratch, planes.ctypes.data, first, count, per_piece, x, x_stride, tokens, width,
+        stage, transpose, tile, row_bytes, depth, lanes,
+    )  # fmt: skip
     for token in range(tokens):
         _deliver(out[token], sums[token, :count], places, column + first, add)

@@ -27,13 +27,13 @@ def exp(x: Value) -> Value:
 
 
 @inline
-def _sigmoid(x: np.float32) -> np.float32:
+def sigmoid(x: np.float32) -> np.float32:
     result: np.float32 = np.float32(1) / (np.float32(1) + exp(-x))
     return result
 
 
 @inline
-def _dot(a: Floats, b: Floats) -> np.float32:
+def dot(a: Floats, b: Floats) -> np.float32:
     total = np.float32(0)
     for n in range(len(a)):
         total += a[n] * b[n]
@@ -43,12 +43,12 @@ def _dot(a: Floats, b: Floats) -> np.float32:
 @inline
 def soft_capped(x: np.float32, cap: float) -> np.float32:
     """cap * tanh(x / cap), since tanh(z) = 2 sigmoid(2z) - 1."""
-    return np.float32((cap + cap) * _sigmoid(x * np.float32(2 / cap)) - cap)
+    return np.float32((cap + cap) * sigmoid(x * np.float32(2 / cap)) - cap)
 
 
 @inline
 def _gelu_tanh(x: np.float32) -> np.float32:
-    return x * _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+    return x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 
 @inline
@@ -75,11 +75,13 @@ def add_bias(work: Work, out: Matrix, x: Matrix, bias: Vector) -> None:
             out[token, n] = x[token, n] + bias[n]
 
 
-def columns(work: Work, out: Matrix, x: Matrix, start: int) -> None:
+def columns(work: Work, out: Matrix, x: Matrix, start: int, count: int) -> None:
+    runs = out.shape[1] // count
     for token in range(work.first, work.stop):
-        source = x[token, start:]
-        for n in range(out.shape[1]):
-            out[token, n] = source[n]
+        for run in range(runs):
+            source, result = x[token, run * (x.shape[1] // runs) + start :], out[token, run * count :]
+            for n in range(count):
+                result[n] = source[n]
 
 
 def scale(work: Work, out: Matrix, x: Matrix, factor: float) -> None:
@@ -111,7 +113,7 @@ def layer_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, bias: Vector, e
         mean = np.float32(total / size)
         for n in range(size):
             result[n] = source[n] - mean
-        factor = np.float32(1 / np.sqrt(_dot(result, result) / size + eps))
+        factor = np.float32(1 / np.sqrt(dot(result, result) / size + eps))
         for n in range(size):
             result[n] = result[n] * factor * gain[n] + bias[n]
 
@@ -121,7 +123,7 @@ def rms_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, eps: float) -> No
     for token in range(work.first, work.stop):
         for start in range(0, x.shape[1], size):
             source, result = x[token, start : start + size], out[token, start:]
-            factor = np.float32(1 / np.sqrt(_dot(source, source) / size + eps))
+            factor = np.float32(1 / np.sqrt(dot(source, source) / size + eps))
             for n in range(size):
                 result[n] = source[n] * factor * gain[n]
 
@@ -153,7 +155,26 @@ def mix(work: Work, out: Matrix, x: Matrix, y: Matrix, x_share: float, y_share: 
 def swiglu(work: Work, out: Matrix, gate: Matrix, up: Matrix) -> None:
     for token in range(work.first, work.stop):
         for n in range(out.shape[1]):
-            out[token, n] = gate[token, n] * _sigmoid(gate[token, n]) * up[token, n]
+            out[token, n] = gate[token, n] * sigmoid(gate[token, n]) * up[token, n]
+
+
+def clamped_swiglu(work: Work, out: Matrix, gate: Matrix, up: Matrix, slope: float, limit: float) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            g, u = gate[token, n], up[token, n]
+            g, u = limit if g > limit else g, limit if u > limit else -limit if u < -limit else u
+            out[token, n] = g * sigmoid(np.float32(slope * g)) * (u + np.float32(1))
+
+
+def sigmoid_gate(work: Work, out: Matrix, x: Matrix, gate: Matrix) -> None:
+    for token in range(work.first, work.stop):
+        if gate.shape[1] == 1:
+            share = sigmoid(gate[token, 0])
+            for n in range(out.shape[1]):
+                out[token, n] = x[token, n] * share
+        else:
+            for n in range(out.shape[1]):
+                out[token, n] = x[token, n] * sigmoid(gate[token, n])
 
 
 def geglu(work: Work, out: Matrix, gate: Matrix, up: Matrix, exact: int) -> None:
@@ -186,7 +207,7 @@ def gated_add(work: Work, out: Matrix, x: Matrix, y: Matrix, control: Matrix, ga
     size = out.shape[1] // len(gates)
     for token in range(work.first, work.stop):
         for head in range(len(gates)):
-            share = gain * _sigmoid(_dot(gates[head], control[token]))
+            share = gain * sigmoid(dot(gates[head], control[token]))
             for n in range(head * size, (head + 1) * size):
                 out[token, n] = x[token, n] + share * y[token, n]
 

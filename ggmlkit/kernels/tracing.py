@@ -31,6 +31,7 @@ _UFUNCS: dict[Any, Callable[..., Value]] = {
     np.sqrt: lambda x: x.apply("sqrt"),
     np.rint: lambda x: x.apply("rint"),
     np.trunc: lambda x: x.apply("trunc"),
+    np.spacing: lambda x: (x.view(I32) & 0x7F800000).view(F32) * 2.0**-23,
     np.copysign: lambda a, b: a.apply("copysign", b),
     np.where: Value.select,
 }

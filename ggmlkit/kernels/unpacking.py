@@ -139,7 +139,7 @@ class Span:
         """One float for each group: the block's d or m, times the group's own multiple if it has one."""
         start, offset, stride = self._place(area)
         size, groups = self.layout.areas[area], self.layout.block // self.layout.group
-        element = F32 if size == 4 else I16
+        element = {4: F32, 2: I16, 1: I8}[size]
         if stride == size:
             values = start.load(element, self.blocks)
         elif self.isa.permutes and self.blocks > 2 and stride % size == offset % size == 0:
@@ -147,7 +147,9 @@ class Span:
             values = self._gather(start, self.blocks * stride // size, places, element)
         else:
             values = join([(start + offset + block * stride).load(element) for block in range(self.blocks)])
-        values = (values if size == 4 else self.isa.widen(values)).pick(np.arange(self.blocks).repeat(groups))
+        if self.layout.has_exponents:
+            values = (values.to(I32, signed=False) << 23).view(F32) * 0.5
+        values = (self.isa.widen(values) if size == 2 else values).pick(np.arange(self.blocks).repeat(groups))
         if field is None:
             return values
         return values * (self._field(field, groups, range(values.lanes)) - field.bias).to(F32)

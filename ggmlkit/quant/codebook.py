@@ -43,3 +43,21 @@ class Codebook:
         low, high = look_up(below, self.values), look_up(below, (*self.values[1:], 0))
         nearest: Array = np.where(x + x > low + high, high, low)
         return nearest
+
+
+@dataclass(frozen=True)
+class Fp4(Codebook):
+    """Twice the values of a float with a sign, two bits of exponent and one of fraction."""
+
+    values: tuple[int, ...] = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+    def index(self, values: Array) -> Array:
+        size = abs(values)
+        unsigned = np.where(size > 8, 7.0, np.where(size > 4, size / 2 + 2, size))
+        return np.where(size > values, unsigned + 8, unsigned)
+
+    def nearest(self, x: Array) -> Array:
+        size = abs(x)
+        even = np.minimum(2 * np.rint(size / 2), 8.0)
+        nearest: Array = np.copysign(np.where(size > 10, 12.0, np.where(size > 4, even, np.rint(size))), x)
+        return nearest

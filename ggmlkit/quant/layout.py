@@ -92,7 +92,7 @@ class Field(NamedTuple):
 class Layout:
     block: int  # weights per block
     group: int  # weights that share a scale
-    areas: Mapping[str, int]  # sizes in bytes, in stored order; "d" and "m" are floats
+    areas: Mapping[str, int]  # sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent
     codes: Field
     scales: Field | None = None
     mins: Field | None = None
@@ -116,8 +116,13 @@ class Layout:
 
     @cached_property
     def floats(self) -> dict[str, str]:
-        """The dtype of "d", and of "m" if there is one."""
-        return {area: f"<f{self.areas[area]}" for area in ("d", "m") if area in self.areas}
+        """The dtype that holds the values of "d", and of "m" if there is one."""
+        return {area: "<f2" if self.areas[area] == 2 else "<f4" for area in ("d", "m") if area in self.areas}
+
+    @property
+    def has_exponents(self) -> bool:
+        """Whether d is a power of two: 2^(byte - 128)."""
+        return self.areas["d"] == 1
 
     def area(self, blocks: Bytes, name: str) -> Bytes:
         return blocks[..., self.offsets[name] : self.offsets[name] + self.areas[name]]
@@ -135,7 +140,9 @@ class Layout:
         raw = data.reshape(-1, self.size)
         found: dict[str, Array] = {}
         for name, dtype in self.floats.items():
-            found[name] = self.area(raw, name).view(dtype).astype(np.float32).reshape(-1, 1, 1)
+            stored = self.area(raw, name)
+            values = np.ldexp(1.0, stored.astype(np.int32) - 128) if self.has_exponents else stored.view(dtype)
+            found[name] = values.astype(np.float32).reshape(-1, 1, 1)
         for name, (spec, count) in self.fields.items():
             numbers, groups = self._numbers(raw, spec, count), self.block // self.group
             found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
@@ -158,7 +165,8 @@ class Layout:
         blocks = self.with_indices(blocks)
         raw = np.zeros((len(blocks.codes), self.size), np.uint8)
         for name, dtype in self.floats.items():
-            self.area(raw, name)[:] = getattr(blocks, name).reshape(-1, 1).astype(dtype).view(np.uint8)
+            values = getattr(blocks, name).reshape(-1, 1).astype(dtype)
+            self.area(raw, name)[:] = np.frexp(values)[1] + 127 if self.has_exponents else values.view(np.uint8)
         for name, (spec, count) in self.fields.items():
             numbers = getattr(blocks, name).astype(np.int8).view(np.uint8).reshape(-1, count) + spec.bias
             for bits in spec.parts:

@@ -105,3 +105,16 @@ def centred(
 
     (scales,) = _best(map(rounded, (0, 1)))
     return Blocks(codes(ratio(1.0, d * scales)), d, scales=scales)
+
+
+def power_of_two(x: Array, w: Array | None = None, *, nearest: Callable[[Array], Array]) -> Blocks:
+    """value = d * code, where the codes reach 12. Of two powers for d, the smaller may clip the peak."""
+    below_peak = np.spacing(np.maximum(abs(peak(x)), 2.0**-100)) * 2.0**23
+
+    def fit(share: float) -> tuple[Array, Array]:
+        d = below_peak * share
+        miss = d * nearest(x / d) - x
+        return -total(miss * miss if w is None else w * miss * miss), d
+
+    (d,) = _best(map(fit, (1 / 8, 1 / 4)))
+    return Blocks(nearest(x / d), d)

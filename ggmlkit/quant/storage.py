@@ -1,7 +1,7 @@
 """The kinds of storage type. Each is two sizes and two functions, over rows of weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -140,7 +140,7 @@ class BlockType(StorageType):
         """Whether `repack` applies: the other type's codes fit ours as they are."""
         if not isinstance(other, BlockType):
             return False
-        if any(each.scales or each.codebook for each in (self.layout, other.layout)):
+        if self.layout.scales or other.layout.scales or self.layout.codebook != other.layout.codebook:
             return False
         return (
             other.block % self.block == 0
@@ -150,8 +150,9 @@ class BlockType(StorageType):
 
     def repack(self, rows: Bytes, source: "BlockType") -> Bytes:
         """Move codes from another layout to this one. Only a narrower scale can change a value."""
-        blocks = source.layout.unpack(rows)
+        old, new = (replace(kind.layout, codebook=None) for kind in (source, self))  # indices move as they are
+        blocks = old.unpack(rows)
         floats = {name: getattr(blocks, name).repeat(source.block // self.block) for name in self.layout.floats}
         with np.errstate(all="ignore"):
-            packed = self.layout.pack(Blocks(blocks.codes.reshape(-1, 1, self.block), **floats))
+            packed = new.pack(Blocks(blocks.codes.reshape(-1, 1, self.block), **floats))
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1] // source.size * source.block))

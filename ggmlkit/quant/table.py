@@ -1,15 +1,16 @@
 """Every storage type. A layout of 2023 is a type of its own, under the name that its tools used."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from .codebook import Codebook
+from .codebook import Codebook, Fp4
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
-from .search import centred, with_minimum
+from .search import centred, power_of_two, with_minimum
 from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, NumPyType, StorageType
 
 Rule = Callable[[Array], Blocks]
@@ -139,6 +140,14 @@ IQ4 = {
     for name, layout, steps in [("iq4_nl", _IQ4_NL, 0), ("iq4_xs", _IQ4_XS, 32)]
 }
 
+
+def _mxfp4(codes: Bits, variant: str) -> BlockType:
+    layout = Layout(32, 32, {"d": 1, "q": 16}, Field((codes,)), codebook=Fp4())
+    return replace(_searching("mxfp4", layout, power_of_two, nearest=layout.nearest_codes), variant=variant)
+
+
+MXFP4, HF_MXFP4 = _mxfp4(SPLIT, ""), _mxfp4(ADJACENT, "hf")
+
 _TODAY = [
     _simple("q4_0", {"d": 2, "q": 16}, Field((SPLIT,), 8), _q4_0),
     _simple("q4_1", {"d": 2, "m": 2, "q": 16}, Field((SPLIT,)), _q4_1),
@@ -162,7 +171,7 @@ _BORROWED = {
     for name, block, size in [
         ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq3_xxs", 256, 98), ("iq1_s", 256, 50),
         ("iq3_s", 256, 110), ("iq2_s", 256, 82),
-        ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66), ("mxfp4", 32, 17),
+        ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66),
         ("nvfp4", 64, 36), ("q1_0", 128, 18),
     ]
 }  # fmt: skip
@@ -175,7 +184,7 @@ GGML_IDS = {
     "q1_0": 41,
 }  # fmt: skip
 _NAMES = {number: name for name, number in GGML_IDS.items()}
-_GGUF = PLAIN | _BORROWED | IQ4 | LAYOUTS["ggjt3"]
+_GGUF = PLAIN | _BORROWED | IQ4 | {"mxfp4": MXFP4} | LAYOUTS["ggjt3"]
 
 
 def ggml_type(number: int, era: str = "gguf") -> StorageType | None:

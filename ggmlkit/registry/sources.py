@@ -50,9 +50,11 @@ class Window(Source):
     first: int
     count: int
     columns: slice
+    step: int = 1  # from row to row
 
     def rows(self, start: int, stop: int) -> Bytes:
-        return self.whole.rows(self.first + start, self.first + stop)[:, self.columns]
+        first, last = self.first + start * self.step, self.first + (stop - 1) * self.step
+        return self.whole.rows(first, max(first, last + 1))[:: self.step, self.columns]
 
 
 @dataclass(eq=False)

@@ -24,10 +24,30 @@ def regrouped(outer: int, inner: int, run: int = 1) -> View:
 
 
 def _regroup(grid: tuple[int, int, int], tensor: Tensor) -> Tensor:
-    order = np.arange(tensor.shape[0]).reshape(-1, *grid).swapaxes(1, 2).ravel()
-    if len(tensor.shape) == 1:  # a bias, which is one row
-        return replace(tensor, storage=F32, source=Computed(1, lambda *_: F32.encode(tensor.rows(0, 1)[:, order])))
-    return _with_rows(tensor, order)
+    return _reorder(np.arange(tensor.shape[0]).reshape(-1, *grid).swapaxes(1, 2).ravel(), tensor)
+
+
+def reordered(order: Array, *, columns: bool = False) -> View:
+    """Row i, or column i, is the one that was number `order[i]`."""
+    reorder = _with_columns if columns else _reorder
+    return View(partial(reorder, order), partial(reorder, np.argsort(order)))
+
+
+def _reorder(order: Array, tensor: Tensor) -> Tensor:
+    return _with_columns(order, tensor) if len(tensor.shape) == 1 else _with_rows(tensor, order)
+
+
+def _with_columns(order: Array, tensor: Tensor) -> Tensor:
+    """A quantised tensor is decoded."""
+    if np.array_equal(order, np.arange(len(order))):
+        return tensor
+    storage = F32 if tensor.storage.quantised else tensor.storage
+
+    def rows(start: int, stop: int) -> Bytes:
+        data = F32.encode(tensor.rows(start, stop)) if tensor.storage.quantised else tensor.raw(start, stop)
+        return data.view(f"<u{storage.size}").take(order, axis=1).view(np.uint8)
+
+    return Tensor(tensor.shape, storage, Computed(tensor.source.count, rows), tensor.source_name)
 
 
 def _with_rows(tensor: Tensor, order: Array) -> Tensor:
@@ -62,21 +82,34 @@ def _transpose(tensor: Tensor) -> Tensor:
     return Tensor(tensor.shape[::-1], storage, _Columns(tensor, tensor.width), tensor.source_name)
 
 
+Function = Callable[[Array], Array]
+
+
 @dataclass(eq=False)
-class _Shifted(Source):
+class _Mapped(Source):
     original: Tensor
-    amount: float
+    function: Function
     count: int
 
     def rows(self, start: int, stop: int) -> Bytes:
-        return F32.encode(self.original.rows(start, stop) + self.amount)
+        with np.errstate(all="ignore"):
+            return F32.encode(self.function(self.original.rows(start, stop)))
 
 
-def _shift(amount: float, tensor: Tensor) -> Tensor:
-    if isinstance(tensor.source, _Shifted) and tensor.source.amount == -amount:
+def _map(function: Function, inverse: Function, tensor: Tensor) -> Tensor:
+    if isinstance(tensor.source, _Mapped) and tensor.source.function is inverse:
         return tensor.source.original
-    return Tensor(tensor.shape, F32, _Shifted(tensor, amount, tensor.source.count), tensor.source_name)
+    return Tensor(tensor.shape, F32, _Mapped(tensor, function, tensor.source.count), tensor.source_name)
+
+
+def mapped(function: Function, inverse: Function) -> View:
+    return View(partial(_map, function, inverse), partial(_map, inverse, function))
+
+
+def chained(first: View, second: View) -> View:
+    return View(lambda tensor: second.apply(first.apply(tensor)), lambda tensor: first.undo(second.undo(tensor)))
 
 
 TRANSPOSED = View(_transpose, _transpose, transposes=True)
-PLUS_ONE = View(partial(_shift, 1.0), partial(_shift, -1.0))
+PLUS_ONE = mapped(lambda x: x + 1.0, lambda x: x - 1.0)
+NEGATED_EXP = mapped(lambda x: -np.exp(x), lambda x: np.log(-x))

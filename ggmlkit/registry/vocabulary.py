@@ -1,7 +1,7 @@
 """A vocabulary, in one form whichever file it came from."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -46,7 +46,7 @@ class Vocabulary:
     """Tokens are spelled as in GGUF: SentencePiece's pieces, or bytes in GPT-2's visible characters.
 
     sentencepiece merges by `scores`, bpe by the order of `merges`, and ranks (tiktoken) by the lowest id.
-    Any other kind can be listed and copied, but cannot encode.
+    Gemma 4's pieces have both, and the merges decide. Any other kind can be listed and copied, but cannot encode.
     """
 
     kind: Literal["sentencepiece", "bpe", "ranks", "other"]
@@ -129,9 +129,17 @@ class Vocabulary:
             **kept,
         )
 
+    def scored_by(self, merges: Sequence[str]) -> "Vocabulary":
+        """Where a piece's score is gone, the first merge that makes it ranks it."""
+        first_merge = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
+        normal = [token for token, kind in zip(self.tokens, self.types) if kind == TokenType.NORMAL]
+        order = sorted(normal, key=lambda token: first_merge.get(token, len(merges)))
+        scores = {token: -float(rank) for rank, token in enumerate(order)}
+        return replace(self, scores=tuple(scores.get(token, 0.0) for token in self.tokens))
+
     def merge_list(self) -> tuple[str, ...]:
         """Merges that give the same ids as the scores or ranks do: every way to make a token, best first."""
-        if self.kind == "bpe":
+        if self.kind == "bpe" or self.merges:
             return self.merges
         normal = self.of_type(TokenType.NORMAL)
         order = sorted(normal.values(), key=lambda index: -self.scores[index] if self.scores else index)

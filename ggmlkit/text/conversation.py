@@ -12,13 +12,15 @@ from ..errors import UnsupportedError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import ROLES
 from . import templates
+from .channels import HARMONY, has_markers
 
 Message = Mapping[str, str]
 TEMPLATE_SECONDS = 5
 TEMPLATE_MEMORY = 1 << 29
 TEMPLATE_GROWTH = 1 << 20  # characters that a template may add to the messages
 # Many files fail to list these among their stop ids.
-END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|assistant_end|>")
+END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|assistant_end|>")
+HARMONY_ENDS = ("<|return|>", "<|call|>")  # there <|end|> only ends a channel
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
@@ -61,4 +63,7 @@ def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[st
 
 def chat_stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
     controls = vocabulary.of_type(TokenType.CONTROL)
+    if has_markers(vocabulary, HARMONY):
+        ends = {controls[token] for token in HARMONY_ENDS if token in controls}
+        return (vocabulary.stop_ids | ends) - {vocabulary.ids[marker] for marker in HARMONY}
     return vocabulary.stop_ids | {controls[token] for token in END_OF_TURN if token in controls}

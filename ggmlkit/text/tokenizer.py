@@ -32,8 +32,8 @@ _ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
 
 
 def _engine(vocabulary: Vocabulary) -> Encoder:
-    from_json = bpe.ORIGINAL in vocabulary.originals
-    return (bpe.encoder if from_json else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
+    by_merges = bpe.ORIGINAL in vocabulary.originals or vocabulary.merges
+    return (bpe.encoder if by_merges else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
 
 
 class Tokenizer:

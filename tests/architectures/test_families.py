@@ -4,14 +4,25 @@ import json
 
 import numpy as np
 import pytest
-from support import FAMILIES, HELDOUT, SAMPLES, bpe_tokenizer, family_logit_error, formats_of, like, written
+from support import (
+    FAMILIES,
+    HELDOUT,
+    SAMPLES,
+    bpe_tokenizer,
+    every_expert,
+    family_logit_error,
+    formats_of,
+    like,
+    written,
+)
 
 import ggmlkit
 from ggmlkit import architectures
 from ggmlkit.graph import ops
 
 each_sample = pytest.mark.parametrize("sample", SAMPLES)
-ROUTES = [(sample, to) for sample in SAMPLES for to in formats_of(sample) if to == "gguf" or sample[:3] in "gpt mpt"]
+OF_GGML = ("gpt2", "gptj", "gptneox", "gptneox-serial", "mpt")
+ROUTES = [(sample, to) for sample in SAMPLES for to in formats_of(sample) if to == "gguf" or sample in OF_GGML]
 IN_GGUF = [sample for sample, to in ROUTES if to == "gguf"]
 
 
@@ -54,20 +65,23 @@ def test_narrowing_on_the_way_back_gives_the_original_values(sample, out):
 
 @pytest.mark.parametrize("sample", IN_GGUF)
 def test_quantised_blocks_are_copied_and_run_in_place(sample, out):
-    quantised = ggmlkit.load(written(FAMILIES / sample, out, "gguf", outtype="q8_0"))
+    source = ggmlkit.load(FAMILIES / sample, config=every_expert(sample))
+    quantised = ggmlkit.load(written(source, out, "gguf", outtype="q8_0"))
     copy = ggmlkit.load(written(ggmlkit.load(out, config={"norm_eps": 1e-3}), out.with_name("copy"), "gguf"))
     assert all(tensor.same_bytes(copy.tensors[name]) for name, tensor in quantised.tensors.items())
     assert ggmlkit.load(copy.files[0], canonical=True).config["norm_eps"] == 1e-3
     tokens = list(range(3, 40))
     exact, fast = (ggmlkit.Model(quantised, backend).logits(tokens) for backend in ("numpy", "jit"))
-    original = ggmlkit.Model(ggmlkit.load(FAMILIES / sample), "numpy").logits(tokens)
+    original = ggmlkit.Model(source, "numpy").logits(tokens)
     assert np.abs(fast - exact).mean() < 2 * np.abs(exact - original).mean()  # activations get 8 bits, as weights did
-    assert family_logit_error(written(out, out.with_name("back"), "hf"), sample) < 0.3
+    assert np.abs(exact - original).mean() < 0.05
+    back = ggmlkit.load(written(out, out.with_name("back"), "hf", outtype="f32"))
+    np.testing.assert_allclose(ggmlkit.Model(back, "numpy").logits(tokens), exact, atol=1e-4)
 
 
 @each_sample
 def test_the_commands_work(sample, cli, out, tmp_path):
-    folder = written(like(sample, bpe_tokenizer(tmp_path)), out, "hf")
+    folder = written(like(sample, bpe_tokenizer(tmp_path), **every_expert(sample)), out, "hf")
     to = "gguf" if sample in IN_GGUF else "hf"
     result = out.with_name("result")
     check = cli("convert", folder, result, "--to", to, "--outtype", "f16", "--check", "--json").json["check"]
@@ -104,7 +118,7 @@ def test_a_copy_of_a_folder_keeps_every_tensor_and_key(sample, out):
     assert after.items() >= before.items()
 
 
-@pytest.mark.parametrize("sample", ["gemma3", "mistral3", "qwen2.5-vl", "qwen3-vl"])
+@pytest.mark.parametrize("sample", ["gemma3", "mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3.5"])
 def test_what_a_multimodal_folder_loses_is_noted(sample, cli, out):
     assert "leaves out" in cli("convert", FAMILIES / sample, out, "--to", "gguf").prose
     assert "leaves out" not in cli("convert", FAMILIES / sample, out.with_name("copy"), "--to", "hf").prose

@@ -14,7 +14,7 @@ def page(name):
 
 def test_the_table_of_families_and_formats():
     section = page("formats.md").partition("## Architectures")[2].partition("\n\nAll but")[0]
-    listed = dict(re.findall(r"(?m)^\| `(\w+)` \|.*\| (.*) \|$", section))
+    listed = dict(re.findall(r"(?m)^\| `([\w-]+)` \|.*\| (.*) \|$", section))
     assert listed == {name: ", ".join(targets_of(family)) for name, family in families().items()}
 
 

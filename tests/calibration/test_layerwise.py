@@ -2,10 +2,24 @@
 
 import numpy as np
 import pytest
-from support import DEMO, FAMILIES, HELDOUT, NANOCHAT, SAMPLES, TARGETS, WISP, divergence, like, llama, written
+from support import (
+    DEMO,
+    FAMILIES,
+    HELDOUT,
+    NANOCHAT,
+    SAMPLES,
+    TARGETS,
+    WISP,
+    divergence,
+    every_expert,
+    like,
+    llama,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.architectures import build_graph
+from ggmlkit.calibration import imatrix
 from ggmlkit.calibration.rounding import Covariance, round_rows
 from ggmlkit.calibration.stages import cut
 from ggmlkit.quant import IQ4, LAYOUTS
@@ -42,7 +56,7 @@ def test_rescaling_leaves_every_family_computing_the_same(sample, out):
     """At 8 bits, a scale that is folded into the wrong place is far larger than the rounding."""
     config = ggmlkit.load(FAMILIES / sample, canonical=True).config
     widths = ("embedding_length", "feed_forward_length", "head_size")
-    source = like(sample, **{key: 4 * config[key] for key in widths})
+    source = like(sample, **{key: 4 * config[key] for key in widths}, **every_expert(sample))
     to = "ggml" if sample == "gptj" else "gguf"
     plain = written(source, out.with_name("plain"), to, outtype="q8_0", lossy=True)
     ours = written(source, out, to, outtype="q8_0", lossy=True, **SHORT)
@@ -66,7 +80,7 @@ def test_the_stages_that_make_keys_are_found_in_every_family(sample):
     names = {tensor: name for name, tensor in checkpoint.tensors.items()}
     for stage in cut(build_graph(checkpoint)):
         roles = {names[node.weight].split(".")[-2] for node in stage.products}
-        assert stage.makes_keys == bool(roles & {"attn_k", "attn_qkv"})
+        assert stage.makes_keys == (bool(roles & {"attn_k", "attn_qkv"}) and "ssm_beta" not in roles)
 
 
 def test_nanochat_is_calibrated_too(out):
@@ -94,6 +108,36 @@ def test_a_matrix_that_saw_too_few_tokens_gets_plain_rounding(out):
     assert any("ffn_down" in warning and "too few tokens" in warning for warning in result.warnings)
     name = "blk.0.ffn_down.weight"
     assert np.array_equal(ggmlkit.load(out).tensors[name].numpy(), plain.tensors[name].numpy())
+
+
+def _wide_mixture(sample):
+    return like(sample, embedding_length=128, expert_feed_forward_length=64, **every_expert(sample))
+
+
+@pytest.mark.parametrize(
+    ("sample", "outtype"), [("qwen3.5-moe", "q4_0"), ("gemma4-moe", "q4_0"), ("gpt-oss", "mxfp4_moe")]
+)
+def test_experts_gain(sample, outtype, out):
+    source = _wide_mixture(sample)
+    types = {"outtype": outtype, "tensor_types": {"*_exps": outtype.removesuffix("_moe"), "*": "f32"}}
+    plain = written(source, out.with_name("plain"), "gguf", **types)
+    assert divergence(source, written(source, out, "gguf", **types, **LONGER)) < 0.9 * divergence(source, plain)
+
+
+def test_an_expert_that_saw_too_few_tokens_gets_plain_rounding(out):
+    source = like("gpt-oss").replace(tensors={"blk.1.ffn_gate_inp.bias": [0, -1e3, 0]})
+    plain = ggmlkit.load(written(source, out.with_name("plain"), "gguf", outtype="q4_0"))
+    result = ggmlkit.convert(source, out, to="gguf", outtype="q4_0", save_imatrix=out.with_name("imatrix"), **SHORT)
+    assert any("expert of blk.1.ffn_gate_exps" in warning and "too few" in warning for warning in result.warnings)
+    ours, theirs = (each.tensors["blk.1.ffn_up_exps.weight"].numpy() for each in (ggmlkit.load(out), plain))
+    assert (ours == theirs).all(axis=(1, 2)).tolist() == [False, True, False]
+    means = imatrix.read(out.with_name("imatrix"), source)["blk.1.ffn_up_exps.weight"]
+    assert (means == 1).all(axis=1).tolist() == [False, True, False]
+
+
+def test_a_budget_is_spent_on_experts_too(out):
+    result = ggmlkit.convert(_wide_mixture("qwen3-moe"), out, to="gguf", size="7bpw", **SHORT)
+    assert 6.8 < result.bits_per_weight <= 7
 
 
 def test_an_interruption_leaves_nothing_behind(out):

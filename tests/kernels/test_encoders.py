@@ -3,10 +3,10 @@ import pytest
 
 import ggmlkit
 from ggmlkit.conversion.recoding import Recoded
-from ggmlkit.quant import BF16, F16, IQ4, LAYOUTS, int8_groups
+from ggmlkit.quant import BF16, F16, IQ4, LAYOUTS, MXFP4, int8_groups
 
 TYPES = [*LAYOUTS["ggjt3"].values(), *LAYOUTS["ggml"].values(), LAYOUTS["ggjt1"]["q4_2"], BF16, int8_groups(64)]
-TYPES += IQ4.values()
+TYPES += [*IQ4.values(), MXFP4]
 
 
 def recoded(values, kind, compiled):

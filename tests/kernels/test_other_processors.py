@@ -8,13 +8,13 @@ from ggmlkit.kernels.compiler import emit_kernel
 from ggmlkit.kernels.isa import INSTRUCTION_SETS
 from ggmlkit.kernels.unpacking import Weights
 from ggmlkit.kernels.vectors import I64, Value
-from ggmlkit.quant import IQ4, LAYOUTS, ggml_type
+from ggmlkit.quant import IQ4, LAYOUTS, MXFP4, ggml_type
 
 MACHINES = {
     "neon-dotprod": ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
     "avx-vnni": ("x86_64-unknown-linux-gnu", "alderlake", "vpdpbusd"),
 }
-TODAY = {name: Weights(kind) for name, kind in (LAYOUTS["ggjt3"] | IQ4).items()}
+TODAY = {name: Weights(kind) for name, kind in (LAYOUTS["ggjt3"] | IQ4 | {"mxfp4": MXFP4}).items()}
 TODAY["iq3_s"] = Weights(ggml_type(21))
 
 

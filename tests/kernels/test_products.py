@@ -16,13 +16,15 @@ from ggmlkit.graph.backend import Batch
 from ggmlkit.kernels.expanding import EXPANSIONS
 from ggmlkit.kernels.isa import host
 from ggmlkit.kernels.unpacking import Weights
-from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, ggml_type, int8_groups
+from ggmlkit.quant import BF16, GGML_IDS, HF_MXFP4, IQ4, LAYOUTS, MXFP4, ggml_type, int8_groups
 from ggmlkit.registry.sources import Computed
 
 TYPES = [
     *{kind: 0 for era in LAYOUTS.values() for kind in era.values()},
     BF16,
     *IQ4.values(),
+    MXFP4,
+    HF_MXFP4,
     *map(int8_groups, (4, 64)),
 ]
 TYPES.remove(LAYOUTS["ggjt1"]["q4_0"])  # it differs from ggml's only in how it is encoded

@@ -6,11 +6,13 @@ import gguf
 import make_families
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support import AWKWARD_TEXT, HELDOUT, bpe_tokenizer, formats_of, gpt2_tokenizer, written
 
 import ggmlkit
+from ggmlkit.calibration import imatrix
 from ggmlkit.text import splits
 
 IN_GGUF = [sample for sample in make_families.SAMPLES if "gguf" in formats_of(sample)]
@@ -30,6 +32,11 @@ def made(tmp_path_factory):
     return make
 
 
+def for_conda(sample, folder):
+    """conda-forge's llama.cpp is older than the fused matrices of dense Qwen 3.5."""
+    return ggmlkit.load(folder, config={"fused_inputs": False} if sample == "qwen3.5" else {})
+
+
 def their_logits(folder, tokens):
     return make_families.logits(make_families.pretrained(folder), tokens)
 
@@ -47,7 +54,7 @@ def test_transformers_loads_what_comes_back(sample, made, out):
 @pytest.mark.parametrize("sample", IN_LLAMA_CPP)
 def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
     folder = made(sample, head_count=4)
-    path = written(folder, out.with_suffix(".gguf"), outtype="f32")
+    path = written(for_conda(sample, folder), out.with_suffix(".gguf"), outtype="f32")
     cache = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
     peer("llama-debug", "-m", path, "-p", TEXT, "-c", 256, *cache, "--save-logits", "--logits-output-dir", out.parent)
     tokens = np.fromfile(out.with_name("llamacpp-out-tokens.bin"), "<i4").tolist()
@@ -57,13 +64,68 @@ def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
 
 
 @pytest.mark.parametrize("outtype", ["q3_k_m", "q4_k_m"])
-@pytest.mark.parametrize("sample", ["qwen3", "gemma3", "phi3", "gpt2", "gptneox"])
+@pytest.mark.parametrize(
+    "sample", ["qwen3", "gemma3", "phi3", "gpt2", "gptneox", "mixtral", "qwen3.5-moe", "gemma4-moe"]
+)
 def test_the_types_are_llama_quantizes(sample, outtype, made, peer, out):
-    folder = made(sample, head_count=16)
+    experts = {"mixtral": {"num_local_experts": 8}, "qwen3.5-moe": {"moe_intermediate_size": 256}}
+    folder = made(sample, head_count=16, **experts.get(sample, {}))
     peer("llama-quantize", written(folder, out.with_name("f16.gguf"), outtype="f16"), out, outtype)
     ours = written(folder, out.with_name("ours.gguf"), outtype=outtype)
     types = [{tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors} for path in (ours, out)]
     assert types[0] == types[1]
+
+
+VARIANTS = [
+    ("mixtral", {"as_in_memory": True, "sliding_window": 7}),
+    ("qwen2-moe", {"as_in_memory": True, "qkv_bias": False, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    ("qwen2-moe", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2}),
+    ("qwen3-moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "num_experts_per_tok": 1}),
+    ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 7, "head_dim": 24}),
+    ("qwen3.5", {"linear_value_head_dim": 12, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}),
+    (
+        "qwen3.5-moe",
+        {"as_in_memory": True, "linear_num_value_heads": 2, "layer_types": ["full_attention", "linear_attention"]},
+    ),
+    ("gpt-oss", {"swiglu_limit": 1.0, "intermediate_size": 96, "rope_parameters": None}),
+    ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": False}),
+    (
+        "gemma4",
+        {"num_hidden_layers": 5, "layer_types": ["full_attention", *["sliding_attention"] * 3, "full_attention"]},
+    ),
+]
+
+
+@pytest.mark.parametrize(("sample", "options"), VARIANTS)
+def test_other_options_compute_what_transformers_does_and_come_back(sample, options, made, out):
+    folder, tokens = made(sample, head_count=4, **options), list(range(5, 45))
+    wanted = their_logits(folder, tokens)
+    for backend in ("numpy", "jit"):
+        np.testing.assert_allclose(ggmlkit.Model(ggmlkit.load(folder), backend).logits(tokens), wanted, atol=2e-4)
+    back = written(ggmlkit.load(folder, canonical=True), out, "hf")
+    np.testing.assert_allclose(their_logits(back, tokens), wanted, atol=1e-5)
+
+
+def test_a_folder_in_mxfp4_means_to_transformers_what_it_does_to_us(made, out):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    folder = written(ggmlkit.load(made("gpt-oss", head_count=4), canonical=True), out, "hf", outtype="mxfp4_moe")
+    floats = ggmlkit.load(written(ggmlkit.load(folder, canonical=True), out.with_name("floats"), "hf", outtype="f32"))
+    packed = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in ("model.layers.1.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"):
+        theirs = convert_moe_packed_tensors(packed[f"{name}_blocks"], packed[f"{name}_scales"], dtype=torch.float32)
+        assert np.array_equal(floats.tensors[name].numpy(), theirs.numpy())
+
+
+def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, peer, out):
+    source = written(made("qwen3-moe", head_count=4), out.with_suffix(".gguf"), outtype="f32")
+    ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
+    peer("llama-imatrix", "-m", source, "-f", HELDOUT, "-o", theirs, "--no-ppl")
+    ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", calibrate=HELDOUT, save_imatrix=ours)
+    peer("llama-quantize", "--imatrix", ours, source, out, "q4_0")
+    found, wanted = (imatrix.read(path, ggmlkit.load(source)) for path in (ours, theirs))
+    for name, means in wanted.items():
+        np.testing.assert_allclose(found[name], means, rtol=0.3, err_msg=name)  # they are of other passages
 
 
 def test_nfc_travels_through_gguf(made, out):

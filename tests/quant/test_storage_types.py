@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, BlockType, ggml_type, int8_groups
+from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, MXFP4, BlockType, ggml_type, int8_groups
 
 BLOCK_TYPES = [*{kind: 0 for era in LAYOUTS.values() for kind in era.values() if isinstance(kind, BlockType)}]
 BLOCK_TYPES += [int8_groups(4), int8_groups(64), *IQ4.values()]
@@ -28,7 +28,7 @@ def test_ids_and_sizes_are_the_gguf_packages(name):
     assert (GGML_IDS[name], kind.block, kind.size) == (theirs(kind), *gguf.GGML_QUANT_SIZES[theirs(kind)])
 
 
-@pytest.mark.parametrize("kind", [*TODAY, *IQ4.values(), BF16], ids=str)
+@pytest.mark.parametrize("kind", [*TODAY, *IQ4.values(), MXFP4, BF16], ids=str)
 def test_any_bytes_decode_as_the_gguf_package_decodes_them(kind):
     data = np.random.default_rng(0).integers(256, size=(8, kind.bytes_for(512)), dtype=np.uint8)
     with np.errstate(all="ignore"):
@@ -56,7 +56,9 @@ def test_a_search_favours_the_important_weights(kind):
 
 @pytest.mark.parametrize("kind", IQ4.values(), ids=str)
 def test_a_codebooks_indices_are_never_taken_for_codes(kind):
-    assert not any(other.holds_codes_of(kind) or kind.holds_codes_of(other) for other in BLOCK_TYPES)
+    assert not any(
+        other.holds_codes_of(kind) or kind.holds_codes_of(other) for other in BLOCK_TYPES if other is not kind
+    )
 
 
 @each_type
@@ -92,3 +94,14 @@ def test_old_blocks_are_repacked_with_their_codes_intact(old):
     repacked = new.repack(data, old)
     np.testing.assert_array_equal(new.layout.unpack(repacked).codes, old.layout.unpack(data).codes)
     np.testing.assert_allclose(new.decode(repacked), old.decode(data), atol=0.02)
+
+
+def test_mxfp4_has_no_more_error_than_ggmls_rule_in_any_block():
+    values = np.random.default_rng(0).standard_t(4, (200, 32)).astype(np.float32)
+    kind = gguf.GGMLQuantizationType.MXFP4
+    ours, theirs = (
+        np.square(gguf.dequantize(blocks, kind) - values).sum(axis=1)
+        for blocks in (MXFP4.encode(values), gguf.quantize(values, kind))
+    )
+    assert (ours <= theirs * 1.0001).all()
+    assert ours.sum() < theirs.sum()

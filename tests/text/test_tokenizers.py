@@ -21,6 +21,7 @@ from support import (
     copied,
     edit_json,
     expected,
+    like,
     llama,
     rank_list,
     ranks,
@@ -221,3 +222,18 @@ def test_runs_of_spaces_that_are_user_defined_pieces_keep_their_ids(tmp_path, ou
     assert "  " in ggmlkit.load(gguf).vocabulary.tokens  # as llama.cpp spells it
     for source in (path, gguf, folder, folder / "tokenizer.json"):
         assert ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary).encode(text) == wanted
+
+
+def test_gemma_4s_pieces_go_by_their_merges_in_gguf_too(tmp_path):
+    folder = tmp_path / "tokenizer"
+    ggmlkit.convert(spaces_tokenizer(tmp_path / "pieces"), folder / "tokenizer.json")
+    document = json.loads((folder / "tokenizer.json").read_text())
+    del document["model"]["merges"][5::7]  # so that no scores stand for them
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+    source = written(like("gemma4", folder / "tokenizer.json"), tmp_path / "source", "hf")
+    stored = ggmlkit.load(written(source, tmp_path / "m.gguf"))
+    assert stored.metadata["tokenizer.ggml.model"] == "gemma4"
+    text = HELDOUT.read_text()[:3000]
+    wanted = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    for model in (stored, ggmlkit.load(written(stored, tmp_path / "back", "hf"))):
+        assert ggmlkit.Model(model, "numpy").tokenizer.encode(text) == wanted

@@ -9,8 +9,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 from ...errors import UnsupportedError, UsageError, listing
 from ...formats.legacy import Header
 from ...formats.writing.target import Request, StoredOutput
+from ...quant import StorageType
 from ...registry import Checkpoint, Tensor
 from .keys import Keys
+from .packing import Packing
 from .settings import REQUIRED, Declaration, Setting, SettingError
 from .weights import Shape, Weight
 
@@ -19,11 +21,16 @@ Tensors = Mapping[str, Tensor]
 
 
 class Names(NamedTuple):
-    ours: str  # and GGUF's
+    ours: str
     hf: tuple[str, ...] = ()  # the values of model_type that it reads. The first is written
     hf_class: str = ""
     gguf: bool = True  # whether a GGUF can hold it
     llama_cpp: bool = True  # and whether llama.cpp runs that
+    gguf_name: str = ""  # where it is another family's
+
+    @property
+    def in_gguf(self) -> str:
+        return self.gguf_name or self.ours
 
 
 class GgmlFile(NamedTuple):
@@ -48,6 +55,8 @@ class Architecture:
 
     hf_prefix: ClassVar[str] = "model."  # which a folder that was saved without its head lacks
     hf_buffers: ClassVar[tuple[str, ...]] = ()  # globs for tensors that are no weights
+    hf_aliases: ClassVar[Mapping[str, str]] = {}  # other spellings of keys
+    hf_quantised: ClassVar[Mapping[str, StorageType]] = {}  # the types that its packings hold, by quant_method
     hf_defaults: ClassVar[Values] = {}  # transformers' own, for keys that config.json leaves out
     hf_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # keys that are computed for these values only
     hf_harmless: ClassVar[tuple[str, ...]] = ()  # globs for keys that cannot change the result
@@ -56,6 +65,7 @@ class Architecture:
 
     implied_specials: ClassVar[bool] = False  # see `Needs`
     tokenizer_folder: ClassVar[bool] = False
+    merged_pieces: ClassVar[bool] = False  # its SentencePiece pieces go by a list of merges, which GGUF then holds
 
     def __init_subclass__(cls) -> None:
         cls.settings = {}
@@ -108,8 +118,15 @@ class Architecture:
         """One row for each tensor, by its name."""
         return {row.name: row for weight in self.weights() for row in weight.tensors()}
 
+    def hf_packings(self) -> Iterator[Packing]:
+        return iter(())
+
     def shapes(self) -> dict[str, Shape]:
         return {name: row.shape for name, row in self.table.items()}
+
+    def share_in_use(self, name: str) -> float:
+        """How much of a tensor one token passes through."""
+        return 1
 
     def extra_tensors(self, tensors: Tensors) -> list[str]:
         """A tensor that we do not know means a term that we do not compute."""
@@ -124,7 +141,8 @@ class Architecture:
         """The first tensor that has the wrong shape or holds no weights, in words."""
         for name, row in self.table.items():
             tensor = tensors.get(name)
-            shape = row.shape[::-1] if as_hf and row.view and row.view.transposes else row.shape
+            theirs = row.shape[::-1] if row.view and row.view.transposes else row.hf_shape or row.shape
+            shape = theirs if as_hf else row.shape
             if tensor and tensor.shape != shape:
                 return f"{tensor.source_name or name} has shape {list(tensor.shape)}, not {list(shape)}"
             if tensor and not tensor.storage.is_float:
@@ -136,8 +154,22 @@ class Architecture:
     def from_hf(self, keys: Keys) -> Values:
         return {}
 
+    def from_hf_tensors(self, tensors: dict[str, Tensor], keys: Keys) -> Values:
+        """It takes those that no format needs out of `tensors`, which have the folder's names."""
+        return {}
+
     def to_hf(self) -> Values:
         return {}
+
+    @classmethod
+    def claims_gguf(cls, values: Values) -> bool:
+        """Whether a file with these keys is this family's, and not the one's whose name it shares."""
+        return False
+
+    @classmethod
+    def plain_gguf_keys(cls, keys: Keys) -> Values:
+        """The keys as its fields read them: a value for each kind of layer, say, in place of a list."""
+        return dict(keys.values)
 
     @classmethod
     def admit_gguf(cls, keys: Keys) -> None:

@@ -1,7 +1,7 @@
 """The block that most families have taken from LLaMA: RMS norms, rope, grouped queries, a gated feed-forward."""
 
-from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from ...graph.ops import Node, RmsNorm, SwiGlu
 from ...registry import Tensor
@@ -18,7 +18,7 @@ PATTERN = "attention.sliding_window_pattern"
 
 class Decoder(RotaryWithKeys):
     hf_defaults = {"rms_norm_eps": 1e-6}
-    hf_fixed = {"hidden_act": ("silu", "swish")}
+    hf_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish")}
     # Where llama.cpp applies the window, and no key says otherwise, one layer in this many has none.
     window_period: ClassVar[int] = 0
 

@@ -15,7 +15,8 @@ class Keys(Document):
         self.notes: list[str] = []
         self.unsupported: list[str] = []  # what the keys ask for and the family does not compute
         self._read: set[str] = set()
-        self._parts: list[tuple[str, Keys]] = []
+        self._expected: set[str] = set()
+        self._parts: dict[str, Keys] = {}
 
     def __contains__(self, key: str) -> bool:
         self._read.add(key)
@@ -31,27 +32,28 @@ class Keys(Document):
 
     def part(self, name: str, values: Mapping[str, Any]) -> "Keys":
         """Keys that stand together under a name, such as a section's."""
-        part = Keys(values, self.origin)
-        part.notes, part.unsupported = self.notes, self.unsupported
-        self._parts.append((name, part))
-        return part
+        if name not in self._parts:
+            part = self._parts[name] = Keys(values, self.origin)
+            part.notes, part.unsupported = self.notes, self.unsupported
+        return self._parts[name]
 
     def locate(self, path: str) -> tuple["Keys", str]:
         """The keys that hold `section.key`, and its last part."""
         name, dot, key = path.partition(".")
         if not dot:
             return self, path
-        known = next((part for other, part in self._parts if other == name), None)
-        return known or self.part(name, self.get(name, {})), key
+        return self.part(name, self.get(name, {})), key
 
     def expect(self, key: str, *computed: object) -> None:
-        if key in self and self.values[key] not in computed:
+        """The first to ask decides, so a family can overrule its base."""
+        if key not in self._expected and key in self and self.values[key] not in computed:
             self.refuse(key)
+        self._expected.add(key)
 
     def refuse(self, key: str) -> None:
         self.unsupported.append(f"its {key} is {self.values[key]!r:.40}, which ggmlkit does not compute")
 
     def unread(self) -> Iterator[tuple[str, Any]]:
         yield from ((key, value) for key, value in self.stated.items() if key not in self._read)
-        for name, part in self._parts:
+        for name, part in self._parts.items():
             yield from ((f"{name}.{key}", value) for key, value in part.unread())

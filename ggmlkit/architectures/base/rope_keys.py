@@ -34,6 +34,12 @@ def as_float32(number: float) -> float:
         return float(str(np.float32(number)))
 
 
+def share_of(part: int, whole: int) -> float:
+    """transformers multiplies the head's size by it, and rounds down."""
+    share = part / whole
+    return share if int(share * whole) == part else math.nextafter(share, 1)
+
+
 def rope_section(keys: Keys, name: str, *sections: Mapping[str, Any]) -> Keys:
     """One section from transformers 5's and 4's spellings of it. The later wins."""
     merged: Values = {}
@@ -118,7 +124,7 @@ class RotaryWithKeys(Rotary):
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         values = super().from_gguf(keys, tensors)
-        if keys.get("rope.dimension_count", self.rotated_size) != self.rotated_size:
+        if "rotary_size" not in self.settings and keys.get("rope.dimension_count", self.head_size) != self.head_size:
             keys.unsupported.append("it rotates only a part of each head (rope.dimension_count)")
         kind = keys.get("rope.scaling.type", "linear")
         factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear", 0.0)) or 1.0
@@ -204,6 +210,4 @@ class RotaryWithKeys(Rotary):
         return {"rotary_size": int(self.head_size * share)}
 
     def rotary_share(self) -> float:
-        """transformers multiplies the head's size by it, and rounds down."""
-        share = self.rotated_size / self.head_size
-        return share if int(share * self.head_size) == self.rotated_size else math.nextafter(share, 1)
+        return share_of(self.rotated_size, self.head_size)

@@ -39,6 +39,7 @@ class Setting:
     hf: str | None = None  # its key in config.json; a dot leads into a section
     default: Any = REQUIRED  # where a file has no key: a value, or a function of the fields before it
     measured: tuple[str, int] | None = None  # the tensor and axis that tell it, whatever the keys say
+    by_tensors: bool = False  # no key need store it, since it follows from which tensors a file has
     may_be_zero: bool = False
     noted: bool = False  # its default is a guess, so using it gets a note
     minor: bool = False  # a format that cannot store it gets a warning, and is not refused

@@ -1,6 +1,6 @@
 """What the language models share: their sizes, and a stack of blocks between an embedding and the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from ...errors import DamagedError
@@ -11,6 +11,7 @@ from ...registry import Checkpoint, Tensor
 from ...registry.names import EMBEDDING, OUTPUT
 from .architecture import Architecture, Values
 from .keys import Keys
+from .packing import Packing
 from .settings import SettingError, setting
 from .weights import Layer, Weight, Weights
 
@@ -56,12 +57,20 @@ class Transformer(Architecture):
     # The table of weights.
 
     def weights(self) -> list[Weight]:
-        layers = [
-            weight.under(f"blk.{n}.", f"{self.hf_layers}{n}.")
-            for n in range(self.layer_count)
-            for weight in self.layer_weights(n)
-        ]
+        blocks = enumerate(self.hf_blocks())
+        layers = [weight.under(f"blk.{n}.", prefix) for n, prefix in blocks for weight in self.layer_weights(n)]
         return [*self.input_weights(), *layers, *self.output_weights()]
+
+    def hf_blocks(self) -> list[str]:
+        """What each layer's names start with in a folder."""
+        return [f"{self.hf_layers}{n}." for n in range(self.layer_count)]
+
+    def hf_packings(self) -> Iterator[Packing]:
+        for n, prefix in enumerate(self.hf_blocks()):
+            yield from (packing.under(f"blk.{n}.", prefix) for packing in self.layer_packings(n))
+
+    def layer_packings(self, index: int) -> list[Packing]:
+        return []
 
     def input_weights(self) -> list[Weight]:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...graph.ops import Angles, Bias, Node
+from ...graph.ops import Angles, Bias, ExpertBias, ExpertMatMul, Node
 from ...quant import Floats
 from ...registry import Tensor
 from ...registry.views import View
@@ -17,11 +17,13 @@ Shape = tuple[int, ...]
 class Weight:
     name: str  # ggmlkit's and GGUF's
     shape: Shape  # a matrix is [out, in]
-    hf: str | None = None  # None if a Hugging Face folder has no such tensor
+    hf: str | None = None  # None if a Hugging Face folder has no such tensor, or has it in a packing
     view: View | None = None  # from Hugging Face's arrangement to ours
     bias: bool = False  # there is also a .bias, with one value for each row
     optional: bool = False
     suffix: str = ".weight"  # of both names
+    hf_suffix: str | None = None  # if Hugging Face's differs
+    hf_shape: Shape | None = None  # if Hugging Face's has more axes of length 1
 
     def under(self, ours: str, hf: str) -> "Weight":
         return replace(self, name=ours + self.name, hf=self.hf and hf + self.hf)
@@ -34,7 +36,8 @@ class Weight:
             yield replace(self._suffixed(".bias"), shape=self.shape[:1], view=view)
 
     def _suffixed(self, suffix: str) -> "Weight":
-        return Weight(self.name + suffix, self.shape, self.hf and self.hf + suffix, self.view, False, self.optional, "")
+        hf = self.hf and self.hf + (suffix if self.hf_suffix is None else self.hf_suffix)
+        return replace(self, name=self.name + suffix, hf=hf, bias=False, suffix="", hf_suffix=None)
 
 
 class Weights:
@@ -63,6 +66,11 @@ class Weights:
         """The product with a matrix, plus its bias if it has one."""
         product = x @ self[name]
         return Bias(product, self.values(f"{name}.bias")) if f"{name}.bias" in self else product
+
+    def experts(self, x: Node, route: Node, name: str) -> Node:
+        """The same with each of the chosen experts' matrices."""
+        product = ExpertMatMul(x, self[name], route)
+        return ExpertBias(product, route, self.values(f"{name}.bias")) if f"{name}.bias" in self else product
 
     def layer(self, index: int, angles: Angles | None = None) -> "Layer":
         return Layer(self, index, angles)

@@ -18,8 +18,9 @@ _FIXED = {"attention.causal": (True,)}
 
 
 def family_of(listed: Checkpoint) -> Family | None:
-    family = families().get(listed.architecture or "")
-    return family if family and family.names.gguf else None
+    named = [each for each in families().values() if each.names.gguf and each.names.in_gguf == listed.architecture]
+    claimant = (each for each in named if each.claims_gguf(gguf.own_keys(listed.metadata, listed.architecture)))
+    return next(claimant, next((each for each in named if not each.names.gguf_name), None))
 
 
 def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
@@ -29,7 +30,10 @@ def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
 def _keys(family: Family, values: Values, origin: object) -> Keys:
     """GGUF has no None, so a field that may be None is 0."""
     optional = {setting.gguf_key for setting in family.settings.values() if setting.optional}
-    return Keys({key: None if key in optional and value == 0 else value for key, value in values.items()}, origin)
+    stored = Keys({key: None if key in optional and value == 0 else value for key, value in values.items()}, origin)
+    keys = Keys(family.plain_gguf_keys(stored), origin)
+    keys.unsupported += stored.unsupported
+    return keys
 
 
 def _config(family: Family, keys: Keys, tensors: dict[str, Tensor], overrides: Values) -> Architecture:
@@ -66,7 +70,7 @@ def _stored_keys(config: Architecture) -> Values:
 
 def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict[str, Tensor]) -> Values:
     """Of a GGUF source, the keys that must change. None removes one."""
-    stored = gguf.own_keys(checkpoint.metadata, checkpoint.architecture)
+    stored = gguf.own_keys(checkpoint.metadata, family.names.in_gguf)
     tensors = {**checkpoint.tensors, **extra}
     before = _stored_keys(_config(family, _keys(family, stored, checkpoint.name), tensors, {}))
     changed = {key: wanted.get(key) for key in before | wanted if before.get(key) != wanted.get(key)}
@@ -89,8 +93,8 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     for caveat in config.caveats("gguf") if changes or not family.names.llama_cpp else ():
         request.warn(caveat)
     return gguf.write_model(
-        replace(checkpoint, tensors=tensors),
-        {f"{checkpoint.architecture}.{key}": value for key, value in changes.items()},
+        replace(checkpoint, tensors=tensors, architecture=family.names.in_gguf),
+        {f"{family.names.in_gguf}.{key}": value for key, value in changes.items()},
         request,
         check=lambda result: (other := family_of(result)) and read(other, result),
         for_llama_cpp=family.names.llama_cpp,

@@ -13,13 +13,14 @@ from ...formats import hf, state_dicts
 from ...formats.reading.documents import Document, to_json
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
+from ...quant import PLAIN
 from ...registry import Checkpoint, Tensor
 from ...registry.names import OUTPUT
 from ..base import Architecture, Keys, Values
 from ..base.families import Family, families
 from ..base.settings import Setting
 from ..base.transformer import TIED
-from . import tables
+from . import packings, tables
 
 # Keys of every config, which are for bookkeeping, training or generating.
 _HARMLESS = (
@@ -33,7 +34,10 @@ _HARMLESS = (
 _FIXED = {"is_causal": (True,)}
 # In a multimodal folder: where the language model's tensors stand, and whose the others are.
 _LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
-_OTHER_PARTS = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
+_OTHER_PARTS = re.compile(
+    r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
+)
+QUANTISATION = "quantization_config"
 _USUAL_OUTPUT = "lm_head.weight"
 
 
@@ -62,9 +66,7 @@ def _language_config(whole: Document) -> Values:
         return dict(whole.values)
     text = whole.section("text_config")
     stated = [holder.need(TIED, bool) for holder in (whole, text) if TIED in holder]
-    inherited = {
-        key: whole.values[key] for key in ("model_type", "quantization_config", "vision_config") if key in whole
-    }
+    inherited = {key: whole.values[key] for key in ("model_type", QUANTISATION, "vision_config") if key in whole}
     return {**inherited, **text.values, TIED: any(stated) or not stated}
 
 
@@ -82,7 +84,7 @@ def _language_tensors(family: Family, listed: Checkpoint, keys: Keys) -> dict[st
     if others:
         keys.notes.append(
             f"only the language model runs and converts to other formats. That leaves out {len(others):,} tensors "
-            f"of {listing(dict.fromkeys(others))}, so the result cannot read images."
+            f"of {listing(dict.fromkeys(others))}, so the result takes only text."
         )
     return tensors
 
@@ -100,6 +102,15 @@ def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
     return keys.locate(setting.hf) if setting.hf else None
 
 
+def _keys(family: Family, values: Values, origin: object) -> Keys:
+    return Keys({family.hf_aliases.get(key, key): value for key, value in values.items()}, origin, family.hf_defaults)
+
+
+def _check_quantisation(family: Family, keys: Keys) -> None:
+    if QUANTISATION in keys and keys.section(QUANTISATION).get("quant_method", "") not in family.hf_quantised:
+        keys.unsupported.append(f"it was quantised by another library ({QUANTISATION})")
+
+
 def _draft(family: Family, keys: Keys, overrides: Values) -> Architecture:
     config = tables.draft(family, partial(_locate, keys), overrides, hf.CONFIG)
     return config.changed(**config.from_hf(keys) | overrides)
@@ -108,10 +119,13 @@ def _draft(family: Family, keys: Keys, overrides: Values) -> Architecture:
 def read(family: Family, listed: Checkpoint) -> Checkpoint:
     origin = listed.files[0].with_name(hf.CONFIG)
     whole = Document({**listed.metadata[hf.CONFIG], **tables.their_overrides(family, listed)}, origin)
-    keys = Keys(_language_config(whole), origin, family.hf_defaults)
+    keys = _keys(family, _language_config(whole), origin)
     overrides = tables.our_overrides(family, listed)
     config = _draft(family, keys, overrides)
-    tensors = _under_our_names(config, _language_tensors(family, listed, keys))
+    tensors = _language_tensors(family, listed, keys)
+    config = config.changed(**config.from_hf_tensors(tensors, keys) | overrides)
+    _check_quantisation(family, keys)
+    tensors = _under_our_names(config, tensors if keys.unsupported else packings.unpacked(config, tensors, listed.name))
     measured = [setting.measured[0] for setting in family.settings.values() if setting.measured]
     if measured[0] not in tensors:
         return tables.refused(listed, None, [f"it has no {config.table[measured[0]].hf}"])
@@ -119,8 +133,6 @@ def read(family: Family, listed: Checkpoint) -> Checkpoint:
     for path, computed in {**_FIXED, **family.hf_fixed}.items():
         holder, key = keys.locate(path)
         holder.expect(key, *computed)
-    if "quantization_config" in keys:
-        keys.unsupported.append("it was quantised by another library (quantization_config)")
     strict = not family.loads_canonical(listed)
     tables.judge_unread(keys, (TIED, *_HARMLESS, *family.hf_harmless), strict=strict)
     if not (keys.unsupported or config.extra_tensors(tensors)) or OUTPUT not in config.table:
@@ -140,9 +152,8 @@ def _stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
     paths = {"architectures": [config.names.hf_class], "model_type": config.names.hf[0]}
     paths |= {setting.hf: getattr(config, name) for name, setting in config.settings.items() if setting.hf}
     paths |= {path: computed[0] for path, computed in config.hf_fixed.items()}
-    document = {
-        key: value for key, value in kept.items() if key not in ("layer_types", "original_max_position_embeddings")
-    }
+    outdated = ("layer_types", "original_max_position_embeddings", QUANTISATION, *config.hf_aliases)
+    document = {key: value for key, value in kept.items() if key not in outdated}
     for path, value in (paths | config.to_hf()).items():
         section, _, key = path.rpartition(".")
         document |= {section: {**(document.get(section) or {}), key: value}} if section else {key: value}
@@ -160,16 +171,15 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
         documents[name] = {**documents.get(name, {}), **values}
     reader = _family(documents[hf.CONFIG]) or family
     parsed = json.loads(to_json(documents[hf.CONFIG]))
-    restored = _draft(reader, Keys(parsed, request.path, reader.hf_defaults), {})
-    measured = {name: getattr(config, name) for name, setting in reader.settings.items() if setting.measured}
-    tables.compare(config, restored.changed(**measured), request, "Choose gguf")
+    restored = _draft(reader, _keys(reader, parsed, request.path), {})
+    told = [name for name, setting in reader.settings.items() if setting.measured or setting.by_tensors]
+    tables.compare(config, restored.changed(**{name: getattr(config, name) for name in told}), request, "Choose gguf")
     for caveat in config.caveats("hf"):
         request.warn(caveat)
-    names = {name: row.hf for name, row in config.table.items()}
-    tensors = {theirs: tensor for name, tensor in checkpoint.tensors.items() if (theirs := names[name])}
-    return hf.write_folder(tensors, documents, checkpoint.vocabulary, request)
+    return hf.write_folder(packings.packed(config, checkpoint.tensors), documents, checkpoint.vocabulary, request)
 
 
 def target(family: Family) -> Target | None:
     write, arrange = partial(_write, family), partial(tables.as_hf, family)
-    return replace(hf.TARGET, write=write, arrange=arrange) if family.names.hf else None
+    types = PLAIN | {kind.name: kind for kind in family.hf_quantised.values()}
+    return replace(hf.TARGET, write=write, arrange=arrange, types=lambda *_: types) if family.names.hf else None

@@ -25,7 +25,9 @@ def overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoi
     except SettingError as error:
         raise UsageError(f"{error.cause}. Set another value.") from None
     config = checked.as_config()
-    if not ours.unsupported and (fault := checked.fault(ours.tensors)):
+    # A folder is translated again with these values, so its tensors may come out in another arrangement.
+    rearranged = checkpoint.format == "hf" and not checkpoint.canonical and any(settings[k].by_tensors for k in values)
+    if not (ours.unsupported or rearranged) and (fault := checked.fault(ours.tensors)):
         raise UsageError(f"those settings do not fit {checkpoint.name}: {fault}.")
     if checkpoint.format == "hf" and config.get("head_size") != ours.config.get("head_size"):
         raise UsageError("the head size decides how a Hugging Face model's rows are read. Set it in its config.json.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from ... import formats
 from ...errors import DamagedError, Error, UnsupportedError
 from ...formats.vocabularies.finding import Needs, fitted
+from ...formats.vocabularies.tokenizer_json import with_own_merges
 from ...registry import Checkpoint
 from .. import native
 from ..base.families import Family, families
@@ -25,7 +26,7 @@ def read(path: Path) -> Checkpoint:
     found = _translated(family, listed)
     if found.unsupported or family.loads_canonical(listed, found):
         return found
-    return replace(listed, architecture=found.architecture, config=found.config)
+    return replace(listed, architecture=family.names.in_gguf, config=found.config)
 
 
 def _translatable(listed: Checkpoint) -> Family | None:
@@ -72,6 +73,7 @@ def canonical(checkpoint: Checkpoint) -> Checkpoint:
         vocabulary = fitted(found.vocabulary, tokenizer_needs(found))
     except Error as error:
         return replace(found, vocabulary=None, tokenizer_fault=str(error)).noting(str(error))
+    vocabulary = with_own_merges(vocabulary) if family.merged_pieces else vocabulary
     return replace(found, vocabulary=vocabulary, notes=tuple(dict.fromkeys((*found.notes, *vocabulary.notes))))
 
 

@@ -11,6 +11,7 @@ from ...errors import UnsupportedError, listing
 from ...formats.state_dicts import dimension
 from ...formats.writing.target import Request
 from ...registry import Checkpoint, Tensor, assumed
+from ...registry.stacks import reshaped
 from ..base import Architecture, Keys, Values
 from ..base.architecture import Tensors
 from ..base.families import Family
@@ -89,13 +90,18 @@ def renamed(tensors: Tensors, names: Mapping[str, str]) -> dict[str, Tensor]:
 def viewed(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
     """From Hugging Face's arrangement to ours, and in the table's order, since files put layer 10 before 2."""
     rows = (row for name, row in config.table.items() if name in tensors)
-    return {row.name: row.view.apply(tensors[row.name]) if row.view else tensors[row.name] for row in rows}
+    shaped = ((row, reshaped(tensors[row.name], row.shape) if row.hf_shape else tensors[row.name]) for row in rows)
+    return {row.name: row.view.apply(tensor) if row.view else tensor for row, tensor in shaped}
 
 
 def as_hf(family: Family, checkpoint: Checkpoint) -> Checkpoint:
     """The tensors under our names, in Hugging Face's arrangement."""
-    views = {name: row.view for name, row in family.of(checkpoint).table.items() if row.view}
-    return checkpoint.replace(tensors={name: view.undo(checkpoint.tensors[name]) for name, view in views.items()})
+    table, tensors = family.of(checkpoint).table, {}
+    for name, tensor in checkpoint.tensors.items():
+        row = table[name]
+        undone = row.view.undo(tensor) if row.view else tensor
+        tensors[name] = reshaped(undone, row.hf_shape) if row.hf_shape else undone
+    return checkpoint.replace(tensors=tensors)
 
 
 def translated(listed: Checkpoint, config: Architecture, tensors: Tensors, notes: Iterable[str]) -> Checkpoint:
@@ -111,7 +117,7 @@ def refused(listed: Checkpoint, config: Architecture | None, causes: Iterable[st
     """It keeps its own names, so that it can still be copied."""
     found = replace(listed, unsupported=tuple(dict.fromkeys(causes)))
     if config is not None and config.loads_canonical(listed):
-        return replace(found, architecture=config.names.ours, config=config.as_config())
+        return replace(found, architecture=config.names.in_gguf, config=config.as_config())
     return found
 
 

@@ -17,6 +17,9 @@ PRE, NFC = "tokenizer.ggml.pre", "tokenizer.ggml.normalizer.nfc"
 STOPS, SPLITS, WHOLE_WORDS, SPACE_AFTER_SPECIAL = (
     f"ggmlkit.tokenizer.{key}" for key in ("stop_token_ids", "splits", "whole_words", "space_after_special")
 )
+MERGED_PIECES = "gemma4"  # the model of SentencePiece pieces that go by merges
+# Its special tokens that a GGUF calls user-defined, so that llama.cpp prints them for its chat parser to read.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 _IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 # Names (the first is written), their split patterns, and whether a word that is a token is taken whole.
@@ -26,6 +29,7 @@ _RULES = [
     ("smollm starcoder refact command-r codeshell exaone", (splits.DIGIT, splits.GPT2), False),
     ("gpt-2 phi-2 mpt olmo jais", (splits.GPT2,), False),
     ("qwen2 stablelm2 deepseek-r1-qwen", (splits.QWEN2,), False),
+    ("qwen35", (splits.QWEN35,), False),
     ("gpt-4o", (splits.GPT4O,), False),
     ("tekken", (splits.TEKKEN,), True),
 ]
@@ -51,7 +55,7 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
     ids = {role: keys.get(f"tokenizer.ggml.{key}_token_id", defaults.get(role, -1)) for role, key in _IDS.items()}
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
-    usually_bos = model == "llama" or _BY_NAME.get(keys.get(PRE, ""), ((), False))[1]
+    usually_bos = model in ("llama", MERGED_PIECES) or _BY_NAME.get(keys.get(PRE, ""), ((), False))[1]
     vocabulary = Vocabulary(
         "other",
         tokens,
@@ -70,7 +74,16 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
             add_space=keys.get("tokenizer.ggml.add_space_prefix", True),
             space_after_special=keys.get(SPACE_AFTER_SPECIAL, True),
         )
+    if model == MERGED_PIECES:
+        merges = tuple(keys.items("tokenizer.ggml.merges", str))
+        pieces = replace(vocabulary, kind="sentencepiece", merges=merges, add_space=False)
+        return _retyped(pieces, TokenType.CONTROL).scored_by(merges)
     return _with_merges(vocabulary, keys) if model == "gpt2" else vocabulary
+
+
+def _retyped(vocabulary: Vocabulary, kind: TokenType) -> Vocabulary:
+    shown = {vocabulary.ids.get(token) for token in _SHOWN}
+    return replace(vocabulary, types=tuple(kind if n in shown else old for n, old in enumerate(vocabulary.types)))
 
 
 def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
@@ -112,6 +125,9 @@ def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_c
         keys["tokenizer.ggml.scores"] = np.array(vocabulary.scores, np.float32)
         keys["tokenizer.ggml.add_space_prefix"] = vocabulary.add_space
         keys |= {} if vocabulary.space_after_special else {SPACE_AFTER_SPECIAL: False}
+        if vocabulary.merges:
+            keys |= {"tokenizer.ggml.model": MERGED_PIECES, PRE: None, "tokenizer.ggml.merges": list(vocabulary.merges)}
+            vocabulary = _retyped(vocabulary, TokenType.USER_DEFINED)
     else:
         keys |= _split_keys(vocabulary, request, for_llama_cpp)
         keys |= {NFC: True} if vocabulary.nfc else {}

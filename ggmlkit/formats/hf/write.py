@@ -54,7 +54,8 @@ def write_folder(
     """`documents` are JSON files by their names."""
     folder, documents = request.path, dict(documents)
     if documents[CONFIG]:
-        dtype = DTYPES[main_type(tensors.values()).name][0]
+        floats = [tensor for tensor in tensors.values() if tensor.storage.is_float]
+        dtype = DTYPES[main_type(floats or tensors.values()).name][0]
         documents[CONFIG] = {**documents[CONFIG], "dtype": dtype, "torch_dtype": dtype}
     request.leftovers = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
     return [

@@ -20,7 +20,7 @@ def sniff(file: File) -> bool:
     return head.decode(encoding_of(head), "replace").lstrip().startswith("{")
 
 
-def _parse(data: bytes, file: File, *, merges: bool) -> Document:
+def _parse(data: bytes, origin: object, *, merges: bool) -> Document:
     """From the bytes, part by part. As one string, a large vocabulary's 30 MB would take four times that."""
     import msgspec
 
@@ -36,8 +36,8 @@ def _parse(data: bytes, file: File, *, merges: bool) -> Document:
         if listed is not None:
             model["merges"] = _merges(msgspec.json.decode(listed, type=list[msgspec.Raw])) if merges else []
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise DamagedError(f"{file.path} is not a valid tokenizer: {error}. Repair it or download it again.") from None
-    return Document(values | {"model": model} if has_model else values, file.path)
+        raise DamagedError(f"{origin} is not a valid tokenizer: {error}. Repair it or download it again.") from None
+    return Document(values | {"model": model} if has_model else values, origin)
 
 
 def _merges(listed: list[Any]) -> list[str]:
@@ -55,7 +55,7 @@ def read(file: File) -> Vocabulary:
 def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabulary, dict[int, Document]]:
     """Without its merges the vocabulary cannot encode, but has all its settings."""
     data = as_utf8(whole(file), file.path)
-    document = _parse(data, file, merges=merges)
+    document = _parse(data, file.path, merges=merges)
     if not isinstance(document.values.get("model"), dict):
         return _read_plain(file, document), {}
     model = document.section("model")
@@ -141,16 +141,12 @@ def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
 
 
 def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
-    """A converted SentencePiece model. A piece's score is gone, but the first merge that makes it ranks it."""
-    first_merge = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
+    """A converted SentencePiece model."""
     unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
     types = [
         TokenType.UNKNOWN if index == unk else TokenType.BYTE if BYTE_PIECE.fullmatch(token) else kind
         for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types))
     ]
-    normal = [token for token, kind in zip(vocabulary.tokens, types) if kind == TokenType.NORMAL]
-    order = sorted(normal, key=lambda token: first_merge.get(token, len(vocabulary.merges)))
-    scores = {token: -float(rank) for rank, token in enumerate(order)}
     kinds = {step.get("type", ""): step for step in steps}
     if "Replace" in kinds and "Split" in kinds and kinds["Split"].section("pattern").maybe("String", str) == " ":
         del kinds["Split"]  # by then no space is left to split at
@@ -161,7 +157,6 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
         vocabulary,
         kind="sentencepiece",
         types=tuple(types),
-        scores=tuple(scores.get(token, 0.0) for token in vocabulary.tokens),
         merges=(),
         whole_words=False,
         unk=unk,
@@ -171,4 +166,12 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
         add_space=scheme != "never",
         space_after_special=scheme != "first",
         quirks=tuple(f"{kind} step" for kind in kinds if kind not in ("Prepend", "Replace", "Metaspace")),
-    )
+    ).scored_by(vocabulary.merges)
+
+
+def with_own_merges(vocabulary: Vocabulary) -> Vocabulary:
+    """Pieces with their tokenizer.json's merges, which are dropped at first: for most, the scores say as much."""
+    if vocabulary.kind != "sentencepiece" or vocabulary.add_space or ORIGINAL not in vocabulary.originals:
+        return vocabulary
+    model = _parse(vocabulary.originals[ORIGINAL], vocabulary.origin, merges=True).section("model")
+    return replace(vocabulary, merges=tuple(model.items("merges", str)))
