@@ -72,7 +72,7 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
     """tokenizer.json is what transformers runs. tokenizer.model keeps the scores for other converters."""
     if contents := _unchanged_files(vocabulary):
         return [OutputFile(folder / name, content) for name, content in contents.items()]
-    if vocabulary.kind == "sentencepiece" and bpe.ORIGINAL not in vocabulary.originals:
+    if vocabulary.kind == "sentencepiece" and not (bpe.ORIGINAL in vocabulary.originals or vocabulary.merges):
         contents["tokenizer.model"] = _tokenizer_model(vocabulary, request)
     exact = not vocabulary.quirks or bpe.ORIGINAL in vocabulary.originals
     if exact or not contents:
