@@ -1,5 +1,6 @@
 """The files that are measured: models with random weights, SmolLM2 and GPT-2."""
 
+import math
 import zlib
 from dataclasses import replace
 from itertools import count, islice, product
@@ -14,6 +15,8 @@ from ggmlkit.architectures.base import Transformer
 from ggmlkit.architectures.gemma import Gemma3
 from ggmlkit.architectures.llama import Llama
 from ggmlkit.architectures.qwen3 import Qwen3
+from ggmlkit.architectures.qwen35 import Qwen35
+from ggmlkit.architectures.qwen_moe import Qwen3Moe
 from ggmlkit.formats.writing.target import Request
 from ggmlkit.quant import BF16, F16, F32, StorageType
 from ggmlkit.registry import TokenType, Vocabulary
@@ -46,12 +49,31 @@ _GEMMA3 = Gemma3(
     head_count=4, kv_head_count=1, head_size=256, rope_base=1e6, sliding_window=512,
     sliding_layers=[layer % 6 < 5 for layer in range(26)],
 )  # fmt: skip
+_QWEN35 = Qwen35(
+    vocab_size=248320, context_length=262144, embedding_length=1024, feed_forward_length=3584, layer_count=24,
+    head_count=8, kv_head_count=2, head_size=256, rope_base=1e7, linear_value_heads=16,
+)  # fmt: skip
+QWEN3_30B = Qwen3Moe(
+    vocab_size=151936, context_length=40960, embedding_length=2048, feed_forward_length=6144, layer_count=48,
+    head_count=32, kv_head_count=4, head_size=128, rope_base=1e6, expert_count=128, expert_used_count=8,
+    expert_feed_forward_length=768,
+)  # fmt: skip
+_MIXTURE = QWEN3_30B.changed(
+    vocab_size=49152,
+    embedding_length=1536,
+    layer_count=20,
+    head_count=12,
+    expert_count=64,
+    expert_feed_forward_length=512,
+)
 # Each shape's config and type, and whether its output is tied to its embedding.
 SHAPES = {
     "1.1b": (_llama(2048, 5632, 22, 32, 4), F16, False),
     "15m": (_llama(288, 768, 6, 6, 6), F32, True),
     "qwen3-0.6b": (_QWEN3, BF16, True),
     "gemma3-1b": (_GEMMA3, BF16, True),
+    "qwen3.5-0.8b": (_QWEN35, BF16, True),
+    "moe-3b": (_MIXTURE, BF16, True),
 }
 
 
@@ -61,11 +83,11 @@ def random_checkpoint(config: Transformer, storage: StorageType, tied: bool) -> 
     def tensor(name: str, shape: tuple[int, ...]) -> ggmlkit.Tensor:
         def rows(start: int, stop: int) -> np.ndarray:
             first = storage.size * (zlib.crc32(f"{name}{start}".encode()) % (1 << 22))
-            return pool[first : first + storage.bytes_for((stop - start) * shape[1])].reshape(stop - start, -1)
+            return pool[first : first + storage.bytes_for((stop - start) * shape[-1])].reshape(stop - start, -1)
 
         if len(shape) == 1:
-            return ggmlkit.Tensor.of(np.ones(shape))
-        return ggmlkit.Tensor(shape, storage, Computed(shape[0], rows))
+            return ggmlkit.Tensor.of(np.full(shape, -0.1 if name.endswith("ssm_a") else 1.0))
+        return ggmlkit.Tensor(shape, storage, Computed(math.prod(shape[:-1]), rows))
 
     left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
     tensors = {name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out}
@@ -101,11 +123,12 @@ def _invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
     return Vocabulary("bpe", tokens, (TokenType.NORMAL,) * size, merges=merges, splits=(QWEN2,), add_bos=False)
 
 
-def sparse_file(path: Path, config: Llama) -> Path:
-    """An f16 GGUF of zeros that takes no room on the disk."""
+def sparse_file(path: Path, config: Transformer, to: str = "gguf") -> Path:
+    """A GGUF or a folder with weights of zero in f16, which takes no room on the disk."""
     checkpoint = random_checkpoint(config, F16, tied=False)
-    (planned,) = targets_of(Llama)["gguf"].write(checkpoint, Request(path, "gguf"))
-    with path.open("wb") as out:
-        out.write(planned.pieces[0])
-        out.truncate(planned.size)
+    for planned in targets_of(type(config))[to].write(checkpoint, Request(path, to)):
+        planned.path.parent.mkdir(exist_ok=True)
+        with planned.path.open("wb") as out:
+            out.write(planned.pieces[0])
+            out.truncate(planned.size)
     return path

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -18,6 +18,7 @@ import models
 import numpy as np
 
 import ggmlkit
+from ggmlkit.architectures import family_of
 from ggmlkit.host import thread_count
 from ggmlkit.kernels.isa import host
 
@@ -40,8 +41,10 @@ def result(command: list[str]) -> dict:
 
 
 def bytes_per_token(path: Path) -> int:
-    """All the weights, but for embeddings of which only one row is read."""
-    sizes = {entry["name"]: entry["bytes"] for entry in ggmlkit.inspect(path)["tensors"]}
+    """All the weights, but for embeddings of which only one row is read, and experts that are not chosen."""
+    checkpoint = ggmlkit.load(path, canonical=True)
+    config = family_of(checkpoint).of(checkpoint)
+    sizes = {name: round(t.nbytes * config.share_in_use(name)) for name, t in checkpoint.tensors.items()}
     sizes.pop("position_embd.weight", None)
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
@@ -71,6 +74,11 @@ class Bench:
     def families(self) -> Iterator[Row]:
         shapes, outtypes = ("gpt2", "qwen3-0.6b", "gemma3-1b"), ("q4_0", "q8_0", "q4_k_m")
         return self._race([(shape, outtype, 0) for shape in shapes for outtype in outtypes])
+
+    def mixtures(self) -> Iterator[Row]:
+        return self._race(
+            [(shape, outtype, 0) for shape in ("moe-3b", "qwen3.5-0.8b") for outtype in ("q4_0", "q4_k_m")]
+        )
 
     def _race(self, cases: list[tuple[str, str, int]]) -> Iterator[Row]:
         yield "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
@@ -139,6 +147,19 @@ class Bench:
                 peaks = [f"{machine.anonymous_bytes(command) / 1e6:.0f}" for command in commands]
                 yield shape, f"{len(ggmlkit.load(gguf).vocabulary):,}", *peaks
 
+    def experts(self) -> Iterator[Row]:
+        yield "Folder to q4_k_m", "GB in", "GB out", "Seconds", "Anonymous MB"
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            config, out = models.QWEN3_30B, Path(scratch, "out.gguf")
+            flags = [out, "--outtype", "q4_k_m", "--threads", self.threads, "--force"]
+            small = models.sparse_file(Path(scratch, "small"), config.changed(layer_count=1, expert_count=8), "hf")
+            machine.seconds(program("ggmlkit", "convert", small, *flags), runs=1)  # compiling is not what is measured
+            source, start = models.sparse_file(Path(scratch, "source"), config, "hf"), time.perf_counter()
+            peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, *flags))
+            sizes = (sum(file.stat().st_size for file in files) / 1e9 for files in (source.iterdir(), [out]))
+            cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
+            yield "Qwen3-30B-A3B's shape", *(f"{size:.1f}" for size in sizes), *cost
+
     def calibration(self) -> Iterator[Row]:
         yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio"
         for name in self.calibrated:
@@ -156,7 +177,7 @@ class Bench:
     def calibrating(self) -> Iterator[Row]:
         yield "Calibrating to q4_0", "Seconds", "Anonymous MB"
         config, storage, tied = models.SHAPES["1.1b"]
-        shallow = models.random_checkpoint(replace(config, layer_count=4), storage, tied)
+        shallow = models.random_checkpoint(config.changed(layer_count=4), storage, tied)
         sources = {
             "smollm2": self.model("smollm2", "f16"),
             "1.1b, 4 of its 22 layers": ggmlkit.convert(shallow, self.folder / "4.gguf", force=True, lossy=True).files[
@@ -181,7 +202,18 @@ class Bench:
 
 
 def main() -> None:
-    tables = ("running", "families", "layouts", "processes", "memory", "folders", "calibration", "calibrating")
+    tables = (
+        "running",
+        "families",
+        "mixtures",
+        "layouts",
+        "processes",
+        "memory",
+        "folders",
+        "experts",
+        "calibration",
+        "calibrating",
+    )
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"of {', '.join(tables)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..quant import Array, BlockType, Bytes
-from ..quant.layout import Layout
+from ..quant.layout import Blocks, Layout
 from .encoding import encode
 
 PANEL = 32  # columns whose errors are fed to each other one by one. Between panels it is a matrix product
+REFITTED_TOGETHER = 18  # blocks of a row
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Covariance:
 
     order: Array
     matrix: Array  # H, with each row over its diagonal
+    diagonal: Array
     feedback: Array  # F
     costs: Array  # D, in the columns' own order
 
@@ -34,7 +36,7 @@ class Covariance:
         upper /= roots
         backwards /= np.diag(backwards).copy()[:, None]
         matrix, feedback = (np.ascontiguousarray(each, np.float32) for each in (backwards[::-1, ::-1], upper.T))
-        return cls(order, matrix, feedback, (roots**2)[np.argsort(order)])
+        return cls(order, matrix, np.diag(damped)[order].astype(np.float32), feedback, (roots**2)[np.argsort(order)])
 
 
 class _Grid:
@@ -42,13 +44,24 @@ class _Grid:
 
     def __init__(self, layout: Layout, encoded: Bytes, scales: Array, order: Array) -> None:
         self._layout, self._scales, self._order = layout, scales[order], order
-        self._blocks, self._groups = layout.unpack(encoded), order // layout.group
-        ones = np.ones((*self._blocks.codes.shape[:2], 1), np.float32)
-        offsets = self._blocks._replace(codes=0 * ones).values()
-        steps = self._blocks._replace(codes=ones, m=None).values()
-        self._offsets, self._steps = (each.reshape(len(encoded), -1).T.copy() for each in (offsets, steps))
+        self._groups, self._codes = order // layout.group, np.empty((len(order), len(encoded)), np.int8)
+        self._take(layout.unpack(encoded))
+
+    def _take(self, blocks: Blocks) -> None:
+        ones = np.ones((*blocks.codes.shape[:2], 1), np.float32)
+        offsets, steps = blocks._replace(codes=0 * ones).values(), blocks._replace(codes=ones, m=None).values()
+        self._offsets, self._steps = (each.reshape(self._codes.shape[1], -1).T.copy() for each in (offsets, steps))
         self._inverses = np.divide(1, self._steps, out=np.zeros_like(self._steps), where=self._steps != 0)
-        self._codes = np.empty((len(order), len(encoded)), np.int8)
+        self._blocks = blocks
+
+    def stretch(self, factors: Array) -> Array:
+        """Multiply each block's scales by its factor, as nearly as they can be stored. Returns the new values."""
+        by_block, stretched = factors.T.reshape(-1, 1, 1), {}
+        for name, dtype in self._layout.floats.items():
+            stretched[name] = (getattr(self._blocks, name) * by_block).astype(dtype).astype(np.float32)
+        self._take(self._blocks._replace(**stretched))
+        values: Array = (self._codes * self._steps[self._groups] + self._offsets[self._groups]) / self._scales[:, None]
+        return values
 
     def round(self, column: int, wanted: Array) -> Array:
         group, scale = self._groups[column], self._scales[column]
@@ -87,6 +100,27 @@ def _descend(grid: _Grid, weights: Array, errors: Array, matrix: Array) -> None:
             changes[n], errors[k] = error - errors[k], error
 
 
+def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: int) -> Array:
+    """[block, row]: the factors for the blocks' scales that lose least with the codes as they are."""
+    places, rows = np.argsort(inputs.order).reshape(-1, block), weights.shape[1]
+    factors, errors = np.ones((len(places), rows), np.float32), errors.copy()
+    for first in range(0, len(places), REFITTED_TOGETHER):
+        some = places[first : first + REFITTED_TOGETHER]
+        columns, count = some.ravel(), len(some)
+        values, covariance = weights[some] - errors[some], inputs.matrix[columns] * inputs.diagonal[columns, None]
+        pull = np.einsum("bir,bir->rb", values, (covariance @ errors).reshape(values.shape))
+        overlaps = np.empty((count, count, rows), np.float32)
+        for n in range(count):
+            reached = (covariance[n * block :, some[n]] @ values[n]).reshape(-1, block, rows)
+            overlaps[n, n:] = overlaps[n:, n] = np.einsum("bir,bir->br", values[n:], reached)
+        own = np.diag_indices(count)
+        overlaps[own] = np.where(overlaps[own] > 0, overlaps[own] * 1.0001, 1)  # a block of zeros stays as it is
+        gains = np.linalg.solve(overlaps.transpose(2, 0, 1), pull[..., None])[..., 0].T
+        factors[first : first + count] += gains
+        errors[some] -= values * gains[:, None]
+    return factors
+
+
 def round_rows(kind: BlockType, rows: Array, inputs: Covariance, scales: Array, *, compiled: bool) -> Bytes:
     """The blocks of `rows * scales`."""
     fitted = encode(kind, rows * scales, inputs.costs / scales**2, compiled=compiled)
@@ -94,4 +128,7 @@ def round_rows(kind: BlockType, rows: Array, inputs: Covariance, scales: Array, 
     weights = np.ascontiguousarray(rows.T[inputs.order])
     errors = _feed_errors_forward(grid, weights, inputs.feedback)
     _descend(grid, weights, errors, inputs.matrix)
+    if kind.bits < 8 and not kind.layout.has_exponents:
+        errors = weights - grid.stretch(_best_stretches(weights, errors, inputs, kind.block))
+        _descend(grid, weights, errors, inputs.matrix)
     return grid.packed()

@@ -15,7 +15,7 @@ from .stages import Stage
 TOKENS_AT_ONCE = 2048
 # Damping is in medians of the inputs' energies, since a few huge channels would ruin their mean.
 LEAST_DAMPING = 0.01
-DAMPING_FOR_FEW_TOKENS = 2.5  # times the columns over the tokens
+DAMPING_FOR_FEW_TOKENS = 6.0  # times the columns over the tokens
 DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 # Most heads rest most of their attention on the first token, so an error in its keys and values reaches every token.
 FIRST_TOKEN_WEIGHT = 256
@@ -52,6 +52,9 @@ def chunks(stage: Stage, teacher: Activations, student: Activations) -> Chunks:
     exact, actual = teacher[stage.input], student[stage.input]
     matrix = stage.products[0].weight.numpy() if stage.residual else None
     emphasis = np.where(stage.makes_keys & (teacher.positions == 0), np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
+    if stage.residual:  # norms follow, so an error counts relative to the token's residuals
+        energies = np.einsum("ti,ti->t", *[teacher[stage.residual[0]]] * 2)[:, None] + np.float32(1e-30)
+        emphasis = np.sqrt((np.median(energies) / energies).clip(0.05, 20))
     for rows in _ranges(len(exact)):
         drift = exact[rows] - actual[rows]
         if stage.residual and matrix is not None:
