@@ -26,7 +26,7 @@ kernels: .venv/dev
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS)
 
-peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli
+peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
 	.peers/python/bin/pytest -q tests/peers
 
@@ -55,15 +55,18 @@ clean:
 .peers/python/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
-	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers==5.27.1
+	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers==5.27.1 peft==0.22.0
 	touch $@
 
-# The two bring different versions of libggml, so each has an environment of its own.
+# They bring different versions of libggml, so each has an environment of its own.
 .peers/llama/bin/llama-perplexity:
 	micromamba create -q -y -p $(CURDIR)/.peers/llama -c conda-forge llama.cpp
 
 .peers/whisper/bin/whisper-cli:
 	micromamba create -q -y -p $(CURDIR)/.peers/whisper -c conda-forge whisper.cpp
+
+.peers/ollama/bin/ollama:
+	micromamba create -q -y -p $(CURDIR)/.peers/ollama -c conda-forge 'ollama=*=cpu*'
 
 # llama.cpp is compiled for this processor, which takes about ten minutes.
 .peers/bench/installed: pyproject.toml

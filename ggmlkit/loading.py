@@ -1,18 +1,23 @@
 """`load`: from a path or a hub name to a checked checkpoint with its tokenizer."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from . import architectures
-from .errors import Error
-from .formats import hub
+from .errors import Error, UsageError
+from .formats import adapter_files, hub
 from .formats.vocabularies.finding import Needs, find_near, fitted
 from .registry import Checkpoint
 
 Location = str | os.PathLike[str]
+Scaled = tuple[Location, float]
+Adapters = Location | Scaled | Sequence[Location | Scaled] | Mapping[Location, float] | None
 
 
 def load(
@@ -21,21 +26,25 @@ def load(
     tokenizer: Location | None = None,
     config: Mapping[str, Any] | None = None,
     canonical: bool = False,
+    lora: Adapters = (),
+    lora_scaled: Adapters = (),
 ) -> Checkpoint:
     """Open a model, and leave its weights in their files.
 
     `path` is a file, a folder, any piece of a split model, or `hf:OWNER/NAME[@REVISION][/FILE]`.
     `tokenizer` replaces the vocabulary, and `config` overrides values such as `norm_eps`.
     `canonical` gives ggmlkit's tensor names and config keys for every architecture that it knows.
+    `lora` and `lora_scaled` are adapters to merge in, lazily: each a path, or a pair of a path and a scale.
     """
-    try:
+    if scaled := _scaled(lora, lora_scaled):
+        base = load(path, config=config)
+        return _with_adapters(base, scaled, tokenizer)
+    with _reading(path):
         checkpoint = _read(path)
         if tokenizer is None:
             checkpoint = _with_own_tokenizer(checkpoint)
         else:
             checkpoint = _with_tokenizer_of(checkpoint, _read(tokenizer))
-    except OSError as error:
-        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
     if checkpoint.vocabulary:
         checkpoint = checkpoint.noting(*checkpoint.vocabulary.notes)
     if checkpoint.tokenizer_fault:
@@ -45,13 +54,66 @@ def load(
     return architectures.require_canonical(checkpoint, "translate")[1] if canonical else checkpoint
 
 
-def as_checkpoint(model: Location | Checkpoint) -> Checkpoint:
-    return model if isinstance(model, Checkpoint) else load(model)
+def as_checkpoint(model: Location | Checkpoint, lora: Adapters = (), lora_scaled: Adapters = ()) -> Checkpoint:
+    checkpoint, scaled = model if isinstance(model, Checkpoint) else load(model), _scaled(lora, lora_scaled)
+    return _with_adapters(checkpoint, scaled, None) if scaled else checkpoint
+
+
+def as_adapter(adapter: Location | Checkpoint) -> Checkpoint:
+    """Of a folder that holds a model too, the adapter."""
+    if isinstance(adapter, Checkpoint):
+        return adapter
+    with _reading(adapter):
+        path = _located(adapter, adapter=True)
+        return architectures.read(adapter_files.weights_in(path) or path)
+
+
+@contextmanager
+def _reading(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
+
+
+def _located(location: Location, *, adapter: bool = False) -> Path:
+    on_hub = isinstance(location, str) and location.startswith(hub.PREFIX)
+    return hub.fetch(str(location), adapter=adapter) if on_hub else Path(location)
 
 
 def _read(location: Location) -> Checkpoint:
-    on_hub = isinstance(location, str) and location.startswith(hub.PREFIX)
-    return architectures.read(hub.fetch(str(location)) if on_hub else Path(location))
+    return architectures.read(_located(location))
+
+
+def _scaled(*arguments: Any) -> list[Scaled]:
+    """Each adapter with its scale, from any of the forms of `Adapters`."""
+    found = []
+    for given in filter(None, arguments):
+        if isinstance(given, str | os.PathLike):
+            found.append((given, 1.0))
+        elif isinstance(given, Mapping):
+            found += _scaled(*given.items())
+        elif not isinstance(given, Sequence):
+            raise UsageError(f"{given!r:.40} is no adapter. Give a path, or a pair of a path and a scale.")
+        elif len(given) == 2 and isinstance(given[1], Real):
+            if not math.isfinite(given[1]):
+                raise UsageError(f"an adapter's scale cannot be {given[1]}. Give a number, such as 0.5.")
+            found.append((given[0], float(given[1])))
+        else:
+            found += _scaled(*given)
+    return found
+
+
+def _with_adapters(base: Checkpoint, scaled: Sequence[Scaled], tokenizer: Location | None) -> Checkpoint:
+    from . import adapters  # which `inspect` mostly does without
+
+    with _reading(scaled[0][0]):
+        opened = [(as_adapter(location), scale) for location, scale in scaled]
+        checkpoint = adapters.merged(base, opened, tokenizers=tokenizer is None)
+        if tokenizer is None:
+            return checkpoint
+        checkpoint = replace(_with_tokenizer_of(checkpoint, _read(tokenizer)), tokenizer_fault=None)
+    return checkpoint.noting(*checkpoint.require_vocabulary().notes)
 
 
 def _needs(checkpoint: Checkpoint) -> Needs:
@@ -82,8 +144,6 @@ def _with_tokenizer_of(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint
     vocabulary = fitted(replace(source.require_vocabulary(), origin=source.name), _needs(checkpoint))
     if (own := checkpoint.vocabulary) and own.tokens == vocabulary.tokens:  # the same tokens keep their uses
         vocabulary = replace(
-            vocabulary,
-            chat_template=vocabulary.chat_template or own.chat_template,
-            stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos),
-        )
+            vocabulary, stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos)
+        ).with_templates(vocabulary.templates or own.templates)
     return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))

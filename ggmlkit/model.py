@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import architectures, graph
+from . import adapters, architectures, graph
 from .errors import Error, UsageError, listing
 from .graph.backend import Batch
 from .host import thread_count
@@ -41,8 +41,9 @@ class Model:
             raise UsageError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
         if batch is not None and batch < 1:
             raise UsageError(f"a batch needs at least one token, not {batch}.")
+        adapters.refuse_alone(checkpoint)
         self.checkpoint = architectures.canonical(checkpoint)
-        self._graph = architectures.build_graph(self.checkpoint)
+        self._graph = adapters.unmerged(architectures.build_graph(self.checkpoint))
         self._batch = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
         self._backend = graph.bind(self._graph, backend.lower(), thread_count(threads), self._batch)
 

@@ -16,6 +16,7 @@ import ggmlkit
 from ggmlkit.architectures import families, targets_of
 from ggmlkit.architectures.llama import Llama
 from ggmlkit.architectures.whisper import Whisper
+from ggmlkit.formats.safetensors import write_tensors
 from ggmlkit.formats.torch import write_saved
 from ggmlkit.formats.writing.publish import prepare, publish
 from ggmlkit.registry.sources import Computed
@@ -27,6 +28,7 @@ DEMO, META, HF, HELDOUT = (FIXTURES / name for name in ("demo-q4_0.bin", "meta",
 WISP = FIXTURES / "llama2c" / "wisp-v0.bin"
 NANOCHAT = FIXTURES / "nanochat" / "2026-07"
 FAMILIES = FIXTURES / "families"
+TUNES = FIXTURES / "tunes"
 SAMPLES = sorted(folder.name for folder in FAMILIES.glob("*/"))
 PIECES = META / "tokenizer.model"
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -216,6 +218,37 @@ def family_logit_error(model, sample, backend="numpy", **options):
     tokens = saved["tokens"]
     cases = [(tokens, saved[sample]), (tokens[: len(tokens) // 2], saved[f"{sample}:half"])]
     return max(np.abs(model.logits(ids)[-len(wanted) :] - wanted).max() for ids, wanted in cases)
+
+
+def tune_logit_error(model, name, backend="numpy"):
+    """The largest distance from the logits of the library that made the sample."""
+    saved = np.load(TUNES / "logits.npz")
+    return np.abs(ggmlkit.Model(opened(model), backend).logits(saved["tokens"])[-2:] - saved[name]).max()
+
+
+def with_files(folder, tensors, name, **documents):
+    """A folder with a safetensors file of arrays or tensors, and JSON files."""
+    tensors = {
+        key: each if isinstance(each, ggmlkit.Tensor) else ggmlkit.Tensor.of(each) for key, each in tensors.items()
+    }
+    publish(prepare([write_tensors(folder / name, tensors)], "", ()), 1, lambda *_: None, force=True)
+    for stem, values in documents.items():
+        edit_json(folder / f"{stem}.json", **values)
+    return folder
+
+
+def lora_pairs(shapes, rank=4, seed=0):
+    """PEFT's tensors for modules of these [out, in] shapes."""
+    random, pairs = np.random.default_rng(seed), {}
+    for module, (rows, width) in shapes.items():
+        pairs[f"base_model.model.{module}.lora_A.weight"] = random.normal(0, 0.1, (rank, width))
+        pairs[f"base_model.model.{module}.lora_B.weight"] = random.normal(0, 0.1, (rows, rank))
+    return pairs
+
+
+def peft_folder(folder, tensors, **config):
+    usual = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "base_model_name_or_path": "example/base"}
+    return with_files(folder, tensors, "adapter_model.safetensors", adapter_config=usual | config)
 
 
 def like(sample, tokenizer=None, **changes):

@@ -80,7 +80,7 @@ def _packings(theirs: str, roles: tuple[str, ...], experts: int, rows: int, widt
         Packing(
             weights, {theirs: (experts, width, count * rows)},
             unpack=lambda found: _apart([turn(matrix) for matrix in unstack(found[0])], count),
-            pack=lambda stacks: [stack([turn(held(matrix)) for matrix in _together(stacks)])],
+            pack=lambda stacks: [stack([turn(held(matrix)) for matrix in _together(stacks)])], transposes=True,
         ),
         Packing(
             weights, {f"{theirs}_blocks": codes, f"{theirs}_scales": scales},

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from ..formats import hf
+from ..formats import hf, quantised
 from ..registry import Checkpoint
 from .base import Decoder, Keys, Names, Values, setting
 
@@ -36,4 +36,5 @@ class Llama(Decoder):
         if listed.format != "hf":
             return cls is Llama
         is_new = listed.metadata[hf.CONFIG].get("model_type") not in (None, "llama", "mistral")
+        is_new = is_new or (translated is not None and not listed.metadata[hf.CONFIG].keys().isdisjoint(quantised.KEYS))
         return not (is_new or (translated and translated.config.get("rope_scaling") == "yarn"))

@@ -23,10 +23,10 @@ class Mixtral(Mixture):
         super().check()
         self.expert_feed_forward_length = self.feed_forward_length  # no format has a key for it
 
-    def from_hf_tensors(self, tensors: dict[str, Tensor], keys: Keys) -> Values:
-        """transformers calls the block `mlp` in memory, and so in the folders that it saves as it holds them."""
-        tensors |= {name.replace(".mlp.", ".block_sparse_moe."): tensors.pop(name) for name in list(tensors)}
-        return {}
+    @classmethod
+    def hf_spelling(cls, name: str) -> str:
+        """transformers calls the block `mlp` in memory, and so do its adapters and some folders."""
+        return name.replace(".mlp.", ".block_sparse_moe.")
 
     @classmethod
     def claims_gguf(cls, values: Values) -> bool:

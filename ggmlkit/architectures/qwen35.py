@@ -4,7 +4,7 @@ Its rope has sections for rows and columns of images, which for text are all the
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -198,9 +198,12 @@ class Qwen35(Decoder):
             keys.unsupported.append(f"its layer_types has {min(others)}")
         return super().from_hf(keys) | {"recurrent_layers": tuple(kind == LINEAR for kind in kinds) or usual}
 
-    def from_hf_tensors(self, tensors: dict[str, Tensor], keys: Keys) -> Values:
+    @classmethod
+    def hf_spelling(cls, name: str) -> str:
+        return name.replace("model.mtp.", "mtp.")
+
+    def from_hf_tensors(self, tensors: Mapping[str, Tensor], keys: Keys) -> Values:
         """A fine-tune has mostly lost its prediction layers, though its config still counts them."""
-        tensors |= {name.removeprefix("model."): tensors.pop(name) for name in list(tensors) if "mtp." in name}
         count = len({found[1] for name in tensors if (found := _PREDICTION_LAYER.match(name))})
         if count:
             keys.notes.append("its multi-token-prediction weights are converted, but ggmlkit does not run them.")

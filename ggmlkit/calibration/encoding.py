@@ -2,14 +2,7 @@
 
 import numpy as np
 
-from ..host import has_numba
 from ..quant import F32, Array, BlockType, Bytes
-
-WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before Numba has started
-
-
-def is_worth_compiling(weights: int) -> bool:
-    return weights >= WORTH_COMPILING and has_numba()
 
 
 def encode(kind: BlockType, values: Array, importance: Array | None, *, compiled: bool) -> Bytes:

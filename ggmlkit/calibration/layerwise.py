@@ -14,11 +14,12 @@ from ..architectures import build_graph
 from ..errors import UnsupportedError, listing
 from ..graph.ops import Embed, ExpertMatMul
 from ..graph.reference import by_expert
+from ..host import is_worth_compiling
 from ..quant import F32, Array, BlockType, Bytes
 from ..registry import Checkpoint, Tensor
 from ..registry.sources import Computed
 from .activations import Activations
-from .encoding import encode, is_worth_compiling
+from .encoding import encode
 from .imatrix import Importance
 from .rescaling import Fold, Folds
 from .rounding import Covariance, round_rows

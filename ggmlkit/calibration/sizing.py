@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..evaluation import divergence, log_softmax
+from ..host import is_worth_compiling
 from ..model import Model
 from ..quant import F32, LAYOUTS, Array, BlockType, Bytes, StorageType
 from ..registry import Checkpoint, Tensor
-from .encoding import encode, is_worth_compiling
+from .encoding import encode
 from .imatrix import Importance
 from .scratch import Scratch
 

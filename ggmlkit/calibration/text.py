@@ -11,11 +11,12 @@ from ..architectures import build_graph
 from ..errors import Error, UnsupportedError
 from ..graph.backend import Batch
 from ..graph.ops import AddPositions, Product
+from ..host import is_worth_compiling
 from ..quant import LAYOUTS, Array, BlockType
 from ..registry import Checkpoint, TokenType
 from ..text.conversation import prompt_parts
 from ..text.tokenizer import Tokenizer
-from .encoding import encode, is_worth_compiling
+from .encoding import encode
 from .scratch import Scratch
 
 LENGTH = 256
@@ -83,7 +84,7 @@ def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
     q8_0 = LAYOUTS["ggjt3"]["q8_0"]
     assert isinstance(q8_0, BlockType)
     multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, Product)}
-    floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and not t.storage.quantised}
+    floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and t.storage.block == 1}
     fitting = [name for name, tensor in floats.items() if tensor.width % q8_0.block == 0]
     compiled = is_worth_compiling(sum(tensor.size for tensor in floats.values()))
     return scratch.rewritten(checkpoint, fitting, q8_0, lambda rows: encode(q8_0, rows, None, compiled=compiled))

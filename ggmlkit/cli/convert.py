@@ -9,14 +9,15 @@ from ..architectures import FORMATS
 from ..calibration.procedure import DEFAULT_TOKENS, in_words
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
-from ..errors import Error, listing, printable
+from ..errors import Error, UsageError, listing, printable
 from ..formats.reading.plain_text import read_text
+from ..loading import as_adapter
 from .console import Console, in_units, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
 
 _FLAGS = (
     "to", "outtype", "pure", "parts", "group_size", "quantisation_version", "dry_run", "force", "lossy", "check",
-    "threads", "calibrate", "calibration_tokens", "imatrix", "save_imatrix", "size",
+    "threads", "calibrate", "calibration_tokens", "imatrix", "save_imatrix", "size", "base", "modelfile",
 )  # fmt: skip
 
 
@@ -52,6 +53,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--imatrix", metavar="FILE", help="weigh the rounding by llama-imatrix's file, a GGUF or a .dat")
     add("--save-imatrix", metavar="FILE", help="with --calibrate, also write such a file")
     add("--size", metavar="BYTES|4.2GB|4.5bpw", help="choose each matrix's type for the least loss within that size")
+    add(
+        "--base", metavar="MODEL", help="with an adapter in place of the model: write llama.cpp's adapter for this base"
+    )
+    add("--modelfile", action="store_true", help="write an Ollama Modelfile beside the GGUF")
     add("--parts", type=positive, metavar="N", help="write N parts or shards (ggml, ggmf, gguf, torch, hf)")
     add("--group-size", type=positive, metavar="N", help="weights that share a scale in llama2c-v2")
     add(
@@ -69,7 +74,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> None:
     meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
-    checkpoint = open_model(options)
+    if options.base and (options.lora or options.tokenizer or options.set):
+        raise UsageError("--base writes one adapter as it is. Leave out --lora, --tokenizer and --set.")
+    checkpoint = as_adapter(options.model) if options.base else open_model(options)
     console.tell("note", checkpoint.notes)
     with console.progress("B") as progress, console.stages() as stage_progress:
         found: Conversion | list[Conversion] = convert(

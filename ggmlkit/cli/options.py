@@ -3,11 +3,22 @@
 import argparse
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from ..loading import load
 from ..registry import Checkpoint
 
 _FREE_TEXT = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--system": "--system", "--stop": "--stop"}
+
+
+class _ScaledAdapter(argparse.Action):
+    """It shares its list with --lora, so that adapters keep their order."""
+
+    def __call__(self, parser: object, options: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        try:
+            options.lora = [*options.lora, (values[0], float(values[1]))]
+        except ValueError:
+            raise argparse.ArgumentError(self, f"{values[1]!r} is not a number such as 0.5") from None
 
 
 def add_common_options(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +35,16 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="override a config value, such as norm_eps",
     )
+    add("--lora", action="append", default=[], metavar="ADAPTER", help="merge this LoRA adapter in; it can be repeated")
+    add("--lora-scaled", action=_ScaledAdapter, nargs=2, dest="lora", metavar=("ADAPTER", "SCALE"), help="at a scale")
     add("--json", action="store_true", help="print the result as JSON")
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
 def open_model(options: argparse.Namespace, *, canonical: bool = False) -> Checkpoint:
-    return load(options.model, tokenizer=options.tokenizer, config=dict(options.set), canonical=canonical)
+    return load(
+        options.model, tokenizer=options.tokenizer, config=dict(options.set), canonical=canonical, lora=options.lora
+    )
 
 
 def joined(arguments: Sequence[str]) -> list[str]:

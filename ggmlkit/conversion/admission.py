@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from .. import architectures, formats
+from .. import adapters, architectures, formats
 from ..errors import Error, UnsupportedError, UsageError
 from ..formats.legacy.records import ERAS
 from ..formats.writing.target import OPTIONS, Request, Target
@@ -42,14 +42,18 @@ def _choose(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, Targe
     plain = formats.TARGETS.get(request.to)
     can_copy = plain is not None and checkpoint.format in plain.copies_from
     if plain and (not plain.holds_weights or (request.to == "gguf" and not checkpoint.tensors and not can_copy)):
+        if request.to == "gguf":
+            adapters.refuse_alone(checkpoint, request.path)
         ours = architectures.canonical_if_sound(checkpoint)
         ours.require_vocabulary()
         return replace(ours, tensors={}), plain
-    if plain and can_copy and not (checkpoint.canonical or checkpoint.overrides):
+    is_retyped = request.outtype and architectures.is_quantised_folder(checkpoint)  # which a copy could not do
+    if plain and can_copy and not (checkpoint.canonical or checkpoint.overrides or is_retyped):
         return checkpoint, plain
     ours = architectures.canonical(checkpoint)
     if plain and can_copy and architectures.family_of(ours) is None:
         return checkpoint, plain
+    adapters.refuse_alone(ours, request.path)
     family, ours = architectures.require_canonical(ours, "convert")
     targets = architectures.targets_of(family)
     if request.to not in targets:

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..architectures import canonical_if_sound, runs
 from ..evaluation import divergence, log_softmax
-from ..loading import load
 from ..model import Model
 from ..registry import Checkpoint
 from ..text.tokenizer import Tokenizer
@@ -44,9 +43,9 @@ def _windows(source: Checkpoint, ids: list[int] | None, length: int, *, thorough
     return [ids[:length], *(tokenizer.encode(passage, bos=True)[:length] for passage in passages)]
 
 
-def check_result(source: Checkpoint, path: Path, *, quantised: bool, thorough: bool = False) -> Check:
+def check_result(source: Checkpoint, result: Checkpoint, *, quantised: bool, thorough: bool = False) -> Check:
     """A `thorough` check adds passages of several kinds, for figures that are fit to publish."""
-    source, result = canonical_if_sound(source), canonical_if_sound(load(path))
+    source, result = canonical_if_sound(source), canonical_if_sound(result)
     vocabularies = [each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"]
     encodings = [Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores]
     same_tokens = all(ids == encodings[0] for ids in encodings)

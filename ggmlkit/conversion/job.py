@@ -1,22 +1,29 @@
 """One output of a conversion: its types, its planned files, and the report on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..calibration.encoding import is_worth_compiling
 from ..calibration.imatrix import Importance
 from ..calibration.layerwise import Calibrated
 from ..errors import Error, listing
 from ..formats import refuse_other_models
 from ..formats.gguf.model_keys import RESCALED
+from ..formats.writing.output import OutputFile
 from ..formats.writing.publish import Delivery, prepare
 from ..formats.writing.target import Request
-from ..quant import BlockType
+from ..host import is_worth_compiling
+from ..quant import BlockType, DecodedType
 from ..registry import Checkpoint, Tensor
 from .admission import admit
+from .modelfile import modelfile
 from .planning import Planner
 from .recoding import Recoded, method
 from .results import Conversion, ConvertedTensor
+
+
+def _is_merged_into_codes(tensor: Tensor) -> bool:
+    base = tensor.storage.stands_for if isinstance(tensor.storage, DecodedType) else None
+    return base is not None and base.quantised
 
 
 class Job:
@@ -32,6 +39,12 @@ class Job:
         self.importance: Importance = {}
         self.calibrated = Calibrated()
         self._written = self.source
+        self._beside: list[OutputFile] = []
+
+    def add_modelfile(self, base: Checkpoint | None, *, alone: bool) -> None:
+        """`base` is an adapter's. Where there are several outputs, each one's is named after it."""
+        path = self.request.path.with_name("Modelfile" if alone else f"{self.request.path.stem}.Modelfile")
+        self._beside.append(OutputFile(path, modelfile(self.source, base, self.request).encode(), shared=True))
 
     @property
     def to_quantise(self) -> dict[str, BlockType]:
@@ -55,7 +68,7 @@ class Job:
         self._written = self._recoded()
         try:
             refuse_other_models(files := self.target.write(self._written, self.request), self.request)
-            return prepare(files, self.request.leftovers, self.inputs)
+            return prepare([*files, *self._beside], self.request.leftovers, self.inputs)
         except OSError as error:
             raise Error(f"cannot write {self.request.path}: {error.strerror}. Choose another place.") from None
 
@@ -65,6 +78,11 @@ class Job:
         how = method(old.storage, new.storage)
         return ConvertedTensor(name, old.shape, old.type, new.type, new.nbytes, how, None if dry_run else error)
 
+    def _repacking_note(self, tensors: Sequence[ConvertedTensor]) -> list[str]:
+        kept = [each for each in tensors if each.method == "repack" and self.source.format == "hf"]
+        types = " and ".join(dict.fromkeys(each.type for each in kept))
+        return [f"{len(kept)} tensors keep their codes in {types}, and are not rounded again."] if kept else []
+
     def report(self, delivery: Delivery, *, dry_run: bool) -> Conversion:
         tensors = tuple(self._tensor_report(name, dry_run) for name in self.source.tensors)
         warnings = [*self.request.warnings, *self.calibrated.warnings]
@@ -72,6 +90,12 @@ class Job:
             warnings.append(
                 f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and quantising them again adds to "
                 "their error. The original weights would give a better result."
+            )
+        if merged := [name for name in self.to_quantise if _is_merged_into_codes(self.source.tensors[name])]:
+            warnings.append(
+                f"the adapter is merged into {len(merged)} tensors that were already quantised ({listing(merged, 2)}), "
+                "so they are rounded twice, and a small change may be lost. Merge into the original weights; or "
+                "keep the adapter apart, with `ggmlkit convert ADAPTER OUT.gguf --base MODEL`."
             )
         if delivery.obsolete:
             warnings.append(f"the rest of the earlier output goes too: {listing(delivery.obsolete, 20)}.")
@@ -86,6 +110,6 @@ class Job:
             delivery.size,
             8 * sum(each.bytes for each in tensors) / weights if weights else None,
             tensors,
-            self.source.notes,
+            (*self.source.notes, *self._repacking_note(tensors)),
             tuple(dict.fromkeys(warnings)),
         )

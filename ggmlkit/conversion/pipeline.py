@@ -4,15 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
+from .. import adapters
 from ..architectures import canonical_if_sound, runs
 from ..calibration.procedure import DEFAULT_TOKENS, StageProgress
 from ..errors import UsageError, listing
 from ..formats.writing.publish import Delivery, publish, require_vacancy
 from ..formats.writing.target import Request
 from ..host import Progress, thread_count
-from ..loading import Location, as_checkpoint
+from ..loading import Adapters, Location, as_adapter, as_checkpoint, load
 from ..registry import Checkpoint
 from .admission import format_name
 from .budget import SMALLEST_OUTTYPE
@@ -25,6 +26,19 @@ from .results import Conversion
 TYPE_FIELD = "{type}"
 _FOUR_BITS_OR_FEWER = re.compile(r"i?q[234]_")
 _HINT = "--calibrate auto gives a clearly better model of the same size, and needs no data."
+
+
+class Export(NamedTuple):
+    """What --base is given."""
+
+    adapter: Checkpoint
+    base: Checkpoint
+
+    def compared_with(self, written: Path) -> tuple[Checkpoint, Checkpoint]:
+        before, after = (
+            adapters.merged(self.base, [(each, 1)], tokenizers=False) for each in (self.adapter, load(written))
+        )
+        return before, after
 
 
 @overload
@@ -59,12 +73,23 @@ def convert(  # type: ignore[misc]
     threads: int | None = None,
     progress: Progress | None = None,
     stage_progress: StageProgress | None = None,
+    lora: Adapters = (),
+    lora_scaled: Adapters = (),
+    base: Location | Checkpoint | None = None,
+    modelfile: bool = False,
 ) -> Conversion | list[Conversion]:
     """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`.
 
     Several types, as a list or with commas between them, give a list.
     """
-    checkpoint, threads = as_checkpoint(source), thread_count(threads)
+    threads, export = thread_count(threads), None
+    if base is None:
+        checkpoint = as_checkpoint(source, lora, lora_scaled)
+    elif lora or lora_scaled or calibrate or imatrix or size is not None or (to or "gguf").lower() != "gguf":
+        raise UsageError("--base writes one adapter, as a GGUF and without calibration. To do more, merge with --lora.")
+    else:
+        export = Export(as_adapter(source), as_checkpoint(base))
+        checkpoint, to = adapters.as_gguf(*export), "gguf"
     several = isinstance(outtype, list) or "," in (outtype or "")
     if size is not None and (outtype or pure):
         raise UsageError(
@@ -73,12 +98,18 @@ def convert(  # type: ignore[misc]
     tokens = DEFAULT_TOKENS if calibration_tokens is None else calibration_tokens
     calibrating = Calibrating(calibrate, tokens, imatrix, save_imatrix, size)
     calibrating.check_options(tokens_given=calibration_tokens is not None)
-    checkpoint, to = calibrating.admit(checkpoint), format_name(to, Path(out), checkpoint)
+    to = format_name(to, Path(out), checkpoint)
+    if calibrating.is_wanted:
+        adapters.refuse_alone(checkpoint, Path(out))
+    checkpoint = calibrating.admit(checkpoint)
     jobs = []
     for name, path in _outputs(outtype, out, several=several):
         kind = SMALLEST_OUTTYPE if size is not None else ALIASES.get(name, name) if name else None
         request = Request(path, to, kind, parts, group_size, meta or {}, lossy, quantisation_version, size is not None)
         jobs.append(Job(checkpoint, request, pure, tensor_types or {}, calibrated=calibrating.is_wanted))
+    if modelfile:
+        for job in jobs:
+            job.add_modelfile(export.base if export else None, alone=len(jobs) == 1)
     calibrating.prepare(jobs, threads, stage_progress)
     deliveries = [job.delivery() for job in jobs]
     if not dry_run:
@@ -95,7 +126,8 @@ def convert(  # type: ignore[misc]
             result = replace(result, notes=(*result.notes, _HINT))
         if check and not dry_run:
             thorough = several or calibrating.is_wanted
-            found = check_result(checkpoint, result.files[0], quantised=bool(job.to_quantise), thorough=thorough)
+            pair = export.compared_with(result.files[0]) if export else (checkpoint, load(result.files[0]))
+            found = check_result(*pair, quantised=bool(job.to_quantise), thorough=thorough)
             result = replace(result, check=found)
         results.append(result)
     return results if several else results[0]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..architectures import family_of
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
-from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, StorageType
+from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, DecodedType, StorageType
+from ..quant.storage import BorrowedType
 from ..registry import Checkpoint, Tensor
 from ..registry.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, matching, role
 from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Place, mixed_type, output_type
@@ -18,6 +19,7 @@ _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
     r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
 )
+_MATRICES = ("weight", ".lora_a", ".lora_b")
 _HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
 
 
@@ -38,6 +40,9 @@ def _kind(name: str) -> str:
 
 def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) -> StorageType:
     """The smallest of the types that holds a tensor with no loss, or a negligible one."""
+    if isinstance(storage, DecodedType) and storage.stands_for:
+        usual = nearest(storage.stands_for, width, types)
+        return nearest(F16, width, types) if isinstance(usual, BorrowedType) else usual  # which cannot be encoded
     if storage in types.values():
         return storage
     fitting = sorted((kind for kind in types.values() if width % kind.block == 0), key=lambda kind: kind.bits)
@@ -106,7 +111,7 @@ class Planner:
             return False
         if not self.target.f32_vectors:
             return True
-        return sum(n > 1 for n in tensor.shape) > 1 and name.endswith("weight") and not _DELICATE.search(name)
+        return sum(n > 1 for n in tensor.shape) > 1 and name.endswith(_MATRICES) and not _DELICATE.search(name)
 
     def _other_type(self, tensor: Tensor, plain: StorageType | None) -> StorageType:
         return F32 if tensor.storage.is_float and tensor.size and (self.known or plain is F32) else tensor.storage

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import DamagedError, Error, listing
 from ..registry import Checkpoint, File
-from . import gguf, hf, legacy, llama2c, state_dicts
+from . import adapter_files, gguf, hf, legacy, llama2c, state_dicts, trainer
 from .reading.opening import open_file
 from .torch.folders import FIRST_SHARD, PARAMS, SHARD, STEP, latest_step
 from .vocabularies import finding
@@ -37,6 +37,8 @@ def read(path: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
         return hf.read_folder(path.parent, path)
     if path.name == PARAMS and path.with_name(FIRST_SHARD).exists():
         return read(path.with_name(FIRST_SHARD), headers)
+    if path.name == adapter_files.CONFIG and (weights := adapter_files.weights_in(path.parent)):
+        return read(weights, headers)
     if path.name in ("config.json", PARAMS) or path.name.endswith(".index.json"):
         return _read_folder(path.parent, headers)
     return _read_file(open_file(path, zip_expected=True), headers)
@@ -94,7 +96,11 @@ def _read_folder(folder: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
         return read(shards[0], headers)
     if latest := latest_step(path.name for path in paths):
         return read(folder / latest, headers)
+    if adapter := adapter_files.weights_in(folder):
+        return read(adapter, headers)
     models = [path for path in paths if is_model(path)]
+    if all(trainer.STATE.fullmatch(path.name) for path in models) and (saved := trainer.latest_checkpoint(folder)):
+        return _read_folder(saved[0], headers).noting(saved[1])
     models = models or [path for path in paths if path.suffix in (".gguf", ".safetensors", ".pth", ".pt")]
     if models:
         first = read(models[0], headers)

@@ -5,19 +5,22 @@ import re
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error, UsageError, listing
+from . import adapter_files, trainer
 from .hf.read import INDEXES, WEIGHTS
 from .reading.documents import Document
 from .torch.folders import STEP, latest_step
+from .vocabularies import side_files
 from .vocabularies.write import FILE_NAMES
 
 PREFIX = "hf:"
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
-_COMPANIONS = re.compile(rf"{FILE_NAMES}|config\.json|params\.json|tok\w*\.(bin|model)")
+_COMPANIONS = re.compile(rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md")
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
 _PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 
 
-def fetch(name: str) -> Path:
+def fetch(name: str, *, adapter: bool = False) -> Path:
+    """Of a repository that holds both, `adapter` takes that and not the model."""
     parsed = _NAME.fullmatch(name)
     if parsed is None:
         raise UsageError(f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE].")
@@ -36,7 +39,7 @@ def fetch(name: str) -> Path:
         except Exception as error:  # its HTTP client, and so its errors, change from version to version
             raise _unreachable(repo, error) from None
 
-    entry = choose(name, files, parsed["file"] or "")
+    entry = choose(name, files, parsed["file"] or "", adapter=adapter)
     root = download(needed(files, entry))
     if entry.endswith(".index.json"):
         index, folder = Document.read(root / entry).section("weight_map"), PurePosixPath(entry).parent
@@ -75,14 +78,18 @@ def _model_of(file: str) -> str:
     return str(path.parent / _PART_MARK.sub("", path.name).removesuffix(".json").removesuffix(".pt"))
 
 
-def choose(name: str, files: list[str], wanted: str) -> str:
+def choose(name: str, files: list[str], wanted: str, *, adapter: bool = False) -> str:
     """The file to open, given a file, a folder or nothing."""
     if wanted in files:
         return wanted
     inside = [file for file in files if file.startswith(f"{wanted}/" if wanted else "")]
-    for standard in WEIGHTS:
-        if (path := str(PurePosixPath(wanted, standard))) in inside:
-            return path
+    saves = trainer.by_step({PurePosixPath(file).parent.name for file in inside})
+    standards = (*adapter_files.WEIGHTS, *WEIGHTS) if adapter else (*WEIGHTS, *adapter_files.WEIGHTS)
+    has_gguf = any(file.endswith(".gguf") for file in inside)
+    for folder in ["", *([] if has_gguf else reversed(saves))]:
+        for standard in standards:
+            if (path := str(PurePosixPath(wanted, folder, standard))) in inside:
+                return path
     weights = [f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)]
     weights = [file for file in weights if file.endswith(".gguf")] or weights
     models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
@@ -104,8 +111,9 @@ def needed(files: list[str], entry: str) -> list[str]:
     companions = [
         file
         for file, path in zip(files, map(PurePosixPath, files))
-        if path.parent in (folder, folder.parent)
-        and (_COMPANIONS.fullmatch(path.name) or (path.parent == folder and path.name in INDEXES))
+        if (path.parent in (folder, folder.parent) and _COMPANIONS.fullmatch(path.name))
+        or (path.parent == folder and path.name in INDEXES)
+        or path.parent == folder / side_files.TEMPLATES
     ]
     if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
         companions = [file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")]

@@ -26,6 +26,7 @@ TOKENS_PER_TASK = 8
 _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
     ops.AddPositions: (steps.add_positions, ("table",)),
     ops.Bias: (steps.add_bias, ("bias",)),
+    ops.Gain: (steps.multiply_by_gain, ("gain",)),
     ops.Slice: (steps.columns, ("start", "count")),
     ops.RmsNorm: (steps.rms_norm, ("gain", "eps")),
     ops.LayerNorm: (steps.layer_norm, ("gain", "bias", "eps")),

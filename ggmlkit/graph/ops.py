@@ -90,6 +90,12 @@ class Bias(Node):
 
 
 @dataclass(eq=False)
+class Gain(Node):
+    x: Node
+    gain: Floats
+
+
+@dataclass(eq=False)
 class Slice(Node):
     """`count` columns from `start` on, of each of some equal runs, such as heads."""
 

@@ -245,6 +245,7 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.GatedAdd: gated_add,
     ops.AddPositions: lambda node, batch, x: x + node.table[_positions(batch)[:, 0].astype(int)],
     ops.Bias: lambda node, batch, x: x + node.bias,
+    ops.Gain: lambda node, batch, x: x * node.gain,
     ops.MatMul: lambda node, batch, x: _product(x, node.weight),
     ops.Gate: lambda node, batch, x, gate: x * _sigmoid(gate),
     ops.Scale: lambda node, batch, x: x * node.factor,

@@ -1,7 +1,7 @@
-"""A graph as a whole: the order of its nodes, and the pass that drops work for unwanted tokens."""
+"""A graph as a whole: the order of its nodes, and passes over it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
@@ -9,6 +9,11 @@ from ..quant import Array
 from .ops import AddPositions, Angles, Attention, Node, Outputs, Product, Recurrent, Temperature
 
 _POSITIONAL = (Attention, Recurrent, AddPositions, Temperature)  # a row's result depends on where the row is
+
+
+def _with_inputs(node: Node, new: Callable[[Node], Node]) -> Node:
+    inputs = {name: new(value) for name, value in vars(node).items() if isinstance(value, Node)}
+    return replace(node, **inputs)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,13 @@ class Graph:
         """Whether a sequence of that length takes LongRoPE's other frequencies."""
         return any(node.is_long(length) for node in self._longrope)
 
+    def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
+        """With what `change` makes of each node in its place."""
+        rebuilt: dict[Node, Node] = {}
+        for node in self.nodes:
+            rebuilt[node] = change(_with_inputs(node, rebuilt.__getitem__))
+        return replace(self, logits=rebuilt[self.logits])
+
     def pruned(self) -> "Graph":
         """The same graph, in which all that follows the last attention sees only the tokens whose logits are wanted."""
         every_token: set[Node] = set()
@@ -79,6 +91,5 @@ class Graph:
 
         for node in self.nodes:
             if node not in every_token:
-                inputs = {name: wanted(value) for name, value in vars(node).items() if isinstance(value, Node)}
-                rebuilt[node] = replace(node, **inputs)  # type: ignore[type-var]
+                rebuilt[node] = _with_inputs(node, wanted)
         return replace(self, logits=wanted(self.logits))

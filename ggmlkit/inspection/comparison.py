@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..architectures import canonical_if_sound
+from ..architectures import canonical_if_sound, is_quantised_folder
 from ..formats.gguf.model_keys import RESCALED
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
@@ -60,7 +60,8 @@ def _untied_like(ours: Checkpoint, theirs: Checkpoint) -> Mapping[str, Tensor]:
 def diff(model: Location | Checkpoint, other: Location | Checkpoint) -> dict[str, Any]:
     """Differences as [model's, other's]. A tensor's `error` is relative to the model's root mean square."""
     first, second = as_checkpoint(model), as_checkpoint(other)
-    if len({(each.format, each.architecture, each.canonical) for each in (first, second)}) > 1:  # no common names
+    kinds = {(each.format, each.architecture, each.canonical) for each in (first, second)}
+    if len(kinds) > 1 or any(map(is_quantised_folder, (first, second))):  # no common names
         first, second = canonical_if_sound(first), canonical_if_sound(second)
     ours, theirs = _untied_like(first, second), _untied_like(second, first)
     return {

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ..architectures import canonical_if_sound, family_of, runs
+from ..architectures import canonical_if_sound, family_of, is_quantised_folder, runs
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
 from .statistics import statistics
@@ -57,9 +57,10 @@ def inspect(model: Location | Checkpoint, *, stats: bool = False) -> dict[str, A
     """What `ggmlkit inspect --json` prints. Only `stats` reads the weights."""
     checkpoint = as_checkpoint(model)
     tensors = [describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()]
-    parameters = sum(tensor.size for tensor in checkpoint.tensors.values())
-    size = sum(entry["bytes"] for entry in tensors)
     ours = canonical_if_sound(checkpoint)
+    counted = ours if is_quantised_folder(checkpoint) else checkpoint  # whose own tensors are packed codes and scales
+    parameters = sum(tensor.size for tensor in counted.tensors.values())
+    size = sum(entry["bytes"] for entry in tensors)
     unsupported = [f"this is not plain {ours.architecture}: {cause}." for cause in ours.unsupported]
     return {
         "format": checkpoint.format,

@@ -75,6 +75,12 @@ def add_bias(work: Work, out: Matrix, x: Matrix, bias: Vector) -> None:
             out[token, n] = x[token, n] + bias[n]
 
 
+def multiply_by_gain(work: Work, out: Matrix, x: Matrix, gain: Vector) -> None:
+    for token in range(work.first, work.stop):
+        for n in range(out.shape[1]):
+            out[token, n] = x[token, n] * gain[n]
+
+
 def columns(work: Work, out: Matrix, x: Matrix, start: int, count: int) -> None:
     runs = out.shape[1] // count
     for token in range(work.first, work.stop):

@@ -189,7 +189,8 @@ class Span:
         scales = self._factor("d", self.layout.scales)
         if "m" not in self.layout.areas:
             return scales, scales * -bias if bias else zeros(scales, F32, scales.lanes)
-        return scales, self._factor("m", self.layout.mins) * (-1 if self.layout.mins else 1)
+        minimums = self._factor("m", self.layout.mins) * (-1 if self.layout.mins else 1)
+        return scales, minimums - scales * bias if bias else minimums
 
     def floats(self) -> Iterator[tuple[int, Value]]:
         """The weights as float32, and where each vector starts."""

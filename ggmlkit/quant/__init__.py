@@ -1,7 +1,21 @@
 """Storage types: how weights become bytes and back. Nothing here knows about files."""
 
-from .storage import Array, BlockType, Bytes, Floats, StorageType
-from .table import BF16, F16, F32, GGML_IDS, HF_MXFP4, IQ4, LAYOUTS, MXFP4, PLAIN, ggml_type, int8_groups
+from .storage import Array, BlockType, Bytes, DecodedType, Floats, StorageType
+from .table import (
+    BF16,
+    F16,
+    F32,
+    GGML_IDS,
+    HF_MXFP4,
+    IQ4,
+    LAYOUTS,
+    MXFP4,
+    PLAIN,
+    decoded_type,
+    ggml_type,
+    int8_groups,
+    integer_type,
+)
 
 __all__ = [
     "BF16",
@@ -16,8 +30,11 @@ __all__ = [
     "Array",
     "BlockType",
     "Bytes",
+    "DecodedType",
     "Floats",
     "StorageType",
+    "decoded_type",
     "ggml_type",
     "int8_groups",
+    "integer_type",
 ]

@@ -94,6 +94,25 @@ class ByteFloat(StorageType):
         return self._values[rows]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DecodedType(StorageType):
+    """Of a tensor that is computed from others. Its rows are float32, and no file has it."""
+
+    stored_bits: float  # for each weight, in what it is computed from
+    stands_for: StorageType | None = None  # the type that it is written in, unless another is asked for
+
+    @property
+    def bits(self) -> float:
+        return self.stored_bits
+
+    @property
+    def quantised(self) -> bool:
+        return self.stands_for is None
+
+    def decode(self, rows: Bytes) -> Floats:
+        return rows.view(np.float32)
+
+
 class BorrowedType(StorageType):
     """A type whose decoder is the gguf package's."""
 

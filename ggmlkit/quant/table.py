@@ -11,7 +11,7 @@ from .codebook import Codebook, Fp4
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, power_of_two, with_minimum
-from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, NumPyType, StorageType
+from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, DecodedType, NumPyType, StorageType
 
 Rule = Callable[[Array], Blocks]
 
@@ -196,3 +196,17 @@ def ggml_type(number: int, era: str = "gguf") -> StorageType | None:
 def int8_groups(size: int) -> BlockType:
     """llama2.c's type: int8 codes with a float32 scale for each `size` of them."""
     return _simple("q8_0", {"q": size, "d": 4}, INT8, llama2c, f"llama2c-g{size}")
+
+
+@cache
+def integer_type(bits: int, block: int, *, symmetric: bool) -> BlockType:
+    """Other libraries' codes, in nibbles or bytes, with float32 scales. ggml's types can take them as they are."""
+    codes = INT8 if bits > 4 else Field((ADJACENT,), 8 * symmetric)
+    areas = {"d": 4, **({} if symmetric else {"m": 4}), "q": block * codes.width // 8}
+    rule = _q8_0 if bits > 4 else _q4_0 if symmetric else _q4_1
+    return _simple(f"int{bits}" + "_offset" * (not symmetric), areas, codes, rule, f"g{block}")
+
+
+@cache
+def decoded_type(name: str, bits: float, stands_for: StorageType | None = None) -> DecodedType:
+    return DecodedType(name, 1, 4, stored_bits=bits, stands_for=stands_for)

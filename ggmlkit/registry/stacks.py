@@ -10,6 +10,7 @@ import numpy as np
 from ..quant import F32, Bytes
 from .sources import Computed, Joined, Planes, Source, Window
 from .tensor import Tensor
+from .views import TRANSPOSED
 
 
 def _window(source: Source, rows: range) -> Source:
@@ -28,6 +29,16 @@ def _window(source: Source, rows: range) -> Source:
 
 def rows_of(tensor: Tensor, rows: range) -> Tensor:
     return Tensor((len(rows), tensor.width), tensor.storage, _window(tensor.source, rows), tensor.source_name)
+
+
+def columns_of(matrix: Tensor, columns: slice) -> Tensor:
+    """Of a matrix that is not quantised."""
+
+    def rows(start: int, stop: int) -> Bytes:
+        return np.ascontiguousarray(matrix.raw(start, stop).view(f"<u{matrix.storage.size}")[:, columns]).view(np.uint8)
+
+    shape = (matrix.shape[0], len(range(matrix.width)[columns]))
+    return Tensor(shape, matrix.storage, Computed(shape[0], rows), matrix.source_name)
 
 
 def matrix_of(stack: Tensor, index: int) -> Tensor:
@@ -53,7 +64,12 @@ def fused(parts: Sequence[Tensor]) -> Tensor:
 
 
 def stack(matrices: Sequence[Tensor]) -> Tensor:
-    return replace(fused(matrices), shape=(len(matrices), *matrices[0].shape), file_bytes=None)
+    stored = sum(matrix.file_bytes or matrix.nbytes for matrix in matrices) if matrices[0].file_bytes else None
+    return replace(fused(matrices), shape=(len(matrices), *matrices[0].shape), file_bytes=stored)
+
+
+def transposed_stack(matrices: Tensor) -> Tensor:
+    return stack([TRANSPOSED.apply(matrix) for matrix in unstack(matrices)])
 
 
 def interleaved(even: Tensor, odd: Tensor) -> Tensor:

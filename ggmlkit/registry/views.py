@@ -16,6 +16,7 @@ class View(NamedTuple):
     apply: Callable[[Tensor], Tensor]
     undo: Callable[[Tensor], Tensor]
     transposes: bool = False
+    of_columns: bool = False  # it moves columns, where most move rows
 
 
 def regrouped(outer: int, inner: int, run: int = 1) -> View:
@@ -30,7 +31,7 @@ def _regroup(grid: tuple[int, int, int], tensor: Tensor) -> Tensor:
 def reordered(order: Array, *, columns: bool = False) -> View:
     """Row i, or column i, is the one that was number `order[i]`."""
     reorder = _with_columns if columns else _reorder
-    return View(partial(reorder, order), partial(reorder, np.argsort(order)))
+    return View(partial(reorder, order), partial(reorder, np.argsort(order)), of_columns=columns)
 
 
 def _reorder(order: Array, tensor: Tensor) -> Tensor:

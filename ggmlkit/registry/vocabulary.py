@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 ROLES = ("bos", "eos", "unk", "pad")
+DEFAULT_TEMPLATE = "default"
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # GPT-2 spells each byte as a visible character: itself where it is one, else the next from U+0100.
@@ -72,6 +73,7 @@ class Vocabulary:
     origin: str = field(default="", compare=False)  # for messages
     files: tuple[Path, ...] = field(default=(), compare=False)  # its own file, then those that were read with it
     notes: tuple[str, ...] = field(default=(), compare=False)
+    named_templates: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # other chat templates, by name
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -113,6 +115,15 @@ class Vocabulary:
 
     def noting(self, *notes: str) -> "Vocabulary":
         return replace(self, notes=(*self.notes, *notes))
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """All the chat templates."""
+        return ({DEFAULT_TEMPLATE: self.chat_template} if self.chat_template else {}) | dict(self.named_templates)
+
+    def with_templates(self, templates: Mapping[str, str]) -> "Vocabulary":
+        others = sorted(item for item in templates.items() if item[0] != DEFAULT_TEMPLATE)
+        return replace(self, chat_template=templates.get(DEFAULT_TEMPLATE), named_templates=tuple(others))
 
     def resized(self, size: int) -> "Vocabulary":
         """Cut, or padded with unused tokens."""

@@ -43,21 +43,23 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
     return str(result["text"])
 
 
+def prompt_text(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
+    roles = {role: getattr(vocabulary, role) for role in ROLES}
+    named = {f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()}
+    variables = {"messages": messages, "add_generation_prompt": True, **named}
+    return render(vocabulary.chat_template or templates.LLAMA2, variables)
+
+
 def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[str | int]:
     """Text and special ids, ready for the assistant's reply. Only the template can make a special token."""
     specials = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    roles = {role: getattr(vocabulary, role) for role in ROLES}
-    named = {f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()}
     specials |= {vocabulary.tokens[index]: index for index in vocabulary.stop_ids}
     pattern = "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
     # A character that occurs nowhere goes inside each look-alike, and comes out again after the split.
     used = set("".join([*(message["content"] for message in messages), vocabulary.chat_template or "", *specials]))
     guard = next(mark for code in range(0xF0000, 0x110000) if (mark := chr(code)) not in used)
     guarded = [{**m, "content": re.sub(pattern, lambda found: guard.join(found[0]), m["content"])} for m in messages]
-    text = render(
-        vocabulary.chat_template or templates.LLAMA2, {"messages": guarded, "add_generation_prompt": True, **named}
-    )
-    pieces = re.split(f"({pattern})", text)
+    pieces = re.split(f"({pattern})", prompt_text(vocabulary, guarded))
     return [specials[piece] if n % 2 else piece.replace(guard, "") for n, piece in enumerate(pieces) if piece]
 
 

@@ -33,7 +33,7 @@ def edited(sample, tmp_path, **changes):
         ("qwen3", {"rope_scaling": LONGROPE}, "longrope"),
         ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 2.0, "attn_factor": 0.8}}, "attn_factor"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config .* hqq"),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": None}, r"model\.layers\.1"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("gemma2", {"hidden_activation": "silu"}, "hidden_activation"),

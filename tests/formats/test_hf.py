@@ -112,13 +112,20 @@ def test_shards_are_written_with_their_index(out):
 
 
 REPOSITORY = ["README.md", "config.json", "model.safetensors", "onnx/model.onnx", "pytorch_model.bin", "tokenizer.json"]
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "additional_chat_templates/rag.jinja"]
 QUANTS = ["a-q4.gguf", "a-q8-00001-of-00002.gguf", "a-q8-00002-of-00002.gguf", "config.json"]
 
 
 @pytest.mark.parametrize(
     ("files", "wanted", "fetched"),
     [
-        (REPOSITORY, "", {"config.json", "model.safetensors", "tokenizer.json"}),
+        (REPOSITORY, "", {"README.md", "config.json", "model.safetensors", "tokenizer.json"}),
+        ([*ADAPTER, "training_args.bin"], "", {*ADAPTER}),
+        (
+            [f"checkpoint-{step}/{name}" for step in (90, 100) for name in ADAPTER],
+            "",
+            {f"checkpoint-100/{name}" for name in ADAPTER},
+        ),
         (QUANTS, QUANTS[0], {QUANTS[0]}),
         (QUANTS, QUANTS[2], {*QUANTS[1:3]}),
         (QUANTS[1:], "", {*QUANTS[1:3]}),

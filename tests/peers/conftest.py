@@ -10,7 +10,7 @@ from support import ROOT, SMOLLM
 import ggmlkit
 
 PROGRAMS = os.pathsep.join(
-    [*(str(ROOT / ".peers" / name / "bin") for name in ("llama", "whisper")), os.environ["PATH"]]
+    [*(str(ROOT / ".peers" / name / "bin") for name in ("llama", "whisper", "ollama")), os.environ["PATH"]]
 )
 
 

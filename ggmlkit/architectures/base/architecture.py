@@ -141,8 +141,7 @@ class Architecture:
         """The first tensor that has the wrong shape or holds no weights, in words."""
         for name, row in self.table.items():
             tensor = tensors.get(name)
-            theirs = row.shape[::-1] if row.view and row.view.transposes else row.hf_shape or row.shape
-            shape = theirs if as_hf else row.shape
+            shape = row.folder_shape if as_hf else row.shape
             if tensor and tensor.shape != shape:
                 return f"{tensor.source_name or name} has shape {list(tensor.shape)}, not {list(shape)}"
             if tensor and not tensor.storage.is_float:
@@ -154,8 +153,13 @@ class Architecture:
     def from_hf(self, keys: Keys) -> Values:
         return {}
 
-    def from_hf_tensors(self, tensors: dict[str, Tensor], keys: Keys) -> Values:
-        """It takes those that no format needs out of `tensors`, which have the folder's names."""
+    @classmethod
+    def hf_spelling(cls, name: str) -> str:
+        """A tensor's name as the table has it, where folders differ."""
+        return name
+
+    def from_hf_tensors(self, tensors: Tensors, keys: Keys) -> Values:
+        """What follows from which tensors a folder has."""
         return {}
 
     def to_hf(self) -> Values:

@@ -82,7 +82,7 @@ class Mixture(Decoder):
         return super().layer_packings(index) + (self.expert_packings() if self.is_sparse(index) else [])
 
     def expert_packings(self) -> list[Packing]:
-        """A matrix for each expert, as most are published, or two tensors for all, as transformers holds them."""
+        """A matrix for each expert, as most are published, or stacks, as transformers and MLX hold them."""
         ours = tuple(f"{row.name}.weight" for row in self.expert_weights() if len(row.shape) == 3)
         count, shapes = self.expert_count, self.expert_shapes()
         hidden, width = shapes["gate"]
@@ -110,7 +110,13 @@ class Mixture(Decoder):
             f"{self.hf_experts}.gate_up_proj": (count, 2 * hidden, width),
             f"{self.hf_experts}.down_proj": (count, width, hidden),
         }
-        return [Packing(ours, apart, from_apart, to_apart), Packing(ours, stacked, from_stacked, to_stacked)]
+        block = self.hf_experts.removesuffix("experts")
+        of_mlx = {f"{block}switch_mlp.{role}_proj.weight": (count, *shape) for role, shape in shapes.items()}
+        return [
+            Packing(ours, apart, from_apart, to_apart),
+            Packing(ours, stacked, from_stacked, to_stacked),
+            Packing(ours, of_mlx, lambda stacks: from_apart([matrix for each in stacks for matrix in unstack(each)])),
+        ]
 
     # The forward pass.
 

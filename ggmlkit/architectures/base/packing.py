@@ -18,6 +18,7 @@ class Packing:
     unpack: Callable[[Tensors], Tensors]  # from theirs to ours, in those orders
     pack: Callable[[Tensors], Tensors] | None = None  # None for a way that is only read
     quantised: bool = False  # ours are blocks, and theirs the bytes of those
+    transposes: bool = False  # theirs are [..., in, out]
 
     def under(self, ours: str, hf: str) -> "Packing":
         theirs = {hf + name: shape for name, shape in self.theirs.items()}

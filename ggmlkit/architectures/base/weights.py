@@ -25,6 +25,10 @@ class Weight:
     hf_suffix: str | None = None  # if Hugging Face's differs
     hf_shape: Shape | None = None  # if Hugging Face's has more axes of length 1
 
+    @property
+    def folder_shape(self) -> Shape:
+        return self.shape[::-1] if self.view and self.view.transposes else self.hf_shape or self.shape
+
     def under(self, ours: str, hf: str) -> "Weight":
         return replace(self, name=ours + self.name, hf=self.hf and hf + self.hf)
 

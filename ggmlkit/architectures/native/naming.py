@@ -16,8 +16,11 @@ class Naming:
     def theirs(self, name: str) -> str:
         return _translate(name, self._theirs)
 
+    def ours(self, name: str) -> str:
+        return _translate(name, self._ours)
+
     def adopt(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {_translate(name, self._ours): tensor for name, tensor in tensors.items()}
+        return {self.ours(name): tensor for name, tensor in tensors.items()}
 
     def give(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {self.theirs(name): tensor for name, tensor in tensors.items()}

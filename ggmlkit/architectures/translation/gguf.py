@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ...formats import gguf
+from ...formats import adapter_files, gguf
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...registry import Checkpoint, Tensor
@@ -18,6 +18,8 @@ _FIXED = {"attention.causal": (True,)}
 
 
 def family_of(listed: Checkpoint) -> Family | None:
+    if adapter_files.is_adapter(listed):
+        return None
     named = [each for each in families().values() if each.names.gguf and each.names.in_gguf == listed.architecture]
     claimant = (each for each in named if each.claims_gguf(gguf.own_keys(listed.metadata, listed.architecture)))
     return next(claimant, next((each for each in named if not each.names.gguf_name), None))
@@ -74,6 +76,8 @@ def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict
     tensors = {**checkpoint.tensors, **extra}
     before = _stored_keys(_config(family, _keys(family, stored, checkpoint.name), tensors, {}))
     changed = {key: wanted.get(key) for key in before | wanted if before.get(key) != wanted.get(key)}
+    if "vocab_size" in checkpoint.overrides.keys() & stored.keys():  # the tensors tell it, so it seems unchanged
+        changed["vocab_size"] = wanted["vocab_size"]
     if any(key.startswith("rope.scaling.") for key in changed):  # they have several spellings, so all go
         changed |= {key: None for key in stored if key.startswith(("rope.scaling.", "rope.scale_"))}
         changed |= {key: value for key, value in wanted.items() if key.startswith("rope.scaling.")}

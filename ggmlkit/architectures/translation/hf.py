@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import DamagedError, listing
-from ...formats import hf, state_dicts
+from ...formats import hf, quantised, state_dicts
 from ...formats.reading.documents import Document, to_json
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
@@ -29,7 +29,7 @@ _HARMLESS = (
     "*_token_index", "initializer_range", "*dropout*", "*pdrop", "gradient_checkpointing", "pretraining_tp",
     "chunk_size_feed_forward", "is_decoder", "id2label", "label2id", "problem_type", "return_dict*", "output_*",
     "task_specific_params", "max_length", "min_length", "do_sample", "temperature", "top_?", "typical_p", "*_penalty",
-    "num_beam*", "num_return_sequences", "finetuned", "vision_config",
+    "num_beam*", "num_return_sequences", "finetuned", "vision_config", *quantised.KEYS,
 )  # fmt: skip
 _FIXED = {"is_causal": (True,)}
 # In a multimodal folder: where the language model's tensors stand, and whose the others are.
@@ -37,8 +37,7 @@ _LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
 _OTHER_PARTS = re.compile(
     r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
 )
-QUANTISATION = "quantization_config"
-_USUAL_OUTPUT = "lm_head.weight"
+USUAL_OUTPUT = "lm_head.weight"
 
 
 def _family(config: Mapping[str, Any]) -> Family | None:
@@ -66,21 +65,27 @@ def _language_config(whole: Document) -> Values:
         return dict(whole.values)
     text = whole.section("text_config")
     stated = [holder.need(TIED, bool) for holder in (whole, text) if TIED in holder]
-    inherited = {key: whole.values[key] for key in ("model_type", QUANTISATION, "vision_config") if key in whole}
+    inherited = {key: whole.values[key] for key in ("model_type", *quantised.KEYS, "vision_config") if key in whole}
     return {**inherited, **text.values, TIED: any(stated) or not stated}
 
 
+def language_name(family: Family, name: str) -> str | None:
+    """What a folder of the language model alone would call a tensor. None if it is of another part."""
+    if _OTHER_PARTS.match(name):
+        return None
+    if part := _LANGUAGE_MODEL.match(name):
+        rest = name[part.end() :]
+        name = rest if rest.startswith("lm_head.") else family.hf_prefix + rest
+    return family.hf_spelling(name)
+
+
 def _language_tensors(family: Family, listed: Checkpoint, keys: Keys) -> dict[str, Tensor]:
-    """Under the names that a folder of the language model alone would give them."""
     tensors, others = {}, []
-    for name, tensor in state_dicts.unwrapped(listed.tensors).items():
-        if part := _OTHER_PARTS.match(name):
-            others.append(part[2])
-        elif part := _LANGUAGE_MODEL.match(name):
-            rest = name[part.end() :]
-            tensors[rest if rest == _USUAL_OUTPUT else family.hf_prefix + rest] = tensor
+    for name, tensor in _dequantised(family, listed, keys).items():
+        if (plain := language_name(family, name)) is None:
+            others.append(name.removeprefix("model.").partition(".")[0])
         elif not is_buffer(family, name):
-            tensors[name] = tensor
+            tensors[plain] = tensor
     if others:
         keys.notes.append(
             f"only the language model runs and converts to other formats. That leaves out {len(others):,} tensors "
@@ -92,7 +97,7 @@ def _language_tensors(family: Family, listed: Checkpoint, keys: Keys) -> dict[st
 def _under_our_names(config: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     names = {row.hf: name for name, row in config.table.items() if row.hf}
     headless = {theirs.removeprefix(config.hf_prefix): ours for theirs, ours in names.items()}
-    spellings = {_USUAL_OUTPUT: OUTPUT} | headless | names
+    spellings = {USUAL_OUTPUT: OUTPUT} | headless | names
     # Of two tensors for one place, the one with the usual name takes it, and the other is refused as extra.
     taken = {names[name] for name in tensors if name in names}
     return tables.renamed(tensors, names | {name: ours for name, ours in spellings.items() if ours not in taken})
@@ -106,9 +111,34 @@ def _keys(family: Family, values: Values, origin: object) -> Keys:
     return Keys({family.hf_aliases.get(key, key): value for key, value in values.items()}, origin, family.hf_defaults)
 
 
-def _check_quantisation(family: Family, keys: Keys) -> None:
-    if QUANTISATION in keys and keys.section(QUANTISATION).get("quant_method", "") not in family.hf_quantised:
-        keys.unsupported.append(f"it was quantised by another library ({QUANTISATION})")
+def is_quantised_folder(listed: Checkpoint) -> bool:
+    return listed.format == "hf" and any(listed.metadata[hf.CONFIG].get(key) for key in quantised.KEYS)
+
+
+def _dequantised(family: Family, listed: Checkpoint, keys: Keys) -> Mapping[str, Tensor]:
+    """With one tensor for each matrix that another library has quantised."""
+    tensors, settings = state_dicts.unwrapped(listed.tensors), quantised.settings_of(keys)
+    if settings is None or quantised.method_of(settings) in family.hf_quantised:
+        return tensors
+    try:
+        found = quantised.read(tensors, settings, listed.name)
+    except quantised.NotRead as how:
+        keys.unsupported.append(f"its quantization_config says that it was quantised {how}")
+        return tensors
+    keys.notes.append(
+        f"its weights were already quantised, by {quantised.method_of(settings)}, and are taken as they are. "
+        "Activations are not quantised with them."
+        if any(tensor.storage.quantised for tensor in found.values())
+        else "its quantization_config is left over from another model: the weights are plain floats."
+    )
+    return found
+
+
+def _without_empty_biases(config: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """GPTQ gives every matrix a bias, which is zeros where the model has none."""
+    extra = (name for name in tensors if name.endswith(".bias") and name not in config.table)
+    empty = {name for name in extra if not tensors[name].numpy().any()}
+    return {name: tensor for name, tensor in tensors.items() if name not in empty}
 
 
 def _draft(family: Family, keys: Keys, overrides: Values) -> Architecture:
@@ -124,11 +154,11 @@ def read(family: Family, listed: Checkpoint) -> Checkpoint:
     config = _draft(family, keys, overrides)
     tensors = _language_tensors(family, listed, keys)
     config = config.changed(**config.from_hf_tensors(tensors, keys) | overrides)
-    _check_quantisation(family, keys)
     tensors = _under_our_names(config, tensors if keys.unsupported else packings.unpacked(config, tensors, listed.name))
+    tensors = _without_empty_biases(config, tensors) if is_quantised_folder(listed) else tensors
     measured = [setting.measured[0] for setting in family.settings.values() if setting.measured]
     if measured[0] not in tensors:
-        return tables.refused(listed, None, [f"it has no {config.table[measured[0]].hf}"])
+        return tables.refused(listed, None, keys.unsupported or [f"it has no {config.table[measured[0]].hf}"])
     config = config.changed(**tables.measure(family, tensors, listed.name, partial(_locate, keys)) | overrides)
     for path, computed in {**_FIXED, **family.hf_fixed}.items():
         holder, key = keys.locate(path)
@@ -152,7 +182,7 @@ def _stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
     paths = {"architectures": [config.names.hf_class], "model_type": config.names.hf[0]}
     paths |= {setting.hf: getattr(config, name) for name, setting in config.settings.items() if setting.hf}
     paths |= {path: computed[0] for path, computed in config.hf_fixed.items()}
-    outdated = ("layer_types", "original_max_position_embeddings", QUANTISATION, *config.hf_aliases)
+    outdated = ("layer_types", "original_max_position_embeddings", *quantised.KEYS, *config.hf_aliases)
     document = {key: value for key, value in kept.items() if key not in outdated}
     for path, value in (paths | config.to_hf()).items():
         section, _, key = path.rpartition(".")

@@ -94,14 +94,18 @@ def viewed(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
     return {row.name: row.view.apply(tensor) if row.view else tensor for row, tensor in shaped}
 
 
-def as_hf(family: Family, checkpoint: Checkpoint) -> Checkpoint:
+def arranged(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
     """The tensors under our names, in Hugging Face's arrangement."""
-    table, tensors = family.of(checkpoint).table, {}
-    for name, tensor in checkpoint.tensors.items():
-        row = table[name]
+    found = {}
+    for name, tensor in tensors.items():
+        row = config.table[name]
         undone = row.view.undo(tensor) if row.view else tensor
-        tensors[name] = reshaped(undone, row.hf_shape) if row.hf_shape else undone
-    return checkpoint.replace(tensors=tensors)
+        found[name] = reshaped(undone, row.hf_shape) if row.hf_shape else undone
+    return found
+
+
+def as_hf(family: Family, checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint.replace(tensors=arranged(family.of(checkpoint), checkpoint.tensors))
 
 
 def translated(listed: Checkpoint, config: Architecture, tensors: Tensors, notes: Iterable[str]) -> Checkpoint:

@@ -23,6 +23,11 @@ _LISTED_AS = {
 _SAMPLING = {
     "temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repeat_penalty": "penalty_repeat",
 }  # fmt: skip
+# llama.cpp's own settings, which a generation_config.json may carry under the same names.
+_OTHER_SAMPLERS: dict[str, type] = {
+    "sequence": str, "xtc_probability": float, "xtc_threshold": float, "penalty_last_n": int, "penalty_repeat": float,
+    "mirostat": int, "mirostat_tau": float, "mirostat_eta": float,
+}  # fmt: skip
 
 
 def own_keys(metadata: Mapping[str, Any], architecture: str | None) -> dict[str, Any]:
@@ -48,4 +53,15 @@ def sampling_keys(sampling: Mapping[str, float]) -> dict[str, Any]:
     return {
         f"general.sampling.{_SAMPLING[name]}": np.int32(value) if name == "top_k" else float(value)
         for name, value in sampling.items()
+    }
+
+
+def other_sampler_keys(generation: Document) -> dict[str, Any]:
+    stated: dict[str, Any] = {
+        key: generation.need(key, kind) for key, kind in _OTHER_SAMPLERS.items() if key in generation
+    }
+    if huge := [key for key, value in stated.items() if type(value) is int and abs(value) >> 31]:
+        raise generation.wrong(huge[0], "a 32-bit number")
+    return {
+        f"general.sampling.{key}": np.int32(value) if type(value) is int else value for key, value in stated.items()
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...errors import DamagedError
 from ...registry import Checkpoint, File, Tensor
+from .. import adapter_files
 from ..reading.documents import Document
 from ..reading.opening import open_part
 from .container import MAGIC, Contents, plain, read_contents
@@ -38,7 +39,8 @@ def read(file: File) -> Checkpoint:
     if (count := _split_key(contents, "split.count", file.path)) > 1:
         contents, paths = _read_shards(file.path, count)
     metadata = {key: value for key, value in contents.metadata.items() if not key.startswith("split.")}
-    return describe(metadata, contents.tensors, paths, contents.version)
+    found = describe(metadata, contents.tensors, paths, contents.version)
+    return found.noting(adapter_files.NOTE) if adapter_files.is_adapter(found) else found
 
 
 def describe(

@@ -1,5 +1,6 @@
 """A vocabulary as GGUF keys. llama.cpp knows split rules only by name, in `tokenizer.ggml.pre`."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..reading.documents import Document
 from ..writing.target import Request
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
+TEMPLATE = "tokenizer.chat_template"
 PRE, NFC = "tokenizer.ggml.pre", "tokenizer.ggml.normalizer.nfc"
 # Keys of our own, for what llama.cpp has none for. It ignores them.
 STOPS, SPLITS, WHOLE_WORDS, SPACE_AFTER_SPECIAL = (
@@ -55,6 +57,7 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
     ids = {role: keys.get(f"tokenizer.ggml.{key}_token_id", defaults.get(role, -1)) for role, key in _IDS.items()}
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
+    named = [key for key in keys.values if key.startswith(f"{TEMPLATE}.")]
     usually_bos = model in ("llama", MERGED_PIECES) or _BY_NAME.get(keys.get(PRE, ""), ((), False))[1]
     vocabulary = Vocabulary(
         "other",
@@ -63,7 +66,8 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
         **roles,
         stops=tuple(index for index in stops if 0 <= index < len(tokens) and index != ids["eos"]),
         add_bos=keys.get("tokenizer.ggml.add_bos_token", usually_bos) and "bos" in roles,
-        chat_template=keys.maybe("tokenizer.chat_template", str),
+        chat_template=keys.maybe(TEMPLATE, str),
+        named_templates=tuple(sorted((key.removeprefix(f"{TEMPLATE}."), keys.need(key, str)) for key in named)),
         origin="the file",
     )
     if model == "llama":
@@ -113,6 +117,15 @@ def _split_keys(vocabulary: Vocabulary, request: Request, for_llama_cpp: bool) -
     return {PRE: name or "default", SPLITS: list(vocabulary.splits), WHOLE_WORDS: vocabulary.whole_words}
 
 
+def _template_keys(vocabulary: Vocabulary, request: Request) -> dict[str, Any]:
+    """A name in a key has only letters, digits and underscores."""
+    named = {re.sub("[^A-Za-z0-9]", "_", name): template for name, template in vocabulary.named_templates}
+    if len(named) < len(vocabulary.named_templates):
+        request.cannot_store("chat templates whose names differ only in punctuation", "Rename one")
+    keys = {f"{TEMPLATE}.{name}": template for name, template in named.items()}
+    return {TEMPLATE: vocabulary.chat_template, **keys, f"{TEMPLATE}s": list(named) or None}
+
+
 def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
     if vocabulary is None:
         return {"tokenizer.ggml.model": "no_vocab"}
@@ -142,5 +155,5 @@ def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_c
     if len(stops) > len(_STOP_KEYS):
         keys[STOPS] = np.array(stops, np.uint32)
         request.warn(f"llama.cpp has keys for three stop ids. The rest are under {STOPS}, which it ignores.")
-    keys["tokenizer.chat_template"] = vocabulary.chat_template
+    keys |= _template_keys(vocabulary, request)
     return {key: value for key, value in keys.items() if value is not None}

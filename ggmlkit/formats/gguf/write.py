@@ -9,12 +9,15 @@ import numpy as np
 from ...errors import Error, UsageError
 from ...quant import GGML_IDS, StorageType, ggml_type
 from ...registry import Checkpoint, Tensor
+from .. import hf
+from ..reading.documents import Document
 from ..writing.file_types import FILE_TYPES, label
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
 from .container import typed, write_contents
 from .editing import edited
-from .model_keys import ARCHITECTURE, sampling_keys, stored_key
+from .model_card import card_keys
+from .model_keys import ARCHITECTURE, other_sampler_keys, sampling_keys, stored_key
 from .read import describe, shard_path
 from .vocabulary_keys import PREFIXES, vocabulary_keys
 
@@ -26,10 +29,19 @@ def _types(checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType
     return {name: storage for name, number in GGML_IDS.items() if (storage := ggml_type(number))}
 
 
+def _of_folder(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
+    keys, warnings = card_keys(checkpoint, checkpoint.tensors)
+    request.warnings += warnings
+    generation = checkpoint.metadata.get(hf.GENERATION_CONFIG, {}) if checkpoint.format == "hf" else {}
+    return keys | other_sampler_keys(Document(generation, hf.GENERATION_CONFIG))
+
+
 def _metadata(checkpoint: Checkpoint, model_keys: Keys, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
     source = describe(checkpoint.metadata, {}, checkpoint.files) if checkpoint.format == "gguf" else None
     kept = dict(source.metadata) if source else {ARCHITECTURE: checkpoint.architecture or VOCABULARY_ALONE}
-    changes = dict(model_keys)
+    changes = (
+        dict(model_keys) if source or not checkpoint.tensors else _of_folder(checkpoint, request) | dict(model_keys)
+    )
     if source is None or source.sampling != checkpoint.sampling:
         changes |= dict.fromkeys(sampling_keys(source.sampling) if source else ()) | sampling_keys(checkpoint.sampling)
     if checkpoint.tensors and (request.outtype or request.chose_types or source is None):

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from ...errors import DamagedError
 from ...registry import Checkpoint, File, Tensor
-from .. import state_dicts
+from .. import adapter_files, state_dicts
 from ..reading.documents import Document
 from ..reading.opening import open_part
 
@@ -44,8 +44,8 @@ def read_weight_file(file: File) -> Checkpoint:
     """A torch or safetensors file, or the folder that it is a part of."""
     if _belongs_to_folder(file.path):
         return read_folder(file.path.parent, file.path)
-    state = state_dicts.read(file)
-    if not state_dicts.unwrapped(state.tensors, _USUAL_EMBEDDING):
+    state = adapter_files.with_config(state_dicts.read(file))
+    if adapter_files.is_adapter(state) or not state_dicts.unwrapped(state.tensors, _USUAL_EMBEDDING):
         return state
     return _with_config(state) or state.noting(state_dicts.needs_beside("its config.json"))
 
@@ -95,8 +95,8 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
     sampling = {ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation}
     if not generation.get("do_sample", True):
         sampling["temperature"] = 0.0
-    if path.with_name("adapter_config.json").exists():
-        source = source.noting("a LoRA adapter lies beside these weights, and is not applied. Merge it first.")
+    if path.with_name(adapter_files.CONFIG).exists():
+        source = source.noting(adapter_files.BESIDE)
     return replace(
         source,
         format="hf",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...registry import Checkpoint, File
+from .. import adapter_files
 from ..reading.cursor import Cursor
 from .preamble import Header, Preamble, listed, read_preamble
 from .records import ADAPTER_MAGIC, CONTAINERS, read_records
@@ -28,7 +29,7 @@ def _read_adapter(file: File) -> Checkpoint:
         "lora",
         {"rank": rank, "alpha": alpha},
         read_records(file, 16, "ggjt3", 32),
-        notes=("this is a LoRA adapter: it holds changes to another model, and is not a model itself.",),
+        notes=(adapter_files.NOTE,),
         files=file.paths,
         description=f"legacy ggla LoRA adapter, version {version}",
         canonical=False,

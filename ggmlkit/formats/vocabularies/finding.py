@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...errors import Error, listing
 from ...registry import File, TokenType, Vocabulary
+from .. import trainer
 from . import side_files
 from .read import kind_of, read_vocabulary
 
@@ -90,7 +91,8 @@ def find_near(weights: Path, needs: Needs) -> Vocabulary | None:
     mismatches: list[Error] = []
     for distance, folder in enumerate([own, own.parent, *(folder / "tokenizer" for folder in above)]):
         for group in candidates(folder):
-            fitting = _fitting(group, needs, mismatches, own=distance == 0 and group[0].stem == "tokenizer")
+            is_own = distance <= bool(trainer.CHECKPOINT.fullmatch(own.name)) and group[0].stem == "tokenizer"
+            fitting = _fitting(group, needs, mismatches, own=is_own)
             if len({(found.tokens, found.scores, found.merges) for found in fitting.values()}) > 1:
                 names = listing(fitting, 9)
                 raise Error(f"these tokenizers all fit but disagree: {names}. Choose one with --tokenizer.")

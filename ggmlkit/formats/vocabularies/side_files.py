@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import DamagedError
 from ...registry import TokenType, Vocabulary
-from ...registry.vocabulary import ROLES
+from ...registry.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ...text.bpe import ORIGINAL
 from ..reading.documents import Document
 from ..reading.plain_text import read_text
@@ -16,6 +16,7 @@ NAMES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "chat_template.json", "generation_config.json",
 )  # fmt: skip
+TEMPLATES = "additional_chat_templates"  # a folder with a NAME.jinja for each
 MAX_GAP = 1 << 16
 _DECIDE_IDS = ("tokens", "add_space", "space_after_special")
 
@@ -75,8 +76,7 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         **changes,
         stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
         add_bos=settings.get("add_bos_token", vocabulary.add_bos) and changes["bos"] is not None,
-        chat_template=_chat_template(folder, settings) or vocabulary.chat_template,
-    )
+    ).with_templates(chat_templates(folder, settings) or vocabulary.templates)
 
 
 def _content(document: Document, role: str) -> str | None:
@@ -86,13 +86,23 @@ def _content(document: Document, role: str) -> str | None:
     return document.maybe(key, str)
 
 
-def _chat_template(folder: Path, settings: Document) -> str | None:
+def chat_templates(folder: Path, settings: Document) -> dict[str, str]:
+    """By name. As in transformers, files come before the settings."""
+    files = {path.stem: path for path in sorted((folder / TEMPLATES).glob("[!.]*.jinja"))}
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja").replace("\r\n", "\n")
+        files[DEFAULT_TEMPLATE] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path).replace("\r\n", "\n") for name, path in files.items()}
     for document in (Document.read(folder / "chat_template.json", optional=True), settings):
         if isinstance(document.values.get("chat_template"), list):
-            named = {entry.need("name", str): entry for entry in document.sections("chat_template")}
-            return named["default"].need("template", str) if "default" in named else None
+            return {
+                entry.need("name", str): entry.need("template", str) for entry in document.sections("chat_template")
+            }
         if "chat_template" in document:
-            return document.need("chat_template", str)
-    return None
+            return {DEFAULT_TEMPLATE: template} if (template := document.need("chat_template", str)) else {}
+    return {}
+
+
+def template_settings(vocabulary: Vocabulary) -> dict[str, Any]:
+    listed = [{"name": name, "template": template} for name, template in vocabulary.templates.items()]
+    return {"chat_template": listed if vocabulary.named_templates else vocabulary.chat_template} if listed else {}

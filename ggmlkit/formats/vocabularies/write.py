@@ -8,7 +8,7 @@ from ...errors import UnsupportedError
 from ...registry import Checkpoint, TokenType, Vocabulary
 from ...registry.vocabulary import ROLES
 from ...text import bpe, sentencepiece
-from ..reading.documents import to_json
+from ..reading.documents import Document, to_json
 from ..reading.plain_text import as_utf8
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
@@ -50,7 +50,7 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
         "legacy": vocabulary.space_after_special,
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {index: bpe.added_token(vocabulary, index) for index in added.values()},
-        **({"chat_template": vocabulary.chat_template} if vocabulary.chat_template else {}),
+        **side_files.template_settings(vocabulary),
     }
     return [OutputFile(folder / "tokenizer_config.json", to_json(settings))]
 
@@ -63,9 +63,14 @@ def _unchanged_files(vocabulary: Vocabulary) -> dict[str, bytes]:
     stored = read_vocabulary(paths[0])
     if len(stored) > len(vocabulary) or stored.resized(len(vocabulary)) != vocabulary:
         return {}
-    return {
+    contents = {
         path.name: path.read_bytes() if path.suffix == ".model" else as_utf8(path.read_bytes(), path) for path in paths
     }
+    if paths[0].with_name(side_files.TEMPLATES).exists():  # an output is one folder, so the settings take them all
+        settings = Document.read(paths[0].with_name("tokenizer_config.json")).values
+        contents["tokenizer_config.json"] = to_json({**settings, **side_files.template_settings(vocabulary)})
+        return {name: content for name, content in contents.items() if not name.startswith("chat_template.")}
+    return contents
 
 
 def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> list[OutputFile]:
@@ -93,7 +98,7 @@ def as_tokenizer_model(
     else:
         files = [OutputFile(folder / "tokenizer.model", _tokenizer_model(vocabulary, request))]
         implied = ranks.as_list(vocabulary)
-        plain = vocabulary.add_bos and vocabulary.space_after_special and not vocabulary.chat_template
+        plain = vocabulary.add_bos and vocabulary.space_after_special and not vocabulary.templates
         if not (plain or implied == vocabulary):
             files += settings_files(folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer")
     if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:

@@ -1,0 +1,113 @@
+"""Where in a base the changes to a folder's tensors fall. The family's own views and packings say so."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..architectures.base import Architecture, Packing
+from ..architectures.translation.hf import USUAL_OUTPUT, language_name
+from ..architectures.translation.tables import arranged, viewed
+from ..errors import UnsupportedError
+from ..quant import PLAIN, Bytes
+from ..registry import Tensor
+from ..registry.names import OUTPUT
+from ..registry.sources import Computed
+from ..registry.stacks import transposed_stack
+from .changes import LowRank
+
+Shape = tuple[int, ...]
+UNCHANGED = -1
+
+
+def _labels(number: int, shape: Shape) -> Tensor:
+    """A stand-in for a matrix, in which each row holds the number of its change, and its own."""
+
+    def rows(start: int, stop: int) -> Bytes:
+        return PLAIN["i32"].encode(np.stack([np.full(stop - start, number), np.arange(start, stop)], axis=1))
+
+    return Tensor((*shape[:-1], 2), PLAIN["i32"], Computed(math.prod(shape[:-1]), rows))
+
+
+class Places:
+    """By their names in a Hugging Face folder or, if `canonical`, by ours."""
+
+    def __init__(self, config: Architecture, *, canonical: bool = False) -> None:
+        self.config, self.canonical = config, canonical
+        packings = [] if canonical else [packing for packing in config.hf_packings() if not packing.quantised]
+        for row in config.table.values():
+            name, shape = (row.name, row.shape) if canonical else (row.hf, row.folder_shape)
+            packings += [Packing((row.name,), {name: shape}, list, list)] if name else []
+        self._packings = {name: packing for packing in packings for name in packing.theirs}
+
+    def spelled(self, name: str) -> str | None:
+        """As the family's table has it. None for a tensor that is not the language model's."""
+        plain = name if self.canonical else language_name(type(self.config), name)
+        if plain is None or self.canonical:
+            return plain
+        output = self.config.table.get(OUTPUT)
+        spellings = [plain, self.config.hf_prefix + plain, *([output.hf] if output and plain == USUAL_OUTPUT else [])]
+        return next((each for each in spellings if each in self._packings), plain)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._packings
+
+    def ours(self, name: str) -> str | None:
+        """The first of our tensors that it goes into."""
+        packing = self._packings.get(self.spelled(name) or "")
+        return packing.ours[0] if packing else None
+
+    def all_ours(self, name: str) -> tuple[str, ...]:
+        return self._packings[name].ours
+
+    def is_transposed(self, name: str) -> bool:
+        packing = self._packings[self.spelled(name) or name]
+        view = None if self.canonical else self.config.table[packing.ours[0]].view
+        return packing.transposes or bool(view and view.transposes)
+
+    def stored_shape(self, name: str) -> Shape:
+        return self._packings[name].theirs[name]
+
+    def shape(self, name: str) -> Shape:
+        """[..., out, in], however a folder stores it."""
+        shape = self.stored_shape(name)
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed(name) else shape
+
+    def stacks(self, module: str) -> dict[str, Shape]:
+        """The shapes of a module's stacks of experts, if it holds such."""
+        names = (
+            (f"{module}.{stack}", self.spelled(f"{module}.{stack}") or "") for stack in ("gate_up_proj", "down_proj")
+        )
+        return {theirs: self.shape(name) for theirs, name in names if name in self}
+
+    def replaced(self, tensors: Mapping[str, Tensor], name: str, values: Tensor) -> dict[str, Tensor]:
+        """Our tensors that hold the named one, with the values in its place."""
+        packing = self._packings[name]
+        theirs = {name: values}
+        if len(packing.theirs) > 1:
+            if packing.pack is None:
+                raise UnsupportedError(f"an adapter cannot replace {name} by itself. Merge it with its own library.")
+            ours = arranged(self.config, {each: tensors[each] for each in packing.ours})
+            theirs = dict(zip(packing.theirs, packing.pack(list(ours.values())))) | theirs
+        unpacked = dict(zip(packing.ours, packing.unpack(list(theirs.values()))))
+        return unpacked if self.canonical else viewed(self.config, unpacked)
+
+    def located(self, changes: Mapping[str, LowRank]) -> Iterator[tuple[str, Tensor, list[LowRank]]]:
+        """Each of our tensors that they reach, labels that say which row of which change each of its rows takes."""
+        for packing in {id(self._packings[name]): self._packings[name] for name in changes}.values():
+            names = [name for name in packing.theirs if name in changes]
+            numbers = {name: number for number, name in enumerate(names)}
+            labels = [_labels(numbers.get(name, UNCHANGED), self.shape(name)) for name in packing.theirs]
+            unpacked = packing.unpack(list(map(transposed_stack, labels)) if packing.transposes else labels)
+            for ours, origins in zip(packing.ours, unpacked):
+                found, view = (
+                    [changes[name] for name in names],
+                    None if self.canonical else self.config.table[ours].view,
+                )
+                if view and view.of_columns:
+                    found = [replace(change, down=view.apply(change.down)) for change in found]
+                elif view and not view.transposes:
+                    origins = view.apply(origins)
+                if any((origins.rows(*tile)[:, 0] != UNCHANGED).any() for tile in origins.tiles()):
+                    yield ours, origins, found

@@ -1,0 +1,40 @@
+"""Folders that another library has quantised. The several tensors of each matrix become one, of a storage type."""
+
+from collections.abc import Callable, Mapping
+
+from ...registry import Tensor
+from ..reading.documents import Document
+from . import bitsandbytes, compressed, gptq, mlx
+from .parts import NotRead, Parts
+
+KEYS = ("quantization_config", "quantization")  # of config.json. The second is MLX's
+_READERS: dict[str, Callable[[Parts, Document], None]] = {
+    "fp8": compressed.read_fp8,
+    "fbgemm_fp8": compressed.read_fp8,
+    "compressed-tensors": compressed.read,
+    "bitsandbytes": bitsandbytes.read,
+    "gptq": gptq.read_gptq,
+    "awq": gptq.read_awq,
+    "mlx": mlx.read,
+}
+
+__all__ = ["KEYS", "NotRead", "method_of", "read", "settings_of"]
+
+
+def settings_of(config: Document) -> Document | None:
+    return next((config.section(key) for key in KEYS if key in config), None)
+
+
+def method_of(settings: Document) -> str:
+    """MLX names none, and neither did bitsandbytes at first."""
+    unnamed = "mlx" if "group_size" in settings else "bitsandbytes" if "load_in_8bit" in settings else "another library"
+    return settings.get("quant_method", unnamed).lower()
+
+
+def read(tensors: Mapping[str, Tensor], settings: Document, origin: str) -> dict[str, Tensor]:
+    """Raises `NotRead` for a method or a variant of one that ggmlkit does not know."""
+    method, parts = method_of(settings), Parts(tensors, origin)
+    if method not in _READERS:
+        raise NotRead(f"by {method:.40}, and ggmlkit reads {', '.join(_READERS)}")
+    _READERS[method](parts, settings)
+    return parts.tensors
