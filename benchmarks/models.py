@@ -1,5 +1,6 @@
 """The files that are measured: models with random weights, SmolLM2 and GPT-2."""
 
+import json
 import math
 import zlib
 from dataclasses import replace
@@ -99,6 +100,22 @@ def build(folder: Path, shape: str, outtype: str, to: str = "gguf") -> Path:
     if not path.exists():
         source = PUBLISHED.get(shape) or random_checkpoint(*SHAPES[shape])
         ggmlkit.convert(source, path, to=to, outtype=outtype, lossy=True)
+    return path
+
+
+def adapter(folder: Path, shape: str, rank: int) -> Path:
+    """PEFT's folder, with a pair for every matrix of every layer."""
+    path, random, tensors = folder / f"{shape}-lora", np.random.default_rng(0), {}
+    for row in SHAPES[shape][0].table.values():
+        if row.name.startswith("blk.") and len(row.shape) == 2:
+            module, sizes = row.hf.removesuffix(".weight"), {"A": (rank, row.shape[1]), "B": (row.shape[0], rank)}
+            tensors |= {
+                f"base_model.model.{module}.lora_{half}.weight": random.normal(0, 0.02, size)
+                for half, size in sizes.items()
+            }
+    pairs = ggmlkit.Checkpoint("safetensors", None, {}, {}, canonical=False).replace(tensors=tensors)
+    ggmlkit.convert(pairs, path, to="hf", force=True).files[0].replace(path / "adapter_model.safetensors")
+    (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
     return path
 
 

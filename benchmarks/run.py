@@ -160,6 +160,21 @@ class Bench:
             cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
             yield "Qwen3-30B-A3B's shape", *(f"{size:.1f}" for size in sizes), *cost
 
+    def merging(self) -> Iterator[Row]:
+        yield "1.1b f16 and a rank-16 adapter", "Alone, seconds", "Merging, seconds", "Ratio", "Anonymous MB"
+        source, adapter, out = (
+            self.model("1.1b", "f16"),
+            models.adapter(self.folder, "1.1b", 16),
+            self.folder / "out.gguf",
+        )
+        for outtype in ("q4_0", "q8_0", "q4_k_m"):
+            alone = program(
+                "ggmlkit", "convert", source, out, "--outtype", outtype, "--threads", self.threads, "--force"
+            )
+            merging = [*alone, "--lora", str(adapter)]
+            times, peak = machine.seconds(alone, merging, runs=5, before=out), machine.anonymous_bytes(merging)
+            yield f"to {outtype}", *(f"{each:.2f}" for each in (*times, times[1] / times[0])), f"{peak / 1e6:.0f}"
+
     def calibration(self) -> Iterator[Row]:
         yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio"
         for name in self.calibrated:
@@ -211,6 +226,7 @@ def main() -> None:
         "memory",
         "folders",
         "experts",
+        "merging",
         "calibration",
         "calibrating",
     )

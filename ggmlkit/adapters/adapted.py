@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..quant import BF16, F16, F32, Array, Bytes, DecodedType, Floats, decoded_type
+from ..quant import Array, Bytes, DecodedType, Floats, decoded_type
 from ..registry import Tensor
 from ..registry.sources import Source
 from .changes import LowRank
 from .places import UNCHANGED
-
-CACHED_WEIGHTS = 1 << 16  # that are summed at a time, so that each step finds the last one's result in the cache
 
 
 class Piece(NamedTuple):
@@ -25,8 +23,12 @@ class Piece(NamedTuple):
     magnitudes: Array | None  # for each of these rows
 
 
-def _floats(tensor: Tensor, start: int, stop: int) -> Floats:
-    return tensor.rows(start, stop).astype(np.float32, copy=False)
+def _piece(change: LowRank, expert: int, rows: Array, theirs: Array) -> Piece:
+    first, rank = int(theirs.min()), change.up.width
+    up = change.up.rows(first, int(theirs.max()) + 1)[theirs - first] * change.scale
+    down = change.down.rows(expert * rank, (expert + 1) * rank)
+    magnitudes = change.magnitudes.numpy().ravel()[theirs] if change.magnitudes and not change.of_columns else None
+    return Piece(rows, up.astype(np.float32, copy=False), down.astype(np.float32, copy=False), magnitudes)
 
 
 @dataclass(eq=False)
@@ -52,40 +54,35 @@ class Adapted(Source):
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         """Their rows count from `start`."""
         numbers, theirs = self.origins.rows(start, stop).T
-        for number in np.unique(numbers[numbers != UNCHANGED]):
-            change = self.changes[number]
-            (height, rank), reached = change.up.shape[-2:], numbers == number
-            for expert in np.unique(theirs[reached] // height).tolist():
-                rows = np.flatnonzero(reached & (theirs // height == expert))
-                first, last = int(theirs[rows].min()), int(theirs[rows].max())
-                up = _floats(change.up, first, last + 1)[theirs[rows] - first] * np.float32(change.scale)
-                lengths = change.magnitudes.numpy().ravel() if change.magnitudes and not change.of_columns else None
-                down = _floats(change.down, expert * rank, (expert + 1) * rank)
-                yield Piece(rows, up, down, None if lengths is None else lengths[theirs[rows]])
+        for number in sorted(set(numbers.tolist()) - {UNCHANGED}):
+            change, reached = self.changes[number], numbers == number
+            experts = theirs // change.up.shape[-2]
+            for expert in sorted(set(experts[reached].tolist())):
+                rows = np.flatnonzero(reached & (experts == expert))
+                yield _piece(change, expert, rows, theirs[rows])
 
-    def _base_rows(self, start: int, stop: int) -> Floats:
-        """A new array. NumPy widens float16 at a tenth of the kernel's speed."""
-        storage, values = self.base.storage, np.empty((stop - start, self.base.width), np.float32)
-        if self.compiled and storage in (F16, BF16) and values.size % 16 == 0:
-            from ..kernels import encoders
+    def _plus(self, stored: Bytes, piece: Piece) -> Floats:
+        storage = self.base.storage
+        if self.compiled:
+            from ..kernels import low_rank
 
-            data = np.ascontiguousarray(self.base.raw(start, stop))
-            encoders.encode(values.view(np.uint8), F32, data, storage, values.size)
-        else:
-            values[:] = self.base.rows(start, stop)
-        return values
+            if low_rank.suits(storage, self.base.width):
+                return low_rank.plus_product(stored, storage, piece.up, piece.down)
+        return storage.decode(stored).astype(np.float32, copy=False) + piece.up @ piece.down
 
     def _sum(self, start: int, stop: int) -> tuple[Floats, Floats]:
         """The base's rows plus the products, and what DoRA then multiplies each by."""
-        values, gains = self._base_rows(start, stop), np.ones(stop - start, np.float32)
-        step = max(1, CACHED_WEIGHTS // self.base.width)
-        for rows, up, down, magnitudes in self.pieces(start, stop):
-            for first in range(0, len(rows), step):
-                some = rows[first : first + step]
-                in_place = slice(some[0], some[-1] + 1) if some[-1] - some[0] < len(some) else some
-                values[in_place] += up[first : first + step] @ down
-            if magnitudes is not None:
-                gains[rows] = magnitudes / np.linalg.norm(values[rows], axis=1)
+        stored, pieces = self.base.raw(start, stop), list(self.pieces(start, stop))
+        if pieces and len(pieces[0].rows) == stop - start:
+            values = self._plus(stored, pieces[0])
+        else:
+            values = self.base.storage.decode(stored).astype(np.float32)
+            for piece in pieces:
+                values[piece.rows] = self._plus(stored[piece.rows], piece)
+        gains = np.ones(stop - start, np.float32)
+        for piece in pieces:
+            if piece.magnitudes is not None:
+                gains[piece.rows] = piece.magnitudes / np.linalg.norm(values[piece.rows], axis=1)
         return values, gains
 
     def row_gains(self) -> Floats:

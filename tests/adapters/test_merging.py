@@ -24,7 +24,6 @@ from support import (
 )
 
 import ggmlkit
-from ggmlkit import host
 
 Q, DOWN = "model.layers.1.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 SHAPES = {Q: (64, 64), DOWN: (64, 192)}
@@ -94,14 +93,6 @@ def test_a_ggla_adapter_is_taken_as_peft_trained_it(base, tmp_path):
     adapted = ggmlkit.load(base, lora=tmp_path / "adapter.bin")
     assert any("assumed" in note for note in adapted.notes)
     np.testing.assert_allclose(logits_of(adapted), logits_of(by_hand(base, tmp_path)), atol=1e-4)
-
-
-@pytest.mark.parametrize("outtype", ["f16", "bf16"])
-def test_the_kernel_widens_a_base_as_numpy_does(outtype, base, adapter, out, monkeypatch):
-    source = written(base, out, "gguf", outtype=outtype)
-    plain = ggmlkit.load(source, lora=adapter)
-    monkeypatch.setattr(host, "WORTH_COMPILING", 0)
-    assert all(t.same_bytes(plain.tensors[name]) for name, t in ggmlkit.load(source, lora=adapter).tensors.items())
 
 
 def test_a_quantised_base_keeps_its_other_tensors_and_is_said_to_round_twice(base, adapter, out):

@@ -3,7 +3,7 @@
 import pytest
 from llvmlite import binding, ir
 
-from ggmlkit.kernels import encoders, products
+from ggmlkit.kernels import encoders, low_rank, products
 from ggmlkit.kernels.compiler import emit_kernel
 from ggmlkit.kernels.isa import INSTRUCTION_SETS
 from ggmlkit.kernels.unpacking import Weights
@@ -58,4 +58,5 @@ def test_the_other_kernels_compile(name):
     others = [(products.quantise, 32, order) for order in products.ORDERS]
     others += [(products.transpose,), (products.stage_float, TODAY["f16"]), (products.dot_float, TODAY["q4_0"])]
     others += [(encoders.encode_blocks, TODAY["q4_0"], "f16"), (encoders.encode_floats, TODAY["f16"], "bf16")]
+    others += [(low_rank.add_product, "f16")]
     assert all("kernel:" in assembly(name, *kernel) for kernel in others)
