@@ -29,9 +29,11 @@ def _active_parameters(ours: Checkpoint) -> int | None:
     return active if active < sum(tensor.size for tensor in ours.tensors.values()) else None
 
 
-def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
+def _tokenizer(vocabulary: Vocabulary, checkpoint: Checkpoint) -> dict[str, Any]:
+    # Gemma 4's model is none of those that have a name in a GGUF's own terms.
+    is_unnamed = checkpoint.format == "gguf" and not checkpoint.canonical and vocabulary.scores and vocabulary.merges
     return {
-        "kind": _TOKENIZERS[vocabulary.kind],
+        "kind": _TOKENIZERS["other" if is_unnamed else vocabulary.kind],
         "size": len(vocabulary),
         "source": vocabulary.origin,
         "bos": vocabulary.bos,
@@ -73,7 +75,7 @@ def inspect(model: Location | Checkpoint, *, stats: bool = False) -> dict[str, A
         "bytes": size,
         "bits_per_weight": 8 * size / parameters if parameters else None,
         "types": dict(Counter(entry["type"] for entry in tensors).most_common()),
-        "tokenizer": _tokenizer(checkpoint.vocabulary) if checkpoint.vocabulary else None,
+        "tokenizer": _tokenizer(checkpoint.vocabulary, checkpoint) if checkpoint.vocabulary else None,
         "runs_with": _programs(ours),
         "notes": [*unsupported, *ours.notes],
         "tensors": tensors,

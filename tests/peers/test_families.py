@@ -120,12 +120,14 @@ def test_a_folder_in_mxfp4_means_to_transformers_what_it_does_to_us(made, out):
 def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, peer, out):
     source = written(made("qwen3-moe", head_count=4), out.with_suffix(".gguf"), outtype="f32")
     ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
-    peer("llama-imatrix", "-m", source, "-f", HELDOUT, "-o", theirs, "--no-ppl")
-    ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", calibrate=HELDOUT, save_imatrix=ours)
+    tokenizer, text = ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary), out.with_name("text.txt")
+    text.write_text(tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048]))  # whole chunks, so both see all
+    peer("llama-imatrix", "-m", source, "-f", text, "-o", theirs, "--no-ppl", "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", calibrate=text, save_imatrix=ours)
     peer("llama-quantize", "--imatrix", ours, source, out, "q4_0")
     found, wanted = (imatrix.read(path, ggmlkit.load(source)) for path in (ours, theirs))
     for name, means in wanted.items():
-        np.testing.assert_allclose(found[name], means, rtol=0.3, err_msg=name)  # they are of other passages
+        np.testing.assert_allclose(found[name], means, rtol=0.02, err_msg=name)
 
 
 def test_nfc_travels_through_gguf(made, out):
