@@ -23,6 +23,10 @@ class UsageError(Error):
     """An argument is wrong, whatever the files hold."""
 
 
+class ArgumentError(UsageError, TypeError):
+    """An argument has the wrong type."""
+
+
 def listing(items: Iterable[object], most: int = 4) -> str:
     """The first few items and a count of the rest, for use in a message."""
     names = [str(item) for item in items]

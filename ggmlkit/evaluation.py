@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .arguments import checked
 from .errors import Error, UsageError
 from .host import Progress
 from .model import Model
 from .quant import Array
 
 DEFAULT_WINDOW = 512
+SPARE_TOKENS = 1024
 BENCH_PROMPT, BENCH_DECODE, BENCH_RUNS = 256, 64, 3
 
 
@@ -46,11 +48,21 @@ def _predictions(model: Model, window: list[int]) -> Iterator[Array]:
         yield from map(log_softmax, logits)
 
 
+def _first_ids(model: Model, text: str, wanted: int | None) -> list[int]:
+    """At least that many, if the text has them. Those near a cut may differ from the whole text's, and are spare."""
+    characters = 4 * (wanted + SPARE_TOKENS) if wanted else len(text)
+    while True:
+        ids = model.tokenizer.encode(text[:characters], bos=True)
+        if characters >= len(text) or len(ids) >= (wanted or 0) + SPARE_TOKENS:
+            return ids
+        characters *= 2
+
+
 def _windows(model: Model, text: str, length: int, chunks: int | None) -> list[list[int]]:
     if length < 4 or (chunks is not None and chunks < 1):
-        raise UsageError("perplexity needs at least one chunk of at least four tokens.")
+        raise UsageError("perplexity needs at least one chunk of at least four tokens. Raise --chunks or --ctx.")
     model._require_room(length)
-    ids, bos = model.tokenizer.encode(text, bos=True), model.tokenizer.encode("", bos=True)
+    ids, bos = _first_ids(model, text, chunks and chunks * length), model.tokenizer.encode("", bos=True)
     if len(ids) < length:
         raise Error(
             f"the text has {len(ids):,} tokens, and one window needs {length:,}. Give more text or a smaller --ctx."
@@ -71,6 +83,7 @@ def _require_same_tokens(model: Model, reference: Model, text: str) -> None:
         )
 
 
+@checked
 def perplexity(
     model: Model,
     text: str,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import architectures
+from .arguments import checked
 from .errors import Error, UsageError
 from .formats import adapter_files, hub
 from .formats.vocabularies.finding import Needs, find_near, fitted
@@ -20,6 +21,7 @@ Scaled = tuple[Location, float]
 Adapters = Location | Scaled | Sequence[Location | Scaled] | Mapping[Location, float] | None
 
 
+@checked
 def load(
     path: Location,
     *,
@@ -54,6 +56,7 @@ def load(
     return architectures.require_canonical(checkpoint, "translate")[1] if canonical else checkpoint
 
 
+@checked
 def as_checkpoint(model: Location | Checkpoint, lora: Adapters = (), lora_scaled: Adapters = ()) -> Checkpoint:
     checkpoint, scaled = model if isinstance(model, Checkpoint) else load(model), _scaled(lora, lora_scaled)
     return _with_adapters(checkpoint, scaled, None) if scaled else checkpoint

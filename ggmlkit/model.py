@@ -1,15 +1,16 @@
 """Running a model: logits, incremental decoding and text."""
 
-import operator
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import cached_property
+from itertools import tee
 from typing import Any
 
 import numpy as np
 
 from . import adapters, architectures, graph
-from .errors import Error, UsageError, listing
+from .arguments import checked, require, token_ids
+from .errors import ArgumentError, Error, UsageError, listing
 from .graph.backend import Batch
 from .host import thread_count
 from .quant import Floats
@@ -37,10 +38,12 @@ class Model:
     def __init__(
         self, checkpoint: Checkpoint, backend: str = "auto", *, threads: int | None = None, batch: int | None = None
     ) -> None:
+        backend = require("backend", backend, str)
+        threads, batch = require("threads", threads, int | None), require("batch", batch, int | None)
         if not isinstance(checkpoint, Checkpoint):
-            raise UsageError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
+            raise ArgumentError("Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path)).")
         if batch is not None and batch < 1:
-            raise UsageError(f"a batch needs at least one token, not {batch}.")
+            raise UsageError(f"a batch cannot have {batch} tokens. Give 1 or more.")
         adapters.refuse_alone(checkpoint)
         self.checkpoint = architectures.canonical(checkpoint)
         self._graph = adapters.unmerged(architectures.build_graph(self.checkpoint))
@@ -63,10 +66,17 @@ class Model:
         """An empty sequence with a cache of its own."""
         return State(self)
 
+    @checked
     def logits(self, tokens: Iterable[int]) -> Floats:
         """float32 [tokens, vocabulary]. Row t is the prediction after tokens 0 to t."""
-        return np.concatenate(list(self.start()._advance(tokens, skip=0)))
+        ids, done = self._checked(tokens), 0
+        self._require_room(len(ids))
+        logits = np.empty((len(ids), self._graph.logits.width), np.float32)
+        for batch in self.start()._advance(ids, skip=0):
+            logits[done : done + len(batch)], done = batch, done + len(batch)
+        return logits
 
+    @checked
     def generate(
         self,
         prompt: str | Sequence[int] = "",
@@ -94,12 +104,17 @@ class Model:
 
     def _sampler(self, settings: dict[str, Any]) -> Sampler:
         if unknown := settings.keys() - {spec.name for spec in fields(Sampling)}:
-            raise UsageError(f"there is no sampling setting {listing(sorted(unknown))}.")
-        given = {name: value for name, value in settings.items() if value is not None}
+            known = ", ".join(spec.name for spec in fields(Sampling))
+            raise UsageError(f"there is no sampling setting {listing(sorted(unknown))}. Choose among {known}.")
+        given = {
+            name: require(name, value, int if name == "seed" else float)
+            for name, value in settings.items()
+            if value is not None
+        }
         return Sampler(Sampling(**{**self.checkpoint.sampling, **given}))
 
     def _checked(self, tokens: Iterable[int]) -> list[int]:
-        ids, size = [operator.index(token) for token in tokens], self.checkpoint.config["vocab_size"]
+        ids, size = token_ids(tokens), self.checkpoint.config["vocab_size"]
         if wrong := [token for token in ids if not 0 <= token < size]:
             raise Error(
                 f"there is no token {listing(wrong)} in a vocabulary of {size:,}. Use ids from 0 to {size - 1}."
@@ -130,10 +145,11 @@ class State:
 
     def feed(self, tokens: Iterable[int]) -> Floats:
         """Append tokens, and return the logits of the next one: float32 [vocabulary]."""
-        ids = list(tokens)
+        ids = list(require("tokens", tokens, Iterable))
         logits: Floats = list(self._advance(ids, skip=len(ids) - 1))[-1][0]
         return logits
 
+    @checked
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
         del self._tokens[length:]
@@ -196,14 +212,37 @@ class Generation(Iterator[str]):
             model._require_room(len(prompt))
         self.prompt_tokens = prompt
         self.tokens: list[int] = []
-        self.text = ""
-        self.stopped_by: str | None = None  # "stop_token", "stop_text", "length" or "context"
-        self._stop = StopStrings(stop)
+        self._read, self._begun, self._whole = "", False, False
+        self.stopped_by: str | None = None  # "stop_token", "stop_text", "length", "context" or "interrupted"
+        self._stop = StopStrings(stop if isinstance(stop, str) else [require("stop", text, str) for text in stop])
         ids = self._sample(state, sampler, stop_ids, max_tokens)
         self._channels = Channels(model.checkpoint.require_vocabulary())
         ids = self._channels.reply(ids) if fresh_text else ids
         at_start = fresh_text or not model.tokenizer.decode(prompt[:8])
-        self._pieces = self._stop.cut(model.tokenizer.stream(ids, at_start=at_start))
+        self._pieces: Iterator[str] = self._stop.cut(model.tokenizer.stream(ids, at_start=at_start))
+
+    @property
+    def text(self) -> str:
+        """What has been iterated over so far. Before that begins, all of it, which is generated now."""
+        if self._begun:
+            return self._read
+        self._pieces, ahead = tee(self._pieces)
+        text, self._whole = "".join(ahead), True
+        self._settle()
+        return text
+
+    def _settle(self) -> None:
+        self.stopped_by = "stop_text" if self._stop.found else self.stopped_by or "stop_token"
+
+    def _interrupt(self) -> None:
+        """Its cache is about to serve another."""
+        if not self._whole:
+            self._pieces, self.stopped_by = iter(()), self.stopped_by or "interrupted"
+
+    @property
+    def _seen(self) -> str:
+        """What the caller has had of it, in either way."""
+        return self.text if self._whole else self._read
 
     @property
     def thinking(self) -> str:
@@ -211,12 +250,13 @@ class Generation(Iterator[str]):
         return self._channels.thinking
 
     def __next__(self) -> str:
+        self._begun = True
         try:
             piece = next(self._pieces)
         except StopIteration:
-            self.stopped_by = "stop_text" if self._stop.found else self.stopped_by or "stop_token"
+            self._settle()
             raise
-        self.text += piece
+        self._read += piece
         return piece
 
     def _sample(self, state: State, sampler: Sampler, stop_ids: Container[int], limit: int | None) -> Iterator[int]:
@@ -224,6 +264,7 @@ class Generation(Iterator[str]):
         known = zip(state._tokens, self.prompt_tokens[:-1])
         state.rewind(next((n for n, (a, b) in enumerate(known) if a != b), len(self.prompt_tokens) - 1))
         waiting = self.prompt_tokens[len(state._tokens) :]
+        sampler.begin()
         while self.stopped_by is None:
             if len(self.tokens) == limit:
                 self.stopped_by = "length"

@@ -1,7 +1,6 @@
 """One model's values for all the sequences, carried from stage to stage."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from ..graph.backend import Batch
 from ..graph.cache import Cache, States
 from ..quant import Array
 from ..registry import Tensor
+from ..workers import Workers
 from .scratch import Scratch
 from .stages import Stage
 
@@ -64,7 +64,7 @@ class Activations:
                 stored[rows] = values[node]
 
         # A sequence for each thread, and not all threads on each product, keeps them busy between the products too.
-        with threadpool_limits(1), ThreadPoolExecutor(self._threads) as pool:
+        with threadpool_limits(1), Workers(self._threads) as pool:
             list(pool.map(run, range(len(self._sequences))))
         for node in self._stored.keys() - stage.live:
             self._scratch.give_back(self._stored.pop(node))

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from .. import __version__
@@ -28,11 +29,11 @@ EXAMPLES = """examples:
 
 
 class Terminated(BaseException):
-    """Raised for SIGTERM, so that partial files are cleared away as for Ctrl-C."""
+    """Raised for SIGTERM and SIGHUP, so that partial files are cleared away as for Ctrl-C."""
 
 
-def _terminate(*_: object) -> None:
-    raise Terminated
+def _terminate(number: int, _: object) -> None:
+    raise Terminated(number)
 
 
 def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
@@ -61,7 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # a last collection would be a tenth of the time of `inspect`
     words = joined(sys.argv[1:] if arguments is None else arguments)
     options = _parser(words[:1]).parse_args(words)
-    earlier = signal.signal(signal.SIGTERM, _terminate)
+    ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    heeded = [number for number in ending if signal.getsignal(number) is not signal.SIG_IGN]  # as nohup leaves one
+    earlier = {number: signal.signal(number, _terminate) for number in heeded}
     try:
         with Console(quiet=options.quiet) as console:
             options.run(options, console)
@@ -69,15 +72,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
     except (KeyboardInterrupt, Terminated) as stop:
-        print("interrupted", file=sys.stderr)
-        return 130 if isinstance(stop, KeyboardInterrupt) else 143
+        with suppress(OSError):  # the terminal may be gone
+            print("interrupted", file=sys.stderr)
+        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else int(stop.args[0]))
     except Exception as error:
         if os.environ.get("GGMLKIT_DEBUG"):
             raise
         print(f"error: {printable(_explained(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
     return 0
 
 

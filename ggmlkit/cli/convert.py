@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..architectures import FORMATS
@@ -77,6 +77,8 @@ def run(options: argparse.Namespace, console: Console) -> None:
     if options.base and (options.lora or options.tokenizer or options.set):
         raise UsageError("--base writes one adapter as it is. Leave out --lora, --tokenizer and --set.")
     checkpoint = as_adapter(options.model) if options.base else open_model(options)
+    read = [Path(value[1:]) for _, value in options.meta if value.startswith("@")]
+    checkpoint = replace(checkpoint, files=(*checkpoint.files, *read))  # so that none is overwritten
     console.tell("note", checkpoint.notes)
     with console.progress("B") as progress, console.stages() as stage_progress:
         found: Conversion | list[Conversion] = convert(

@@ -21,6 +21,11 @@ from .console import Console, print_fields, print_json
 from .files import saving
 from .options import open_model, positive, text
 
+CRLF_NOTE = (
+    "the text has CRLF line ends. They are scored as they are, as in llama.cpp, and most models find them surprising. "
+    "To compare with published figures, save it with LF."
+)
+
 
 def _ids(argument: str) -> list[int]:
     words = argument.replace(",", " ").split()
@@ -89,14 +94,12 @@ def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console
 
 def _perplexity(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     against = _model(options, load(options.against), console) if options.against else None
+    sample = read_text(options.perplexity)
+    if "\r\n" in sample:
+        console.tell("note", [CRLF_NOTE])
     with console.progress("chunk") as progress:
         result = perplexity(
-            model,
-            read_text(options.perplexity),
-            context=options.ctx,
-            chunks=options.chunks,
-            against=against,
-            progress=progress,
+            model, sample, context=options.ctx, chunks=options.chunks, against=against, progress=progress
         )
     fields = [("perplexity", f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens scored)")]
     if against:
@@ -121,11 +124,15 @@ def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[
 
 
 def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
-    logits = model.logits(options.tokens or model.tokenizer.encode(options.prompt or "", bos=True))
-    with saving(options.save_logits, model.checkpoint) as out:
-        np.save(out, logits)
-    print_fields([] if options.json else [("wrote", f"{options.save_logits}: float32 {list(logits.shape)}")])
-    return {"shape": logits.shape}
+    """Batch by batch, so that they are never all in memory."""
+    ids = options.tokens or model.tokenizer.encode(options.prompt or "", bos=True)
+    shape = len(ids), model.checkpoint.config["vocab_size"]
+    with saving(options.save_logits, [*model.checkpoint.files, *filter(None, [options.file])]) as out:
+        np.lib.format.write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        for logits in model.start()._advance(ids, skip=0):
+            out.write(np.ascontiguousarray(logits, "<f4").data)
+    print_fields([] if options.json else [("wrote", f"{options.save_logits}: float32 {list(shape)}")])
+    return {"shape": shape}
 
 
 def run(options: argparse.Namespace, console: Console) -> None:
@@ -138,6 +145,10 @@ def run(options: argparse.Namespace, console: Console) -> None:
         if getattr(options, flag) and not options.perplexity:
             remedy = "To change the context, use --set context_length=N" if flag == "ctx" else "Add that"
             raise UsageError(f"--{flag} goes with --perplexity TEXTFILE. {remedy}.")
+    if options.temperature and options.temperature >= 2 and options.temperature.is_integer():
+        console.tell(
+            "warning", [f"-t {options.temperature:g} is a very high temperature. For threads, give --threads."]
+        )
     if options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)

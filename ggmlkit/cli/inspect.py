@@ -50,9 +50,10 @@ def run(options: argparse.Namespace, console: Console) -> None:
             report |= {"remarks": verify(checkpoint, progress=progress), "verified": True}
     if options.vocab:
         report["vocabulary"] = _tokens(checkpoint)
-    if options.diff:
-        report["diff"] = diff(checkpoint, load(options.diff))
-    _save_files(options, checkpoint, chosen, report)
+    other = load(options.diff) if options.diff else None
+    if other:
+        report["diff"] = diff(checkpoint, other)
+    _save_files(options, checkpoint, chosen, report, [*checkpoint.files, *(other.files if other else ())])
     if options.no_tensors:
         report["tensors"] = []
     if options.json:
@@ -80,19 +81,23 @@ def _tokens(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
 
 def _save_files(
-    options: argparse.Namespace, checkpoint: Checkpoint, chosen: dict[str, Tensor], report: dict[str, Any]
+    options: argparse.Namespace,
+    checkpoint: Checkpoint,
+    chosen: dict[str, Tensor],
+    report: dict[str, Any],
+    inputs: list[Path],
 ) -> None:
     if options.dump:  # one tensor at a time, which numpy.savez cannot do
-        with saving(options.dump, checkpoint) as out, zipfile.ZipFile(out, "w") as archive:
+        with saving(options.dump, inputs) as out, zipfile.ZipFile(out, "w") as archive:
             for name, tensor in chosen.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, tensor.numpy())
     if options.graph:
-        with saving(options.graph, checkpoint) as out:
+        with saving(options.graph, inputs) as out:
             out.write(drawing.graph_as_dot(checkpoint).encode())
     if options.plot:
         kind = options.plot.suffix[1:].lower() or "png"
-        with saving(options.plot, checkpoint) as out:
+        with saving(options.plot, inputs) as out:
             out.write(
                 drawing.plot_errors(report["diff"], kind) if options.diff else drawing.plot_weights(checkpoint, kind)
             )

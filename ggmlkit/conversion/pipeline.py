@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, overload
 
 from .. import adapters
 from ..architectures import canonical_if_sound, runs
+from ..arguments import checked, require
 from ..calibration.procedure import DEFAULT_TOKENS, StageProgress
 from ..errors import UsageError, listing
 from ..formats.writing.publish import Delivery, publish, require_vacancy
@@ -49,12 +50,13 @@ def convert(
 def convert(
     source: Location | Checkpoint, out: Location, *, outtype: str | None = ..., **options: Any
 ) -> Conversion: ...
-def convert(  # type: ignore[misc]
+@checked  # type: ignore[misc]
+def convert(
     source: Location | Checkpoint,
     out: Location,
     *,
     to: str | None = None,
-    outtype: str | list[str] | None = None,
+    outtype: str | Sequence[str] | None = None,
     pure: bool = False,
     tensor_types: Mapping[str, str] | None = None,
     meta: Mapping[str, str] | None = None,
@@ -90,7 +92,9 @@ def convert(  # type: ignore[misc]
     else:
         export = Export(as_adapter(source), as_checkpoint(base))
         checkpoint, to = adapters.as_gguf(*export), "gguf"
-    several = isinstance(outtype, list) or "," in (outtype or "")
+    several = outtype is not None and (not isinstance(outtype, str) or "," in outtype)
+    for key, value in (*(meta or {}).items(), *(tensor_types or {}).items()):
+        require(f"the value of {key}", value, str)
     if size is not None and (outtype or pure):
         raise UsageError(
             "--size chooses the types itself. Leave out --outtype and --pure, or fix some with --tensor-type."
@@ -137,7 +141,10 @@ def _outputs(outtype: str | Sequence[str] | None, out: Location, *, several: boo
     """Each type, and where it goes."""
     if not (outtype or several):
         return [(None, Path(out))]
-    names = [name.strip().lower() for name in (outtype.split(",") if isinstance(outtype, str) else outtype or ())]
+    names = [
+        require("outtype", name, str).strip().lower()
+        for name in (outtype.split(",") if isinstance(outtype, str) else outtype or ())
+    ]
     if not names or not all(names) or len(set(names)) < len(names):
         raise UsageError("--outtype has an empty or a repeated type. Give each once, as in q4_k_m,q8_0.")
     if len(names) > 1 and TYPE_FIELD not in str(out):

@@ -37,6 +37,7 @@ class Recoded(Source):
         self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
         self._method = method(tensor.storage, target)
         self._importance = importance if self._method == "quantise" else None  # [experts or 1, columns]
+        self.divides_rows = tensor.source.divides_rows and importance is None and TILE % tensor.storage.block == 0
         # Squared errors and squared values. Arrays kept for each tile would pin the heap between the large buffers.
         self._sums, self._summing = np.zeros(2), threading.Lock()
 
@@ -47,7 +48,7 @@ class Recoded(Source):
         return math.sqrt(error / energy) if energy else 0.0
 
     def rows(self, start: int, stop: int) -> Bytes:
-        source, target = self._tensor.storage, self._target
+        target = self._target
         if self._importance is not None and isinstance(target, BlockType):
             values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
             experts = np.arange(start, stop) * len(self._importance) // self.count
@@ -55,14 +56,22 @@ class Recoded(Source):
             sizes = np.sqrt(np.mean(values * values, axis=1, keepdims=True) + values * values)
             blocks = encode(target, values, self._importance[experts] * sizes, compiled=self._compiled)
             return self._measured(blocks, values)
-        data = np.ascontiguousarray(self._tensor.raw(start, stop)).ravel()
-        count, unit = (stop - start) * self._tensor.width, math.lcm(source.block, target.block)
+        return self._recode(self._tensor.raw(start, stop)).reshape(stop - start, -1)
+
+    def span(self, row: int, start: int, stop: int) -> Bytes:
+        source, target = self._tensor.storage, self._target
+        first, last = (source.bytes_for(place // target.size * target.block) for place in (start, stop))
+        return self._recode(self._tensor.source.span(row, first, last))[None]
+
+    def _recode(self, stored: Bytes) -> Bytes:
+        source, target, data = self._tensor.storage, self._target, np.ascontiguousarray(stored).ravel()
+        count, unit = len(data) // source.size * source.block, math.lcm(source.block, target.block)
         out = np.empty(target.bytes_for(count), np.uint8)
         done = self._with_kernel(out, data, count) if self._compiled and self._method != "repack" else 0
         for first in range(done, count, step := max(1, TILE // unit) * unit):
             tile = data[source.bytes_for(first) : source.bytes_for(first + step)]
             out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(tile[None])
-        return out.reshape(stop - start, -1)
+        return out
 
     def _count(self, sums: Array) -> None:
         with self._summing:

@@ -19,9 +19,9 @@ def _distance(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
     if ours.shape != theirs.shape:
         return {"shapes": [list(ours.shape), list(theirs.shape)], "error": None, "max_difference": None}
     error = energy = largest = 0.0
-    for tile in ours.tiles():
+    for pair in zip(ours.decoded_pieces(), theirs.decoded_pieces(), strict=True):
         with np.errstate(all="ignore"):
-            a, b = (tensor.rows(*tile).astype(np.float64) for tensor in (ours, theirs))
+            a, b = (values.astype(np.float64) for values in pair)
             same = (a == b) | (np.isnan(a) & np.isnan(b))
             miss = np.where(same, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
             error, energy = error + float((miss * miss).sum()), energy + float((a * a)[np.isfinite(a)].sum())

@@ -12,8 +12,7 @@ from ..registry import Tensor
 
 def finite_tiles(tensor: Tensor) -> Iterator[tuple[Array, Array]]:
     """Each tile's finite values as float64, and all its values."""
-    for tile in tensor.tiles():
-        values = tensor.rows(*tile).ravel()
+    for values in map(np.ravel, tensor.decoded_pieces()):
         finite = np.isfinite(values)
         yield (values if finite.all() else values[finite]).astype(np.float64), values
 

@@ -25,8 +25,8 @@ class _Scan(NamedTuple):
 
 def _scan(tensor: Tensor) -> _Scan:
     bad, all_zero, gaps = 0, True, 0
-    for tile in tensor.tiles():
-        data = tensor.raw(*tile)
+    for piece in tensor.pieces():
+        data = piece()
         values = tensor.storage.decode(data)
         bad += values.size - int(np.count_nonzero(np.isfinite(values)))
         all_zero = all_zero and not bad and not values.any()

@@ -8,11 +8,12 @@ import ctypes
 import hashlib
 import inspect
 import logging
+import os
 import re
 import threading
 import types
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
@@ -23,6 +24,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from ..quant import Array, Bytes, Floats
+from . import caching
 from .isa import InstructionSet, host
 from .vectors import I64, Value
 
@@ -38,6 +40,10 @@ _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [I64, I64])
 _log = logging.getLogger("ggmlkit")
 _compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child would inherit Numba's locks from a thread that it does not have
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 class Work(NamedTuple):
@@ -142,12 +148,8 @@ def _compile(name: str, body: Any) -> Routine:
     name = re.sub(r"\W+", "_", f"{name}_{host().name}_{_source_digest()}")
     entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_body": body}, name)
     entry.__qualname__ = name
-    build = partial(numba.cfunc, "void(int64, int64)", error_model="numpy")
     with _compiling:
-        try:
-            compiled = build(cache=True)(entry)
-        except Exception:  # no folder is writable, or the cache is corrupt; a real fault will recur
-            compiled = build()(entry)
+        compiled = caching.compiled(entry, "void(int64, int64)", error_model="numpy")
     return Routine(compiled.address, compiled)
 
 

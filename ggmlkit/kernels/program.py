@@ -11,7 +11,6 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +19,7 @@ import numba
 import numpy as np
 
 from ..quant import Array
+from ..workers import Workers
 from .compiler import IntegerMatrix, Integers, Work, call, call_step, inline, primitive, step, words
 from .isa import relax
 from .vectors import I64, Value
@@ -196,7 +196,7 @@ class ThreadPool:
 
     def run(self, program: Program, batch: Work, scratch_bytes: int) -> None:
         if self._process != os.getpid():  # threads do not follow a fork
-            self._process, self._helpers = os.getpid(), ThreadPoolExecutor(max(1, self._threads - 1), "ggmlkit")
+            self._process, self._helpers = os.getpid(), Workers(self._threads - 1)
         if self._scratch.shape[1] < scratch_bytes:
             self._scratch = aligned_zeros((self._threads, scratch_bytes + -scratch_bytes % 64), np.uint8)
             self._scratch_addresses = np.array([row.ctypes.data for row in self._scratch])

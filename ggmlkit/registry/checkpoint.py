@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from ..arguments import checked
 from ..errors import Error, UnsupportedError
 from .tensor import Tensor
 from .vocabulary import Vocabulary
@@ -58,6 +59,7 @@ class Checkpoint:
     def name(self) -> str:
         return str(self.files[0]) if self.files else "the checkpoint"
 
+    @checked
     def replace(
         self, *, tensors: Mapping[str, ArrayLike | Tensor | None] | None = None, config: Mapping[str, Any] | None = None
     ) -> "Checkpoint":

@@ -11,6 +11,11 @@ from .files import File
 
 class Source:
     count: int  # rows
+    divides_rows = False  # whether a part of a row costs only its share
+
+    def span(self, row: int, start: int, stop: int) -> Bytes:
+        """Some bytes of one row, as [1, stop - start]."""
+        return self.rows(row, row + 1)[:, start:stop]
 
     def rows(self, start: int, stop: int) -> Bytes:
         """A [stop - start, bytes per row] array whose last axis is contiguous."""
@@ -25,6 +30,7 @@ class Stored(Source):
     offset: int
     count: int
     row_bytes: int
+    divides_rows = True
 
     def rows(self, start: int, stop: int) -> Bytes:
         data = self.file.array(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)

@@ -1,8 +1,9 @@
 """A lazy tensor: a shape, a storage type and a source of rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -89,6 +90,19 @@ class Tensor:
         step = max(1, weights // max(1, self.width))
         return ((start, min(start + step, count)) for start in range(0, count, step))
 
+    def pieces(self, weights: int = TILE) -> Iterator[Callable[[], Bytes]]:
+        """What gives its bytes, in order. They are `tiles`, unless a single row is longer than that."""
+        if self.width <= weights or weights % self.storage.block or not self.storage.size:
+            yield from (partial(self.raw, *tile) for tile in self.tiles(weights))
+            return
+        size, step = self.storage.bytes_for(self.width), self.storage.bytes_for(weights)
+        for row in range(self.source.count):
+            source, index = (self.source, row) if self.source.divides_rows else (_held_row(self.source, row), 0)
+            yield from (partial(source.span, index, start, min(start + step, size)) for start in range(0, size, step))
+
+    def decoded_pieces(self) -> Iterator[Array]:
+        return (self.storage.decode(piece()) for piece in self.pieces())
+
     def raw(self, start: int, stop: int) -> Bytes:
         return self.source.rows(start, stop)
 
@@ -122,6 +136,11 @@ class Tensor:
         size = self.storage.bytes_for(width // parts)
         window = Window(self.source, 0, rows, slice(index * size, (index + 1) * size))
         return replace(self, shape=(rows, width // parts), source=window)
+
+
+def _held_row(source: Source, row: int) -> Source:
+    data = source.rows(row, row + 1)
+    return Computed(1, lambda start, stop: data)
 
 
 def check_shape(file: File, shape: Sequence[int], name: str) -> None:

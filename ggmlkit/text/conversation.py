@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from .channels import HARMONY, has_markers
 
 Message = Mapping[str, str]
 TEMPLATE_SECONDS = 5
+WATCHING_SECONDS = 0.25
 TEMPLATE_MEMORY = 1 << 29
 TEMPLATE_GROWTH = 1 << 20  # characters that a template may add to the messages
 # Many files fail to list these among their stop ids.
@@ -23,16 +26,51 @@ END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"
 HARMONY_ENDS = ("<|return|>", "<|call|>")  # there <|end|> only ends a channel
 
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
-    limits = {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY}
-    job = {"template": template, "variables": variables, "path": sys.path, **limits}
+def _is_over_limits(process: int) -> bool:
+    """Windows has no limits of the kind that the sandbox sets itself, and macOS does not enforce that on memory."""
+    import psutil
+
+    with suppress(psutil.Error):
+        family = [psutil.Process(process), *psutil.Process(process).children(recursive=True)]  # Windows has a launcher
+        seconds = sum(sum(each.cpu_times()[:2]) for each in family)
+        if seconds > TEMPLATE_SECONDS or sum(each.memory_info().rss for each in family) > TEMPLATE_MEMORY:
+            for each in family:
+                each.kill()
+            return True
+    return False
+
+
+def _in_sandbox(template: str, variables: Mapping[str, Any] | None) -> dict[str, str]:
+    """Its limit is on processor time, so a busy machine only makes it slower."""
+    job: dict[str, Any] = {"template": template, "variables": variables, "path": sys.path}
+    job |= {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY}
     job["characters"] = TEMPLATE_GROWTH + 2 * len(json.dumps(variables))
-    command = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))]
+    command, output = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))], b""
+    with tempfile.TemporaryFile() as given:
+        given.write(json.dumps(job).encode())
+        given.seek(0)
+        with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            try:
+                while process.returncode is None:
+                    try:
+                        output = process.communicate(timeout=WATCHING_SECONDS)[0]
+                    except subprocess.TimeoutExpired:
+                        if _is_over_limits(process.pid):
+                            break
+            finally:
+                process.kill()
     try:
-        done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, timeout=TEMPLATE_SECONDS)
-        result = json.loads(done.stdout)
-    except (subprocess.TimeoutExpired, ValueError):
-        result = {"error": f"it did not finish within {TEMPLATE_SECONDS} s and {TEMPLATE_MEMORY >> 20} MiB"}
+        return dict(json.loads(output))
+    except ValueError:
+        return {"error": f"it needs more than {TEMPLATE_SECONDS} s of processor time or {TEMPLATE_MEMORY >> 20} MiB"}
+
+
+def syntax_error(template: str) -> str | None:
+    return _in_sandbox(template, None).get("error")
+
+
+def render(template: str, variables: Mapping[str, Any]) -> str:
+    result = _in_sandbox(template, variables)
     if "error" in result:
         has_system = any(message["role"] == "system" for message in variables["messages"])
         remedy = "Try it without a system prompt, or replace" if has_system else "Replace"

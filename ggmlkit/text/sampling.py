@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..quant import Array, Floats
 
 _MASK = (1 << 64) - 1
+_RANGES = {"top_k": "0 or more", "min_p": "0 to 1", "repeat_penalty": "a number above 0", "repeat_last_n": "-1 or more"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Sampling:
         }
         for name, sound in limits.items():
             if not sound:
-                raise UsageError(f"{name} cannot be {getattr(self, name)}. Give another value.")
+                raise UsageError(
+                    f"{name} cannot be {getattr(self, name)}. Give {_RANGES.get(name, 'a finite number')}."
+                )
 
 
 class Candidates(NamedTuple):
@@ -59,17 +62,18 @@ def draws(seed: int) -> Iterator[np.float32]:
         yield np.float32(((state * 0x2545F4914F6CDD1D & _MASK) >> 40) / 2**24)
 
 
-def penalised(logits: Floats, recent: Sequence[int], penalty: float) -> Floats:
-    if penalty == 1 or not recent:
-        return logits
-    seen, logits = list(set(recent)), logits.copy()
-    logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+def penalised(logits: Floats, seen: Array | list[int], penalty: float) -> Floats:
+    logits = logits.copy()
+    with np.errstate(all="ignore"):
+        logits[seen] = np.nan_to_num(np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty))
     return logits
 
 
 def softmax(logits: Floats, temperature: float) -> Candidates:
-    scaled = logits / np.float32(max(temperature, 1e-20))
-    odds = np.exp(scaled - scaled.max())
+    with np.errstate(over="ignore"):
+        scaled = logits / np.float32(max(temperature, 1e-20))
+        scaled = scaled if np.isfinite(scaled.max()) else np.nan_to_num(scaled)
+        odds = np.exp(scaled - scaled.max())
     return Candidates(np.arange(len(odds)), odds / odds.cumsum()[-1])
 
 
@@ -98,11 +102,24 @@ class Sampler:
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
         self._draws = draws(settings.seed)
+        self.begin()
+
+    def begin(self) -> None:
+        """From here on, each history is the last one and more."""
+        self._seen, self._counted = np.zeros(0, bool), 0
+
+    def _recent(self, history: Sequence[int], size: int) -> Array | list[int]:
+        if self._settings.repeat_last_n >= 0:
+            return list(set(history[max(0, len(history) - int(self._settings.repeat_last_n)) :]))
+        self._seen = self._seen if self._counted else np.zeros(size, bool)
+        self._seen[list(history[self._counted :])] = True
+        self._counted = len(history)
+        return self._seen
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
         settings = self._settings
-        recent = history if settings.repeat_last_n < 0 else history[max(0, len(history) - settings.repeat_last_n) :]
-        logits = penalised(logits, recent, settings.repeat_penalty)
+        if settings.repeat_penalty != 1:
+            logits = penalised(logits, self._recent(history, len(logits)), settings.repeat_penalty)
         if settings.temperature <= 0:
             return int(logits.argmax())
         candidates = top_k(softmax(logits, settings.temperature), int(settings.top_k))

@@ -1,4 +1,5 @@
 """A program that renders one chat template: JSON on standard input, JSON on standard output.
+Without variables, it only parses the template.
 
 Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can be given
 a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
@@ -45,7 +46,8 @@ def main() -> None:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     try:
-        text = environment.from_string(job["template"]).render(job["variables"])
+        parsed = environment.parse(job["template"])
+        text = "" if job["variables"] is None else environment.from_string(parsed).render(job["variables"])
         result = {"text": text} if len(text) <= job["characters"] else {"error": "its output is too long"}
     except Exception as error:
         result = {"error": f"{type(error).__name__}: {error}"[:300]}

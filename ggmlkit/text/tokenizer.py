@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from ..arguments import checked, token_ids
 from ..errors import DamagedError, UsageError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import SPACE, unspell
@@ -37,6 +38,7 @@ def _engine(vocabulary: Vocabulary) -> Encoder:
 
 
 class Tokenizer:
+    @checked
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 
@@ -54,6 +56,7 @@ class Tokenizer:
             return self._encoder
         return _engine(replace(self._vocabulary, add_space=False))
 
+    @checked
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Ids for text, in which `<s>` and the like are only text. `bos` puts BOS first if the model uses one."""
         first = self._vocabulary.bos
@@ -72,16 +75,17 @@ class Tokenizer:
                     raise UsageError(f"the tokenizer cannot encode this text: {error}.") from None
         return ids
 
+    @checked
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ids. Control tokens have none."""
-        return "".join(self.stream(ids))
+        return "".join(self.stream(token_ids(ids)))
 
     def stream(self, ids: Iterable[int], *, at_start: bool = True) -> Iterator[str]:
         """The same, as it comes, in whole characters. At the start of a text SentencePiece's space is dropped."""
         vocabulary, decoder = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
         for index in ids:
             if not 0 <= index < len(vocabulary):
-                raise UsageError(f"there is no token {index}: ids run from 0 to {len(vocabulary) - 1}.")
+                raise UsageError(f"there is no token {index}. Use ids from 0 to {len(vocabulary) - 1}.")
             if vocabulary.types[index] == TokenType.CONTROL:
                 continue
             spaced = (

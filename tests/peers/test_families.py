@@ -122,7 +122,9 @@ def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, p
     ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
     tokenizer, text = ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary), out.with_name("text.txt")
     text.write_text(tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048]))  # whole chunks, so both see all
-    peer("llama-imatrix", "-m", source, "-f", text, "-o", theirs, "--no-ppl", "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    peer(
+        "llama-imatrix", "-m", source, "-f", text, "-o", theirs, "--no-ppl", "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+    )
     ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", calibrate=text, save_imatrix=ours)
     peer("llama-quantize", "--imatrix", ours, source, out, "q4_0")
     found, wanted = (imatrix.read(path, ggmlkit.load(source)) for path in (ours, theirs))

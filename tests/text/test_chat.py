@@ -1,4 +1,6 @@
 import io
+import signal
+import threading
 
 import pytest
 import sentencepiece
@@ -99,3 +101,36 @@ def test_on_a_terminal_ctrl_c_ends_only_the_reply(cli, monkeypatch, out):
     assert next(calls) == 3 + 5
     assert ran.out.count("> ") == 4
     assert "too long for the model's context" in ran.err
+
+
+def test_a_reply_that_is_read_late_has_ended_and_harms_no_other():
+    def second_reply(*, disturbed):
+        chat = ggmlkit.Chat(ggmlkit.Model(llama(), "numpy"), temperature=0)
+        next(first := chat.say("Who?", max_tokens=9))
+        start = next(second := chat.say("Stand.", max_tokens=9))
+        assert not disturbed or (list(first), first.stopped_by) == ([], "interrupted")
+        return start + "".join(second)
+
+    assert second_reply(disturbed=True) == second_reply(disturbed=False)
+
+
+def test_the_text_of_a_reply_that_was_never_iterated_is_all_of_it():
+    chats = [ggmlkit.Chat(ggmlkit.Model(llama(), "numpy"), temperature=0) for _ in range(2)]
+    peeked, whole = chats[0].say("Who?", max_tokens=9), "".join(chats[1].say("Who?", max_tokens=9))
+    assert (peeked.text, chats[0].messages) == (whole, chats[1].messages)
+    assert "".join(peeked) == whole != ""
+
+
+def test_a_template_on_a_busy_machine_is_only_slower(monkeypatch):
+    """Its process is stopped for longer than the limit."""
+    start = conversation.subprocess.Popen
+
+    def stopped(*arguments, **options):
+        process = start(*arguments, **options)
+        process.send_signal(signal.SIGSTOP)
+        threading.Timer(1.5, process.send_signal, [signal.SIGCONT]).start()
+        return process
+
+    monkeypatch.setattr(conversation, "TEMPLATE_SECONDS", 1)
+    monkeypatch.setattr(conversation.subprocess, "Popen", stopped)
+    assert conversation.render("{{ 6 * 7 }}", {"messages": []}) == "42"

@@ -121,7 +121,7 @@ def _dequantised(family: Family, listed: Checkpoint, keys: Keys) -> Mapping[str,
     if settings is None or quantised.method_of(settings) in family.hf_quantised:
         return tensors
     try:
-        found = quantised.read(tensors, settings, listed.name)
+        found = quantised.read(tensors, settings)
     except quantised.NotRead as how:
         keys.unsupported.append(f"its quantization_config says that it was quantised {how}")
         return tensors

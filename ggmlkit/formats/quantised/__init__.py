@@ -31,9 +31,9 @@ def method_of(settings: Document) -> str:
     return settings.get("quant_method", unnamed).lower()
 
 
-def read(tensors: Mapping[str, Tensor], settings: Document, origin: str) -> dict[str, Tensor]:
+def read(tensors: Mapping[str, Tensor], settings: Document) -> dict[str, Tensor]:
     """Raises `NotRead` for a method or a variant of one that ggmlkit does not know."""
-    method, parts = method_of(settings), Parts(tensors, origin)
+    method, parts = method_of(settings), Parts(tensors)
     if method not in _READERS:
         raise NotRead(f"by {method:.40}, and ggmlkit reads {', '.join(_READERS)}")
     _READERS[method](parts, settings)

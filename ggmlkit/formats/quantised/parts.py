@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...errors import DamagedError
 from ...quant import F32, Array, decoded_type, integer_type
 from ...quant.layout import Blocks
 from ...registry import Tensor
@@ -65,14 +64,14 @@ def integers(shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, minim
 
 
 class Parts:
-    def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
-        self.tensors, self._origin, self._taken = dict(tensors), origin, 0
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors, self._taken = dict(tensors), 0
 
     def stems(self, ending: str) -> list[str]:
         return [name.removesuffix(ending) for name in self.tensors if name.endswith(ending)]
 
-    def fault(self, cause: str) -> DamagedError:
-        return DamagedError(f"{self._origin} is not quantised as its config says: {cause}. Download it again.")
+    def fault(self, cause: str) -> NotRead:
+        return NotRead(f"in a way that its tensors do not bear out: {cause}")
 
     def take(self, name: str, *types: str, dimensions: tuple[int, ...] = ()) -> Tensor:
         """`types` are those that it may have. With none, it must hold floats."""

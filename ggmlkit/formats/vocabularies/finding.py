@@ -100,4 +100,7 @@ def find_near(weights: Path, needs: Needs) -> Vocabulary | None:
                 return next(iter(fitting.values()))
     if mismatches:
         raise mismatches[0]
+    for path in sorted(own.glob("tok*")):  # one that is named as a tokenizer, and was passed over as unreadable
+        if path.suffix in (".bin", ".model") and path.is_file() and path != weights.absolute():
+            read_vocabulary(path)
     return None

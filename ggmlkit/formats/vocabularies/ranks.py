@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from ...registry.vocabulary import spell, unspell
 from ...text import templates
 from ...text.splits import LLAMA3
 from ..reading.documents import Document, whole
-from ..reading.plain_text import decode_text, encoding_of
+from ..reading.plain_text import decode_text
 from ..torch.pickles import Call, Global, Instance, dump, load
 from ..writing.target import Request
 
@@ -34,7 +35,7 @@ def _vocabulary(file: File, ranks: Mapping[bytes, int], specials: Mapping[str, i
 
 def sniff_list(file: File) -> bool:
     head = file.head(64)
-    return bool(re.match(r"[A-Za-z0-9+/]+=* 0\s*\n", head.decode(encoding_of(head), "replace")))
+    return bool(re.match(r"[A-Za-z0-9+/]+=* 0\s*\n", head.decode(json.detect_encoding(head), "replace")))
 
 
 def read_list(file: File) -> Vocabulary:

@@ -1,5 +1,6 @@
 """Hugging Face's tokenizer.json, and GPT-2's vocab.json with its merges.txt."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,13 @@ from ...text.bpe import ORIGINAL
 from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
 from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
-from ..reading.plain_text import as_utf8, encoding_of, read_text
+from ..reading.plain_text import as_utf8, read_text
 from .side_files import with_added_tokens
 
 
 def sniff(file: File) -> bool:
     head = file.head(64)
-    return head.decode(encoding_of(head), "replace").lstrip().startswith("{")
+    return head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{")
 
 
 def _parse(data: bytes, origin: object, *, merges: bool) -> Document:

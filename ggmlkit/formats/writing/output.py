@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -24,14 +25,13 @@ class Stream:
     advance: Callable[[int], object]  # told the position in the file after each tile
 
     def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
-        """A tensor's rows in order."""
-        ahead: deque[Future[Bytes]] = deque()
-        ranges = list(tensor.tiles(WEIGHTS_PER_WRITE))
-        for index in range(len(ranges)):
-            for start, stop in ranges[index + len(ahead) : index + self.depth]:
-                ahead.append(self.workers.submit(tensor.raw, start, stop))
-            tile = np.ascontiguousarray(ahead.popleft().result())
-            yield tile
+        """A tensor's bytes in order."""
+        pieces, ahead = tensor.pieces(WEIGHTS_PER_WRITE), deque[Future[Bytes]]()
+        while True:
+            ahead.extend(map(self.workers.submit, islice(pieces, self.depth - len(ahead))))
+            if not ahead:
+                return
+            yield np.ascontiguousarray(ahead.popleft().result())
             self.advance(self.file.tell())
 
     def write(self, piece: "Piece") -> None:

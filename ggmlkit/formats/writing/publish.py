@@ -2,29 +2,36 @@
 
 import os
 import re
+import secrets
 import shutil
 import signal
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 from ...errors import Error, listing
 from ...host import Progress
+from ...workers import Workers
 from .output import HUGE_PAGE, OutputFile, Stream
 
 MOST_TILES_AHEAD = 12
+LOCK, LOCK_SECONDS = ".ggmlkit-lock", 60  # it is held only while files are renamed
+ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)
 class Delivery:
     files: Sequence[OutputFile]  # in one folder
     obsolete: Sequence[Path]  # pieces of an earlier output, which a reader would mix with the new ones
+    is_obsolete: Callable[[str], object] | None  # by its name
+
+    def as_of_now(self) -> "Delivery":
+        present = sorted(self.folder.iterdir()) if self.is_obsolete and self.folder.exists() else []
+        return replace(self, obsolete=[path for path in present if self.is_obsolete and self.is_obsolete(path.name)])
 
     @property
     def folder(self) -> Path:
@@ -54,9 +61,9 @@ def prepare(files: Sequence[OutputFile], leftovers: str, inputs: Sequence[Path])
     if not nearest_existing(folder).is_dir():
         raise Error(f"{nearest_existing(folder)} is a file, where the output needs a folder. Choose another name.")
     names = {file.path.name for file in files}
-    present = sorted(folder.iterdir()) if leftovers and folder.exists() else []
-    obsolete = [path for path in present if re.fullmatch(leftovers, path.name) and path.name not in names]
-    delivery = Delivery([file for file in files if not (file.shared and _already_there(file))], obsolete)
+    new = [file for file in files if not (file.shared and _already_there(file))]
+    is_obsolete = (lambda name: re.fullmatch(leftovers, name) and name not in names) if leftovers else None
+    delivery = Delivery(new, [], is_obsolete).as_of_now()
     for path in delivery.replaced:
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
             raise Error(f"{path} is an input of this conversion, and is never overwritten. Write somewhere else.")
@@ -73,18 +80,38 @@ def publish(delivery: Delivery, threads: int, progress: Progress, *, force: bool
             f"the output needs {delivery.size:,} bytes and {home} has {free:,} free. Make room, or write elsewhere."
         )
     try:
-        with tempfile.TemporaryDirectory(prefix=".ggmlkit-partial-", dir=home) as scratch:
-            staged = Path(scratch, "new")
+        staged = _hidden_name(home, "partial")
+        try:
             staged.mkdir()
             _write(delivery, staged, threads, progress)
-            require_vacancy(delivery, force)  # writing may have taken an hour
-            with _uninterrupted():
+            with _alone_in(delivery.folder), _uninterrupted():
+                delivery = delivery.as_of_now()  # writing may have taken an hour
+                require_vacancy(delivery, force)
                 _swap(delivery, staged)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
     except OSError as error:
         raise Error(
             f"cannot write {delivery.files[0].path}: {error.strerror or error}. Nothing was changed. "
             "Check the free space and the permissions there."
         ) from None
+
+
+def _hidden_name(folder: Path, purpose: str) -> Path:
+    """Not tempfile's folders: on Windows, what is moved out of one keeps its owner-only permissions."""
+    return folder / f".ggmlkit-{purpose}-{secrets.token_hex(4)}"
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """A folder that does not exist yet comes by one rename, which only one conversion can win."""
+    import filelock
+
+    try:
+        with filelock.SoftFileLock(folder / LOCK, LOCK_SECONDS) if folder.exists() else nullcontext():
+            yield
+    except filelock.Timeout:
+        raise Error(f"another conversion is writing to {folder}. If none is, remove {folder / LOCK}.") from None
 
 
 def require_vacancy(delivery: Delivery, force: bool) -> None:
@@ -96,8 +123,7 @@ def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -
     def advance(before: int, position: int) -> None:
         progress(before + position, delivery.size)
 
-    workers = ThreadPoolExecutor(threads)
-    try:
+    with Workers(threads) as workers:
         for file, before in zip(delivery.files, accumulate((file.size for file in delivery.files), initial=0)):
             with (staged / file.path.name).open("wb", buffering=HUGE_PAGE) as out:
                 stream = Stream(out, workers, min(threads + 2, MOST_TILES_AHEAD), partial(advance, before))
@@ -106,8 +132,6 @@ def _write(delivery: Delivery, staged: Path, threads: int, progress: Progress) -
                 if delivery.replaced:  # a power cut must not leave neither the old nor the new
                     out.flush()
                     os.fsync(out.fileno())
-    finally:
-        workers.shutdown(cancel_futures=True)
 
 
 def _swap(delivery: Delivery, staged: Path) -> None:
@@ -119,7 +143,8 @@ def _swap(delivery: Delivery, staged: Path) -> None:
     elif len(files) == 1 and not delivery.obsolete:
         (staged / files[0].path.name).replace(files[0].path)
     else:
-        earlier = Path(tempfile.mkdtemp(prefix=".ggmlkit-earlier-", dir=folder))
+        earlier = _hidden_name(folder, "earlier")
+        earlier.mkdir()
         moves = [(path, earlier / path.name) for path in delivery.replaced]
         _all_or_none(moves + [(staged / file.path.name, file.path) for file in reversed(files)], earlier)
         shutil.rmtree(earlier, ignore_errors=True)
@@ -144,9 +169,9 @@ def _all_or_none(moves: list[tuple[Path, Path]], earlier: Path) -> None:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until the block ends. Only the main thread ever sees them."""
+    """Hold Ctrl-C and the like back until the block ends. Only the main thread ever sees them."""
     held: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, lambda caught, _: held.append(caught)) for number in numbers}
     try:
         yield

@@ -1,0 +1,55 @@
+"""A pool of threads. The standard library's takes no work once the main thread has ended, and others may go on."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Task = tuple[Future[Any], Callable[[], Any]]
+
+
+def _run(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _serve(tasks: SimpleQueue[Task | None]) -> None:
+    while task := tasks.get():
+        _run(*task)
+        del task  # or an idle thread would keep the pool's owner alive
+
+
+def _dismiss(tasks: SimpleQueue[Task | None], threads: list[threading.Thread]) -> None:
+    for _ in threads:
+        tasks.put(None)
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join()
+
+
+class Workers(Executor):
+    """Its threads end with it, or else as the process exits. Tasks that were submitted are finished first."""
+
+    def __init__(self, count: int) -> None:
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        threads = [
+            threading.Thread(target=_serve, args=[self._tasks], name="ggmlkit", daemon=True) for _ in range(count)
+        ]
+        for thread in threads:
+            thread.start()
+        self._finish = weakref.finalize(self, _dismiss, self._tasks, threads)
+
+    def submit(self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, lambda: function(*arguments, **keywords)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._finish()
