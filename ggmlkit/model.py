@@ -16,6 +16,7 @@ from .host import thread_count
 from .quant import Floats
 from .registry import Checkpoint
 from .text.channels import Channels
+from .text.endings import ending_ids
 from .text.sampling import Sampler, Sampling
 from .text.stopping import StopStrings
 from .text.tokenizer import Tokenizer
@@ -100,7 +101,7 @@ class Model:
         if steps is not None and steps > 0:
             tokens = tokens[: steps + 1]
         limit = token_limit(len(tokens), max_tokens, steps)
-        return Generation(self.start(), tokens, sampler, vocabulary.stop_ids, limit, stop)
+        return Generation(self.start(), tokens, sampler, ending_ids(vocabulary), limit, stop)
 
     def _sampler(self, settings: dict[str, Any]) -> Sampler:
         if unknown := settings.keys() - {spec.name for spec in fields(Sampling)}:

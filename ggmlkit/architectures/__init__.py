@@ -10,6 +10,7 @@ from ..graph import Graph
 from ..registry import Checkpoint
 from .base import Architecture, Transformer, Weights
 from .base.families import families
+from .translation.gguf import require_whole
 from .translation.hf import is_quantised_folder
 from .translation.overriding import overridden
 from .translation.reading import (
@@ -24,8 +25,22 @@ from .translation.reading import (
 from .translation.targets import FORMATS, all_targets, targets_of
 
 __all__ = [
-    "FORMATS", "Architecture", "all_targets", "build_graph", "canonical", "canonical_if_sound", "families", "family_of",
-    "is_buffer", "is_quantised_folder", "overridden", "read", "require_canonical", "runs", "targets_of",
+    "FORMATS",
+    "Architecture",
+    "all_targets",
+    "build_graph",
+    "canonical",
+    "canonical_if_sound",
+    "families",
+    "family_of",
+    "is_buffer",
+    "is_quantised_folder",
+    "overridden",
+    "read",
+    "require_canonical",
+    "require_whole",
+    "runs",
+    "targets_of",
     "tokenizer_needs",
 ]  # fmt: skip
 

@@ -5,15 +5,18 @@ terms it is the first generation.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import UnsupportedError
 from ..graph.ops import Angles, Embed, GatedAdd, Mix, Node, ReluSquared, RmsNorm, Rope, SoftCap
-from ..registry import Checkpoint
+from ..registry import Checkpoint, Tensor
+from ..registry.names import EMBEDDING, OUTPUT
 from .base import Keys, Layer, Names, SettingError, Transformer, Values, Weight, Weights, setting
 from .base.rope import frequencies
+from .base.rope_keys import rope_section
 from .base.settings import REQUIRED
 
 FORMAT_VERSION = 1  # of its GGUF keys, which are ggmlkit's own: every field below and above, and no other
@@ -24,15 +27,23 @@ def _stored(**stated: Any) -> Any:
 
 
 class Nanochat(Transformer):
-    names = Names("nanochat", llama_cpp=False)
+    names = Names("nanochat", hf=("nanochat",), hf_class="NanoChatForCausalLM", llama_cpp=False)
+    # transformers has the first generation.
+    hf_constants = {
+        "rope_base": 10000.0, "rope_bf16": False, "qk_multiplier": 1.0, "window_pattern": "L", "short_window": 0,
+        "long_window": 0, "residual_scalars": False, "value_gate_channels": 0, "value_gate_range": 2.0,
+        "smear_channels": 0, "logit_cap": 15.0,
+    }  # fmt: skip
+    hf_defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "final_logit_softcapping": 15.0}
+    hf_fixed = {"hidden_act": ("relu2",)}
     tokenizer_folder = True  # its models lie in base_checkpoints/d20/, and its tokenizer in tokenizer/
 
     vocab_size: int = setting(measured=None)
     context_length: int = setting(default=REQUIRED)
     norm_eps: float = setting(default=REQUIRED)
     rope_base: float = setting(gguf="rope.freq_base")
-    padded_vocab_size: int = _stored()  # rows of the embeddings, of which `vocab_size` are tokens
-    training_length: int = _stored()
+    padded_vocab_size: int = _stored(hf="vocab_size")  # rows of the embeddings, of which `vocab_size` are tokens
+    training_length: int = _stored(hf="max_position_embeddings")
     rope_bf16: bool = _stored()  # the rotary tables are rounded to bf16
     qk_multiplier: float = _stored()
     logit_cap: float = _stored()
@@ -55,7 +66,7 @@ class Nanochat(Transformer):
             raise SettingError("the config's vocabulary or gates are larger than the tensors")
 
     def input_weights(self) -> list[Weight]:
-        return [Weight("token_embd", (self.padded_vocab_size, self.embedding_length))]
+        return [Weight("token_embd", (self.padded_vocab_size, self.embedding_length), "model.embed_tokens")]
 
     def layer_weights(self, index: int) -> list[Weight]:
         width, hidden = self.embedding_length, self.feed_forward_length
@@ -64,12 +75,12 @@ class Nanochat(Transformer):
             Weight("value_gate", (self.kv_head_count, self.value_gate_channels)),
         ]
         return [
-            Weight("attn_q", (self.query_width, width)),
-            Weight("attn_k", (self.key_width, width)),
-            Weight("attn_v", (self.key_width, width)),
-            Weight("attn_output", (width, self.query_width)),
-            Weight("ffn_up", (hidden, width)),
-            Weight("ffn_down", (width, hidden)),
+            Weight("attn_q", (self.query_width, width), "self_attn.q_proj"),
+            Weight("attn_k", (self.key_width, width), "self_attn.k_proj"),
+            Weight("attn_v", (self.key_width, width), "self_attn.v_proj"),
+            Weight("attn_output", (width, self.query_width), "self_attn.o_proj"),
+            Weight("ffn_up", (hidden, width), "mlp.fc1"),
+            Weight("ffn_down", (width, hidden), "mlp.fc2"),
             *(value_embedding if self.value_gate_channels and (self.layer_count - 1 - index) % 2 == 0 else []),
         ]
 
@@ -79,7 +90,7 @@ class Nanochat(Transformer):
         return [
             *(scalars if self.residual_scalars else []),
             *([Weight("smear_gate", (1, self.smear_channels)), *smear] if self.smear_channels else []),
-            Weight("output", (self.padded_vocab_size, self.embedding_length)),
+            Weight("output", (self.padded_vocab_size, self.embedding_length), "lm_head"),
         ]
 
     def forward(self, w: Weights) -> Node:
@@ -124,6 +135,18 @@ class Nanochat(Transformer):
     def feed_forward(self, x: Node, w: Layer) -> Node:
         return ReluSquared(x @ w["ffn_up"]) @ w["ffn_down"]
 
+    def from_hf(self, keys: Keys) -> Values:
+        rope = rope_section(keys, "rope_parameters", keys.get("rope_parameters", {}), keys.get("rope_scaling", {}))
+        rope.expect("rope_type", "default")
+        if "final_logit_softcapping" not in keys:
+            keys.refuse("final_logit_softcapping")
+        base = rope.get("rope_theta", keys.get("rope_theta", self.rope_base))
+        return {"rope_base": base, "logit_cap": keys.get("final_logit_softcapping", self.logit_cap)}
+
+    def untied(self, tensors: dict[str, Tensor], keys: Keys) -> dict[str, Tensor]:
+        """Its own formats always have both."""
+        return {OUTPUT: replace(tensors[EMBEDDING]), **super().untied(tensors, keys)}
+
     @classmethod
     def admit_gguf(cls, keys: Keys) -> None:
         if "format_version" not in keys:
@@ -140,4 +163,4 @@ class Nanochat(Transformer):
 
     @classmethod
     def loads_canonical(cls, listed: Checkpoint, translated: Checkpoint | None = None) -> bool:
-        return True
+        return listed.format != "hf"

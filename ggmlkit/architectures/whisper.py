@@ -4,12 +4,19 @@ from typing import Any
 
 from ..formats import hf
 from ..formats.writing.target import Request
-from ..registry import Checkpoint, Tensor, TokenType
+from ..registry import Checkpoint, Tensor, TokenType, Vocabulary
 from .base import Architecture, Keys, Names, Values, Weight, setting
 
 EMBEDDING = "decoder.token_embedding.weight"
 MEL_FILTERS = "mel_filters"
 _END_OF_TEXT = {51864: 50256, 51865: 50257, 51866: 50257}  # by the size of the vocabulary
+ENGLISH_SIZE, TIMESTAMPS = 51864, 1501
+PREPROCESSOR = "preprocessor_config.json"
+_LANGUAGES = (
+    "en zh de es ru ko fr ja pt tr pl ca nl ar sv it id hi fi vi he uk el ms cs ro da hu ta no th ur hr bg lt la mi "
+    "ml cy sk te fa lv bn sr az sl kn et mk br eu is hy ne mn bs kk sq sw gl mr pa si km sn yo so af oc ka be tg sd "
+    "gu am yi lo uz fo ht ps tk nn mt sa lb my bo tl mg as tt haw ln ha ba jw su yue "
+)
 
 
 def _measured(hf: str | None, tensor: str, axis: int) -> Any:
@@ -97,10 +104,33 @@ class Whisper(Architecture):
         end = _END_OF_TEXT.get(self.vocab_size, max(0, min(ordinary, self.vocab_size - 2)))
         ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end)
         features = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": self.mel_count}
+        ids["decoder_start_token_id"] = end + 1
+        if checkpoint.format == "hf":  # whose own files say more
+            has_features = checkpoint.files[0].with_name(PREPROCESSOR).exists()
+            return {hf.CONFIG: ids | {"begin_suppress_tokens": None}, PREPROCESSOR: {} if has_features else features}
+        generation = ids | self._prompt_keys(end) if self.vocab_size in _END_OF_TEXT else {}
         return {
-            hf.CONFIG: ids | {"decoder_start_token_id": end + 1, "begin_suppress_tokens": None},
-            "preprocessor_config.json": features,
+            hf.CONFIG: ids | {"begin_suppress_tokens": None},
+            hf.GENERATION_CONFIG: generation,
+            PREPROCESSOR: features,
         }
+
+    def _prompt_keys(self, end: int) -> Values:
+        """After the end and the start of a text come the languages, then six tokens of fixed meaning, then times."""
+        no_timestamps, is_multilingual = self.vocab_size - TIMESTAMPS - 1, self.vocab_size > ENGLISH_SIZE
+        keys = {"_from_model_config": False, "is_multilingual": is_multilingual, "max_length": self.context_length}
+        keys |= {"no_timestamps_token_id": no_timestamps, "prev_sot_token_id": no_timestamps - 2}
+        languages = {f"<|{code}|>": index for code, index in zip(_LANGUAGES.split(), range(end + 2, no_timestamps - 5))}
+        tasks = {"translate": no_timestamps - 5, "transcribe": no_timestamps - 4}
+        return keys | ({"lang_to_id": languages, "task_to_id": tasks} if is_multilingual else {})
+
+    def special_token_fault(self, vocabulary: Vocabulary | None) -> str | None:
+        """whisper.cpp counts back from the last row to find the special tokens."""
+        place = vocabulary.ids.get("<|notimestamps|>") if vocabulary else None
+        fitting = [place + 1 + TIMESTAMPS] if place else [*_END_OF_TEXT] if self.vocab_size > 50000 else []
+        if not fitting or self.vocab_size in fitting:
+            return None
+        return f"a vocabulary of {self.vocab_size:,} rows, where its special tokens imply {fitting[0]:,}"
 
     @classmethod
     def loads_canonical(cls, listed: Checkpoint, translated: Checkpoint | None = None) -> bool:

@@ -1,10 +1,12 @@
 """Which writer takes a model, and what of the model it is given."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .. import adapters, architectures, formats
 from ..errors import Error, UnsupportedError, UsageError
+from ..formats.gguf.write import copy
 from ..formats.legacy.records import ERAS
 from ..formats.writing.target import OPTIONS, Request, Target
 from ..registry import Checkpoint
@@ -25,6 +27,10 @@ def format_name(to: str | None, out: Path, checkpoint: Checkpoint) -> str:
 
 def admit(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, Target]:
     checkpoint, target = _choose(checkpoint, request)
+    checkpoint.require_known_types("convert")
+    is_copy = target is formats.TARGETS["gguf"]
+    if is_copy and request.meta and architectures.family_of(architectures.canonical_if_sound(checkpoint)):
+        target = replace(target, write=partial(copy, check=architectures.require_whole))
     _check_options(target, request)
     if not checkpoint.tensors:
         return checkpoint, target

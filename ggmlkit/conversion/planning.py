@@ -131,6 +131,8 @@ class Planner:
         return common
 
     def _matrix_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
+        if plain is None and self.known and self.target.mixes and tensor.type == "f64":  # which ggml cannot multiply
+            return F32
         if plain is None:
             return nearest(tensor.storage, tensor.width, self.types)
         wanted, table = plain.name, self.target.mixes

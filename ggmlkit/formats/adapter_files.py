@@ -45,7 +45,7 @@ def with_config(state: Checkpoint) -> Checkpoint:
     if not (path.exists() and (weights.name in WEIGHTS or has_lora_tensors(state))):
         return state
     config = Document.read(path)
-    found = replace(state, files=(*state.files, path), metadata={CONFIG: config.values})
+    found = replace(state, files=(*state.files, path), metadata={**state.metadata, CONFIG: config.values})
     method, base = config.get("peft_type", "LORA"), base_name(found)
     note = NOTE if method == "LORA" else f"this is an adapter of PEFT's method {method:.40}, and not a model itself."
     return found.noting(Identity(f"{note} Its base is {base:.200}." if base else note))

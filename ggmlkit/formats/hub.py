@@ -1,8 +1,12 @@
 """`hf:OWNER/NAME[@REVISION][/FILE]`: fetching only what is needed, into huggingface_hub's own cache."""
 
-import glob
 import re
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
+from urllib.parse import unquote
 
 from ..errors import Error, UsageError, listing
 from . import adapter_files, trainer
@@ -12,9 +16,14 @@ from .torch.folders import STEP, latest_step
 from .vocabularies import side_files
 from .vocabularies.write import FILE_NAMES
 
+T = TypeVar("T")
 PREFIX = "hf:"
+TIMEOUT_SECONDS = 10
+PAUSES = (1, 3)  # seconds, before each further try
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
-_COMPANIONS = re.compile(rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md")
+_COMPANIONS = re.compile(
+    rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md|\w*processor_config\.json|LICENSE"
+)
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
 _PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 
@@ -23,27 +32,31 @@ def fetch(name: str, *, adapter: bool = False) -> Path:
     """Of a repository that holds both, `adapter` takes that and not the model."""
     parsed = _NAME.fullmatch(name)
     if parsed is None:
-        raise UsageError(f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE].")
-    repo, revision = parsed["repo"], parsed["revision"]
+        raise UsageError(
+            f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE]. Write a slash in a revision as %2F."
+        )
+    repo, revision = parsed["repo"], parsed["revision"] and unquote(parsed["revision"])
     files, offline = _list_files(repo, revision)
 
     def download(names: list[str]) -> Path:
+        """Returns the folder of the snapshot."""
         import huggingface_hub
 
-        patterns = [glob.escape(file) for file in names]
+        get = partial(huggingface_hub.hf_hub_download, repo, revision=revision, local_files_only=offline)
         try:
-            root = huggingface_hub.snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
-            return Path(root)
-        except Exception as error:  # its HTTP client, and so its errors, change from version to version
-            raise _unreachable(repo, error) from None
+            roots = {Path(_retried(partial(get, file))).parents[file.count("/")] for file in dict.fromkeys(names)}
+        except Exception as error:
+            raise _explained(repo, revision, error) from None
+        if len(roots) > 1:
+            raise Error(f"{repo} changed while it was being fetched. Try again.")
+        return roots.pop()
 
     entry = choose(name, files, parsed["file"] or "", adapter=adapter)
     root = download(needed(files, entry))
     if entry.endswith(".index.json"):
         index, folder = Document.read(root / entry).section("weight_map"), PurePosixPath(entry).parent
-        download([str(folder / index.need(tensor, str)) for tensor in index.values])
+        shards = {str(folder / index.need(tensor, str)) for tensor in index.values}
+        download([entry, *sorted(shards.intersection(files))])  # any other is named when the index is read
     return root / entry
 
 
@@ -52,7 +65,10 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
     import huggingface_hub
 
     try:
-        siblings = huggingface_hub.model_info(repo, revision=revision).siblings or []
+        siblings = (
+            _retried(partial(huggingface_hub.model_info, repo, revision=revision, timeout=TIMEOUT_SECONDS)).siblings
+            or []
+        )
         return sorted(sibling.rfilename for sibling in siblings), False
     except Exception as error:
         try:
@@ -60,16 +76,44 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
                 huggingface_hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
             )
         except Exception:
-            raise _unreachable(repo, error) from None
+            raise _explained(repo, revision, error) from None
         return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()), True
 
 
-def _unreachable(repo: str, error: Exception) -> Error:
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _retried(request: Callable[[], T]) -> T:
+    """huggingface_hub's HTTP client, and so its errors, change from version to version."""
+    from huggingface_hub import errors
+
+    for pause in PAUSES:
+        try:
+            return request()
+        except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ValueError):
+            raise
+        except Exception as error:
+            if (_status(error) or 500) < 500 and _status(error) != 429:
+                raise
+        time.sleep(pause)
+    return request()
+
+
+def _explained(repo: str, revision: str | None, error: Exception) -> Error:
+    from huggingface_hub import errors
+
+    login = "sign in with `hf auth login`"
+    known: list[tuple[type[Exception], str]] = [
+        (errors.GatedRepoError, f"it is gated. Accept its terms on its page, and {login}"),
+        (errors.RepositoryNotFoundError, f"there is no such repository. Check the name; if it is private, {login}"),
+        (errors.RevisionNotFoundError, f"it has no revision {revision}. Check the branch, and write a slash as %2F"),
+        (errors.OfflineModeIsEnabled, "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that"),
+    ]
     cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    return Error(
-        f"cannot fetch {repo} from Hugging Face: {cause}. Check the name and the connection; "
-        "a gated or private model needs `hf auth login`."
-    )
+    other = f"{cause}. Try again later" if _status(error) else f"there is no connection ({cause}). Check the network"
+    found = next((words for kind, words in known if isinstance(error, kind)), other)
+    return Error(f"cannot fetch {repo} from Hugging Face: {found}.")
 
 
 def _model_of(file: str) -> str:
@@ -102,7 +146,7 @@ def choose(name: str, files: list[str], wanted: str, *, adapter: bool = False) -
         return str(paths[0].with_name(latest))
     if models:
         raise Error(f"{name} holds several models: {listing(models, 40)}. Name one, as {name}/{models[0]}")
-    raise Error(f"{name} names no model weights. The repository has: {listing(files, 20)}.")
+    raise Error(f"{name} names no model weights. Name one of its files: {listing(files, 20)}.")
 
 
 def needed(files: list[str], entry: str) -> list[str]:

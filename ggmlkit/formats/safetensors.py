@@ -3,15 +3,18 @@
 import json
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UnsupportedError
-from ..quant import PLAIN
+from ..quant import PLAIN, UnknownType, unknown_type
 from ..registry import File, Tensor
 from .reading.cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
 from .reading.documents import Document
 from .reading.plain_text import decode_text
 from .writing.output import OutputFile
+
+METADATA = "__metadata__"
 
 
 def sniff(file: File) -> bool:
@@ -19,13 +22,14 @@ def sniff(file: File) -> bool:
     return head[8:] == b"{" and head[4:8] == bytes(4)
 
 
-def read_tensors(file: File) -> dict[str, Tensor]:
+def read_tensors(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """And the texts that its header holds beside them."""
     cursor = Cursor(file)
     size = cursor.limited(cursor.integer("Q"), MAX_HEADER_BYTES, "bytes")
     header = Document.parse(decode_text(cursor.take(size), f"the header of {file.path}"), file.path)
     cursor.limited(len(header.values), MAX_TENSORS, "tensors")
     entries = []
-    for name in header.values.keys() - {"__metadata__"}:
+    for name in header.values.keys() - {METADATA}:
         entry = header.section(name)
         offsets = entry.items("data_offsets", int)
         if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
@@ -34,17 +38,24 @@ def read_tensors(file: File) -> dict[str, Tensor]:
     tensors = {}
     for start, stop, name, entry in sorted(entries):  # in file order, so that a cut names its first victim
         dtype = entry.need("dtype", str)
-        if dtype.lower() not in PLAIN:
-            raise UnsupportedError(f"{file.path}: {name} has the unknown dtype {dtype}. Save it as BF16 or F16.")
-        tensors[name] = Tensor.stored(file, 8 + size + start, entry.items("shape", int), PLAIN[dtype.lower()], name)
-        if tensors[name].nbytes != stop - start:
+        storage = PLAIN.get(dtype.lower()) or unknown_type(f"{dtype:.20}".lower())
+        tensors[name] = Tensor.stored(file, 8 + size + start, entry.items("shape", int), storage, name)
+        if isinstance(storage, UnknownType):
+            file.require(8 + size + stop, name)
+            tensors[name] = replace(tensors[name], file_bytes=stop - start)
+        elif tensors[name].nbytes != stop - start:
             raise file.damaged(f"{name} has {stop - start:,} bytes, and its shape needs {tensors[name].nbytes:,}")
     refuse_overlaps(file, ((start, stop - start, name) for start, stop, name, _ in entries))
-    return tensors
+    texts = header.values.get(METADATA)
+    return tensors, {key: text for key, text in texts.items() if isinstance(text, str)} if isinstance(
+        texts, dict
+    ) else {}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> OutputFile:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], texts: Mapping[str, str] | None = None) -> OutputFile:
+    if wide := [name for name, tensor in tensors.items() if tensor.type == "c128"]:
+        raise UnsupportedError(f"safetensors has no complex128, as {wide[0]} is. Choose --to torch.")
+    header: dict[str, object] = {METADATA: {"format": "pt", **(texts or {})}}
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].storage.size)  # keeps each one aligned
     offset = 0
     for name, tensor in widest_first:

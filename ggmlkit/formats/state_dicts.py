@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..errors import DamagedError, UsageError
+from ..errors import DamagedError, UnsupportedError, UsageError
 from ..quant import PLAIN
 from ..registry import Checkpoint, File, Tensor
 from . import safetensors, torch
@@ -23,10 +23,9 @@ def sniff(file: File) -> bool:
 def read(file: File) -> Checkpoint:
     """The metadata are the plain values that a torch file holds beside its tensors."""
     if safetensors.sniff(file):
-        tensors = safetensors.read_tensors(file)
-        return Checkpoint(
-            "safetensors", None, {}, tensors, files=file.paths, description="safetensors", canonical=False
-        )
+        tensors, header = safetensors.read_tensors(file)
+        found = Checkpoint("safetensors", None, {}, tensors, files=file.paths, description="safetensors")
+        return replace(found, metadata={safetensors.METADATA: header} if header else {}, canonical=False)
     if not torch.sniff(file):
         file.require(32, "the header")
         raise file.damaged("it is neither a safetensors nor a torch file")
@@ -36,6 +35,12 @@ def read(file: File) -> Checkpoint:
         notes=saved.notes, files=file.paths, description=saved.description, checks=saved.checks,
         metadata=saved.root if isinstance(saved.root, dict) else {}, canonical=False,
     )  # fmt: skip
+
+
+def header_of(state: Checkpoint) -> dict[str, Mapping[str, str]]:
+    """The part of its metadata that a safetensors header gave."""
+    header = state.metadata.get(safetensors.METADATA) if state.format in ("safetensors", "hf") else None
+    return {safetensors.METADATA: header} if header else {}
 
 
 def unwrapped(tensors: Mapping[str, Tensor], anchor: str | None = None) -> dict[str, Tensor]:
@@ -73,6 +78,11 @@ def as_named(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def dimension(tensors: Mapping[str, Tensor], name: str, axis: int, origin: object) -> int:
+    if name in tensors and not tensors[name].size:
+        raise DamagedError(
+            f"{origin}: {tensors[name].source_name or name} is empty, as when a sharded training run saves only its "
+            "own part. Gather the weights, and save the model again."
+        )
     if name not in tensors or len(tensors[name].shape) <= axis:
         raise DamagedError(f"{origin} lacks the matrix {name}. Download it again.")
     return tensors[name].shape[axis]
@@ -80,6 +90,8 @@ def dimension(tensors: Mapping[str, Tensor], name: str, axis: int, origin: objec
 
 def _copy_to_torch(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     refuse_shards(request)
+    if packed := [name for name, tensor in checkpoint.tensors.items() if tensor.storage.quantised]:
+        raise UnsupportedError(f"ggmlkit writes no {checkpoint.tensors[packed[0]].type} to torch files. Choose hf.")
     if checkpoint.config:
         request.warn("only the tensors are written, without a config or a tokenizer.")
     path = request.path if is_one_file(request) else request.path / "model.pt"

@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..architectures import FORMATS, canonical, family_of, is_buffer
+from ..architectures.base.architecture import Misspelt
+from ..architectures.whisper import Whisper
 from ..errors import DamagedError, UnsupportedError, listing
+from ..formats.gguf import faults as gguf_faults
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
@@ -46,11 +49,26 @@ def _check_all_but_weights(checkpoint: Checkpoint) -> None:
             Tokenizer(checkpoint.vocabulary).encode("text")
 
 
+def _judge_for_runtime(listed: Checkpoint, ours: Checkpoint) -> list[str]:
+    """Raises for what the program that runs such a file would abort on or misread. Returns remarks."""
+    if misspelt := [cause for cause in ours.unsupported if isinstance(cause, Misspelt)]:
+        raise DamagedError(f"{listed.name} is damaged: {misspelt[0]}. Download it again.")
+    is_whisper_cpp = listed.format == "ggml" and family_of(ours) is Whisper
+    if is_whisper_cpp and (fault := Whisper.of(ours).special_token_fault(ours.vocabulary)):
+        raise DamagedError(f"whisper.cpp misreads {listed.name}: it has {fault}. Convert it again from its source.")
+    if listed.format != "gguf":
+        return []
+    if faults := list(gguf_faults.faults(listed)):
+        raise DamagedError(f"llama.cpp does not load {listed.name}: {'; '.join(faults)}. Convert it to GGUF again.")
+    return list(gguf_faults.remarks(listed))
+
+
 def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
     """Raise `DamagedError` unless the model is whole. Returns remarks on what is odd, but may be meant."""
     checkpoint = as_checkpoint(model)
     ours = canonical(checkpoint)
     _check_all_but_weights(ours)
+    remarks = _judge_for_runtime(checkpoint, ours)
     scans, unread = {}, []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
         label = with_alias(name, tensor)
@@ -68,7 +86,6 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
         raise DamagedError(
             f"{checkpoint.name} is damaged: {listing(faults)}. Download it again, or remake it from its source."
         )
-    remarks = []
     if hollow := [label for label, scan in scans.items() if scan.gaps or scan.all_zero]:
         remarks.append(f"long runs of zeros lie in {listing(hollow)}: unused rows, or else gaps in the download.")
     if unread:

@@ -1,6 +1,6 @@
 """Storage types: how weights become bytes and back. Nothing here knows about files."""
 
-from .storage import Array, BlockType, Bytes, DecodedType, Floats, StorageType
+from .storage import Array, BlockType, Bytes, DecodedType, Floats, StorageType, UnknownType
 from .table import (
     BF16,
     F16,
@@ -15,6 +15,7 @@ from .table import (
     ggml_type,
     int8_groups,
     integer_type,
+    unknown_type,
 )
 
 __all__ = [
@@ -33,8 +34,10 @@ __all__ = [
     "DecodedType",
     "Floats",
     "StorageType",
+    "UnknownType",
     "decoded_type",
     "ggml_type",
     "int8_groups",
     "integer_type",
+    "unknown_type",
 ]

@@ -113,6 +113,13 @@ class DecodedType(StorageType):
         return rows.view(np.float32)
 
 
+class UnknownType(StorageType):
+    """A fork's, a withdrawn one or a new one. Its tensors are listed, and none of their bytes is read."""
+
+    def decode(self, rows: Bytes) -> Array:
+        raise UnsupportedError(f"ggmlkit does not know the type {self.name}. Get the model in another type.")
+
+
 class BorrowedType(StorageType):
     """A type whose decoder is the gguf package's."""
 

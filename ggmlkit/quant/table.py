@@ -11,7 +11,7 @@ from .codebook import Codebook, Fp4
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, power_of_two, with_minimum
-from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, DecodedType, NumPyType, StorageType
+from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, DecodedType, NumPyType, StorageType, UnknownType
 
 Rule = Callable[[Array], Blocks]
 
@@ -23,6 +23,9 @@ PLAIN: dict[str, StorageType] = {
     "bf16": BrainFloat("bf16", 1, 2),
     "f8_e4m3": ByteFloat("f8_e4m3", 1, 1, exponent_bits=4),
     "f8_e5m2": ByteFloat("f8_e5m2", 1, 1, exponent_bits=5),
+    **{name: StorageType(name, 1, 1) for name in ("f8_e4m3fnuz", "f8_e5m2fnuz")},
+    "f4": StorageType("f4", 2, 1),
+    **{name: StorageType(name, 4, 3) for name in ("f6_e2m3", "f6_e3m2")},
     "f8_e8m0": StorageType("f8_e8m0", 1, 1),
     "c64": StorageType("c64", 1, 8),
     "c128": StorageType("c128", 1, 16),
@@ -205,6 +208,11 @@ def integer_type(bits: int, block: int, *, symmetric: bool) -> BlockType:
     areas = {"d": 4, **({} if symmetric else {"m": 4}), "q": block * codes.width // 8}
     rule = _q8_0 if bits > 4 else _q4_0 if symmetric else _q4_1
     return _simple(f"int{bits}" + "_offset" * (not symmetric), areas, codes, rule, f"g{block}")
+
+
+@cache
+def unknown_type(name: str) -> UnknownType:
+    return UnknownType(name, 1, 0)
 
 
 @cache

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import checked
 from ..errors import Error, UnsupportedError
+from ..quant import UnknownType
 from .tensor import Tensor
 from .vocabulary import Vocabulary
 
@@ -87,7 +88,16 @@ class Checkpoint:
             )
         return self.vocabulary
 
+    def require_known_types(self, action: str) -> None:
+        for name, tensor in self.tensors.items():
+            if isinstance(tensor.storage, UnknownType):
+                raise UnsupportedError(
+                    f"cannot {action} {self.name}: {name:.80} is of the type {tensor.type.removeprefix('type')}, which "
+                    "is withdrawn, new, or a fork's. Get the model in another quantisation."
+                )
+
     def require_supported(self, action: str) -> None:
+        self.require_known_types(action)
         if self.unsupported:
             raise UnsupportedError(
                 f"cannot {action} {self.name} as {self.architecture}: {'; '.join(self.unsupported)}. "

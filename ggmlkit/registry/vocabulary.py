@@ -74,6 +74,15 @@ class Vocabulary:
     files: tuple[Path, ...] = field(default=(), compare=False)  # its own file, then those that were read with it
     notes: tuple[str, ...] = field(default=(), compare=False)
     named_templates: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # other chat templates, by name
+    single_space: bool = False  # sentencepiece: no space is added before text that starts with one
+    add_eos: bool = False  # for whole texts, as in training. A prompt gets none
+    lstrip: tuple[int, ...] = ()  # ids that take the white space before them
+    rstrip: tuple[int, ...] = ()  # and after them
+    # Like `quirks`, but they change ids only in rare texts.
+    caveats: tuple[str, ...] = field(default=(), compare=False)
+    # User-defined pieces that SentencePiece finds by itself, and so with no space after them.
+    symbols: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
+    as_llama_cpp: bool = field(default=False, compare=False)  # where that and the tokenizers library differ
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -131,12 +140,12 @@ class Vocabulary:
         kept: dict[str, Any] = {
             role: None if (getattr(self, role) or 0) >= size else getattr(self, role) for role in ROLES
         }
+        kept |= {key: tuple(n for n in getattr(self, key) if n < size) for key in ("stops", "lstrip", "rstrip")}
         return replace(
             self,
             tokens=(*self.tokens[:size], *(f"[PAD{index}]" for index in padding)),
             types=(*self.types[:size], *(TokenType.UNUSED for _ in padding)),
             scores=(*self.scores[:size], *(-1000.0 for _ in padding)) if self.scores else (),
-            stops=tuple(index for index in self.stops if index < size),
             **kept,
         )
 

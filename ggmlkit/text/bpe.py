@@ -14,7 +14,12 @@ ORIGINAL = "tokenizer.json"
 
 
 def added_token(vocabulary: Vocabulary, index: int) -> dict[str, Any]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = {
+        "single_word": False,
+        "lstrip": index in vocabulary.lstrip,
+        "rstrip": index in vocabulary.rstrip,
+        "normalized": False,
+    }
     return {"content": vocabulary.tokens[index], **flags, "special": vocabulary.types[index] != TokenType.USER_DEFINED}
 
 
@@ -27,9 +32,10 @@ def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
     hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in ((" ", SPACE), (SPACE, " ")))
     decoder = _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip)
-    if vocabulary.add_space and not vocabulary.space_after_special:
-        only_first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
-        return {"pre_tokenizer": only_first, "decoder": decoder}
+    if vocabulary.add_space and (vocabulary.single_space or not vocabulary.space_after_special):
+        scheme = "always" if vocabulary.space_after_special else "first"
+        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+        return {"pre_tokenizer": metaspace, "decoder": decoder}
     return {"normalizer": _sequence("normalizers", *prefix, hide), "decoder": decoder}
 
 
@@ -42,12 +48,19 @@ def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     return {**normaliser, "pre_tokenizer": _sequence("pretokenizers", *splits, byte_level), "decoder": byte_level}
 
 
-def _bos_first(token: str, index: int) -> dict[str, Any]:
-    first, second = (
-        [{"SpecialToken": {"id": token, "type_id": n}}, {"Sequence": {"id": "AB"[n], "type_id": n}}] for n in (0, 1)
-    )
-    specials = {token: {"id": token, "ids": [index], "tokens": [token]}}
-    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": specials}
+def _post_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
+    ends = ((vocabulary.bos, vocabulary.add_bos), (vocabulary.eos, vocabulary.add_eos))
+    before, after = ([vocabulary.tokens[index]] if wanted and index is not None else [] for index, wanted in ends)
+
+    def framed(number: int) -> list[dict[str, Any]]:
+        opening, closing = (
+            [{"SpecialToken": {"id": token, "type_id": number}} for token in side] for side in (before, after)
+        )
+        return [*opening, {"Sequence": {"id": "AB"[number], "type_id": number}}, *closing]
+
+    specials = {token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]} for token in before + after}
+    template = {"single": framed(0), "pair": framed(0) + framed(1), "special_tokens": specials}
+    return {"type": "TemplateProcessing", **template} if specials else None
 
 
 def serialise(vocabulary: Vocabulary) -> bytes:
@@ -59,13 +72,13 @@ def serialise(vocabulary: Vocabulary) -> bytes:
             f"text cannot be encoded with this tokenizer's {what}. Give the original with --tokenizer."
         )
     vocabulary = vocabulary.as_matched()
-    scored, bos, unk = vocabulary.kind == "sentencepiece", vocabulary.bos, vocabulary.unk
+    scored, unk = vocabulary.kind == "sentencepiece", vocabulary.unk
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     document = {
         "version": "1.0",
         "added_tokens": [{"id": index, **added_token(vocabulary, index)} for index in added.values()],
         **(_sentencepiece_stages if scored else _byte_level_stages)(vocabulary),
-        "post_processor": _bos_first(vocabulary.tokens[bos], bos) if vocabulary.add_bos and bos is not None else None,
+        "post_processor": _post_processor(vocabulary),
         "model": {
             "type": "BPE",
             "unk_token": vocabulary.tokens[unk] if scored and unk is not None else None,

@@ -15,15 +15,14 @@ from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import ROLES
 from . import templates
 from .channels import HARMONY, has_markers
+from .endings import ending_ids
 
 Message = Mapping[str, str]
 TEMPLATE_SECONDS = 5
 WATCHING_SECONDS = 0.25
 TEMPLATE_MEMORY = 1 << 29
 TEMPLATE_GROWTH = 1 << 20  # characters that a template may add to the messages
-# Many files fail to list these among their stop ids.
-END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|assistant_end|>")
-HARMONY_ENDS = ("<|return|>", "<|call|>")  # there <|end|> only ends a channel
+NANOCHAT_END = "<|assistant_end|>"
 
 
 def _is_over_limits(process: int) -> bool:
@@ -91,7 +90,7 @@ def prompt_text(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
 def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[str | int]:
     """Text and special ids, ready for the assistant's reply. Only the template can make a special token."""
     specials = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    specials |= {vocabulary.tokens[index]: index for index in vocabulary.stop_ids}
+    specials |= {vocabulary.tokens[index]: index for index in ending_ids(vocabulary)}
     pattern = "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
     # A character that occurs nowhere goes inside each look-alike, and comes out again after the split.
     used = set("".join([*(message["content"] for message in messages), vocabulary.chat_template or "", *specials]))
@@ -102,8 +101,5 @@ def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[st
 
 
 def chat_stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
-    controls = vocabulary.of_type(TokenType.CONTROL)
-    if has_markers(vocabulary, HARMONY):
-        ends = {controls[token] for token in HARMONY_ENDS if token in controls}
-        return (vocabulary.stop_ids | ends) - {vocabulary.ids[marker] for marker in HARMONY}
-    return vocabulary.stop_ids | {controls[token] for token in END_OF_TURN if token in controls}
+    ends = ending_ids(vocabulary) | {index for index in [vocabulary.ids.get(NANOCHAT_END)] if index is not None}
+    return ends - {vocabulary.ids[marker] for marker in HARMONY} if has_markers(vocabulary, HARMONY) else ends

@@ -10,7 +10,8 @@ from ..arguments import checked, token_ids
 from ..errors import DamagedError, UsageError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import SPACE, unspell
-from . import bpe, sentencepiece
+from . import added_tokens, bpe, sentencepiece
+from .endings import spelled_as_ends
 
 Encoder = Callable[[str], list[int]]
 _SURROGATES = re.compile("[\ud800-\udfff]")
@@ -33,6 +34,10 @@ _ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
 
 
 def _engine(vocabulary: Vocabulary) -> Encoder:
+    if vocabulary.as_llama_cpp:  # which takes these for control tokens, whatever the file says
+        ends = {index for index in spelled_as_ends(vocabulary) if vocabulary.types[index] == TokenType.USER_DEFINED}
+        types = (TokenType.CONTROL if index in ends else kind for index, kind in enumerate(vocabulary.types))
+        vocabulary = replace(vocabulary, types=tuple(types)) if ends else vocabulary
     by_merges = bpe.ORIGINAL in vocabulary.originals or vocabulary.merges
     return (bpe.encoder if by_merges else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
 
@@ -50,11 +55,30 @@ class Tokenizer:
         return _engine(self._vocabulary)
 
     @cached_property
-    def _continuation(self) -> Encoder:
-        """For text that follows a special token."""
-        if self._vocabulary.kind != "sentencepiece" or self._vocabulary.space_after_special:
-            return self._encoder
+    def _spaceless(self) -> Encoder:
         return _engine(replace(self._vocabulary, add_space=False))
+
+    @cached_property
+    def _added(self) -> dict[str, int]:
+        """The tokens that we find in text ourselves. A library finds those of its own file."""
+        vocabulary = self._vocabulary
+        added = vocabulary.as_matched().of_type(TokenType.USER_DEFINED)
+        if bpe.ORIGINAL in vocabulary.originals or not added:
+            return {}
+        others = vocabulary.symbols | (spelled_as_ends(vocabulary) if vocabulary.as_llama_cpp else set())
+        return {token: index for token, index in added.items() if token and index not in others}
+
+    def _encoder_of(self, text: str, *, is_first: bool) -> Encoder:
+        vocabulary = self._vocabulary
+        is_spaced = (
+            vocabulary.single_space and text.startswith((" ", SPACE)) and bpe.ORIGINAL not in vocabulary.originals
+        )
+        needs_none = is_spaced or not (is_first or vocabulary.space_after_special)
+        return (
+            self._spaceless
+            if vocabulary.kind == "sentencepiece" and vocabulary.add_space and needs_none
+            else self._encoder
+        )
 
     @checked
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
@@ -64,15 +88,21 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Ids for stretches of text and the special ids between them."""
-        ids: list[int] = []
+        find = added_tokens.longest_first if self._vocabulary.as_llama_cpp else added_tokens.leftmost_first
+        found: added_tokens.Parts = []
         for part in parts:
+            found += find(_SURROGATES.sub("\ufffd", part), self._added) if isinstance(part, str) else [part]
+        ids: list[int] = []
+        for part in added_tokens.stripped(found, self._vocabulary):
             if isinstance(part, int):
                 ids.append(part)
-            elif part:
+            else:
                 try:
-                    ids += (self._continuation if ids else self._encoder)(_SURROGATES.sub("\ufffd", part))
+                    ids += self._encoder_of(part, is_first=not ids)(part)
                 except ValueError as error:  # as when a split pattern backtracks too far
-                    raise UsageError(f"the tokenizer cannot encode this text: {error}.") from None
+                    raise UsageError(
+                        f"the tokenizer cannot encode this text: {error}. Break up its longest runs."
+                    ) from None
         return ids
 
     @checked

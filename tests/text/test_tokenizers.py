@@ -205,12 +205,12 @@ def test_settings_from_side_files_are_applied_and_survive(to, out, tmp_path):
 def test_flags_of_added_tokens_are_copied_or_refused(out, tmp_path):
     path = bpe_tokenizer(tmp_path / "source")
     theirs = tokenizers.Tokenizer.from_file(str(path))
-    theirs.add_tokens([tokenizers.AddedToken("[M]", lstrip=True)])
+    theirs.add_tokens([tokenizers.AddedToken("[M]", single_word=True)])
     theirs.save(str(path))
     assert tokenizer_of(path).encode("a [M] b") == theirs.encode("a [M] b").ids
     written(llama(tokenizer=path), out, "hf")
     assert contents(path.parent).items() <= contents(out).items()
-    with pytest.raises(ggmlkit.UnsupportedError, match="nearby spaces"):
+    with pytest.raises(ggmlkit.UnsupportedError, match="single_word"):
         ggmlkit.convert(out, out.with_suffix(".gguf"))
 
 

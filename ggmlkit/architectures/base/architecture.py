@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any, ClassVar, NamedTuple, Self
 
 from ...errors import UnsupportedError, UsageError, listing
@@ -18,6 +19,17 @@ from .weights import Shape, Weight
 
 Values = dict[str, Any]
 Tensors = Mapping[str, Tensor]
+
+
+MOST_COMPARED = 4
+
+
+class Misspelt(str):
+    """The cause for refusing a model that is damaged, and not of another kind."""
+
+
+def _is_one_letter_off(name: str, other: str) -> bool:
+    return len(name) == len(other) and sum(a != b for a, b in zip(name, other)) == 1
 
 
 class Names(NamedTuple):
@@ -58,6 +70,7 @@ class Architecture:
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # other spellings of keys
     hf_quantised: ClassVar[Mapping[str, StorageType]] = {}  # the types that its packings hold, by quant_method
     hf_defaults: ClassVar[Values] = {}  # transformers' own, for keys that config.json leaves out
+    hf_constants: ClassVar[Values] = {}  # fields for which a folder has no key. With any, folders are only read
     hf_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # keys that are computed for these values only
     hf_harmless: ClassVar[tuple[str, ...]] = ()  # globs for keys that cannot change the result
     gguf_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
@@ -105,7 +118,7 @@ class Architecture:
         checkpoint.require_supported(action)
         config, tensors = cls.of(checkpoint), checkpoint.tensors
         if fault := "".join(config.extra_tensors(tensors)) or config.fault(tensors):
-            raise UnsupportedError(f"cannot {action} {checkpoint.name}: {fault}.")
+            raise UnsupportedError(f"cannot {action} {checkpoint.name}: {fault}. Make its tensors and config agree.")
         return config
 
     # The table of weights.
@@ -131,6 +144,10 @@ class Architecture:
     def extra_tensors(self, tensors: Tensors) -> list[str]:
         """A tensor that we do not know means a term that we do not compute."""
         extra = [tensor.source_name or name for name, tensor in tensors.items() if name not in self.table]
+        missing = [row for name, row in self.table.items() if name not in tensors and not row.optional] if extra else []
+        for name, row in product(extra[:MOST_COMPARED], missing[:MOST_COMPARED]):
+            if meant := next((each for each in (row.name, row.hf) if each and _is_one_letter_off(name, each)), None):
+                return [Misspelt(f"it lacks {meant}, and has {name}")]
         return [f"it has tensors that the architecture lacks: {listing(extra)}"] if extra else []
 
     def fault(self, tensors: Tensors) -> str | None:

@@ -70,8 +70,6 @@ class Rotary(Transformer):
         if self.rope_scaling not in (None, *self.rope_scalings):
             kinds = ", ".join(self.rope_scalings)
             raise SettingError(f"rope_scaling cannot be {self.rope_scaling!r:.40}, only {kinds} or none")
-        if self.rope_high_frequency_factor <= self.rope_low_frequency_factor:
-            raise SettingError("rope scaling needs its high frequency factor above the low one")
         if self.rope_scaling == "yarn" and self.rope_base <= 1:
             raise SettingError("YaRN needs a rope base above 1")
         counts = {len(factors or ()) for factors in (self.rope_short_factors, self.rope_long_factors)}
@@ -92,7 +90,7 @@ class Rotary(Transformer):
         """It rises with the turns that a pair makes over the original context."""
         turns = self.rope_original_context_length * frequencies(self.rope_base, self.rotated_size) / math.tau
         low, high = self.rope_low_frequency_factor, self.rope_high_frequency_factor
-        ramp: Array = (turns - low) / (high - low)
+        ramp: Array = (turns - low) / (high - low) if high > low else 1.0 * (turns >= low)
         return ramp
 
     def _yarn_ramp(self) -> Array:

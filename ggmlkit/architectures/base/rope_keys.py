@@ -49,7 +49,7 @@ def rope_section(keys: Keys, name: str, *sections: Mapping[str, Any]) -> Keys:
     return keys.part(name, merged)
 
 
-def _yarn(keys: Keys, prefix: str, factor: float, amplitude: float) -> Values:
+def yarn_fields(keys: Keys, prefix: str, factor: float, amplitude: float) -> Values:
     """Whatever is YaRN's usual value becomes None."""
     values: Values = {"rope_factor": factor}
     for key, usual in _YARN_USUAL.items():
@@ -93,7 +93,7 @@ class RotaryWithKeys(Rotary):
             above, below = rope.get("mscale", 0.0), rope.get("mscale_all_dim", 0.0)
             ratio = yarn_amplitude(factor, above) / yarn_amplitude(factor, abs(below))
             usual = ratio if above and below else yarn_amplitude(factor)
-            values |= _yarn(rope, "", factor, rope.get("attention_factor", usual))
+            values |= yarn_fields(rope, "", factor, rope.get("attention_factor", usual))
         if kind == "longrope":
             amplitude = rope.get("attention_factor", longrope_amplitude(factor, original))
             values |= {name: tuple(map(as_float32, values[name])) for name in _LONGROPE_TENSORS}
@@ -139,7 +139,9 @@ class RotaryWithKeys(Rotary):
         if kind == "yarn" and kind in self.rope_scalings:
             damping = yarn_amplitude(factor, abs(keys.get("rope.scaling.yarn_log_multiplier", 0.0)))
             amplitude *= keys.get("rope.scaling.yarn_attn_factor", yarn_amplitude(factor) / damping)
-            return values | original | {"rope_scaling": kind} | _yarn(keys, "rope.scaling.yarn_", factor, amplitude)
+            return (
+                values | original | {"rope_scaling": kind} | yarn_fields(keys, "rope.scaling.yarn_", factor, amplitude)
+            )
         keys.expect("rope.scaling.attn_factor", 1.0)
         if kind not in ("none", "linear"):
             keys.unsupported.append(f"its rope scaling is of the kind {kind}, which ggmlkit does not compute for it")

@@ -14,8 +14,9 @@ from ...formats.torch.folders import PARAMS, SHARD
 from ...formats.vocabularies import write as vocabularies
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request
-from ...registry import Checkpoint, Tensor, assumed
+from ...registry import Checkpoint, Tensor
 from ...registry.names import EMBEDDING, OUTPUT
+from ..base import Keys
 from ..llama import Llama
 from .meta_layout import (
     META,
@@ -26,6 +27,7 @@ from .meta_layout import (
     split_shard,
     usual_hidden_width,
 )
+from .meta_params import settings, usual_context
 
 ANCHOR = "tok_embeddings.weight"
 _LLAMA_3_1_SCALING = {
@@ -68,11 +70,6 @@ def _all_shards(state: Checkpoint, width: int) -> list[Checkpoint]:
     ]
 
 
-def _usual_context(rope_base: float, scaled: bool, norm_eps: float) -> int:
-    """Llama 3.1, 3, 2 and 1, each known by what it changed."""
-    return 131072 if scaled else 8192 if rope_base == 500000 else 4096 if norm_eps == 1e-5 else 2048
-
-
 def _tied_if_shared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Torch saves tied weights as one storage under two names."""
     shared = OUTPUT in tensors and EMBEDDING in tensors and tensors[OUTPUT].source is tensors[EMBEDDING].source
@@ -83,31 +80,15 @@ def _model(source: Checkpoint, shards: list[Checkpoint], params: Document) -> Ch
     width, heads = params.size("dim"), params.size("n_heads")
     parts = [_tied_if_shared(META.adopt(unwrapped(shard.tensors, ANCHOR))) for shard in shards]
     tensors = join_shards(parts, [shard.files[0] for shard in shards], width)
-    scaled, rope_base = params.get("use_scaled_rope", False), params.get("rope_theta", 10000.0)
-    norm_eps = params.get("norm_eps", 1e-5)
-    context = params.get("max_seq_len", _usual_context(rope_base, scaled, norm_eps))
-    llama = Llama(
-        **sizes_from(tensors, heads, source.name),
-        context_length=context,
-        embedding_length=width,
-        layer_count=params.size("n_layers"),
-        head_count=heads,
-        norm_eps=norm_eps,
-        rope_base=rope_base,
-        sliding_window=params.maybe("sliding_window", int),
-        rope_scaling="llama3" if scaled else None,
-        rope_factor=params.get("rope_scaling_factor", 8.0) if scaled else 1.0,
-    )
-    unstored = {"max_seq_len": ("context_length", context), "norm_eps": ("norm_eps", norm_eps)}
-    notes = [assumed(*value, f"{PARAMS} does not give it") for key, value in unstored.items() if key not in params]
-    if scaled and "rope_scaling_factor" not in params:
-        notes.append(assumed("rope_factor", 8, "Meta's code uses it; transformers uses 32 for Llama 3.2 1B and 3B"))
-    if OUTPUT not in tensors and META.theirs(OUTPUT) not in unwrapped(shards[0].tensors, ANCHOR):
+    keys = Keys(params.values, params.origin)
+    llama = Llama(**sizes_from(tensors, heads, source.name), embedding_length=width, head_count=heads, **settings(keys))
+    is_tied = params.get("tied_embeddings", False)
+    if OUTPUT not in tensors and not is_tied and META.theirs(OUTPUT) not in unwrapped(shards[0].tensors, ANCHOR):
         raise DamagedError(f"{source.name} lacks {META.theirs(OUTPUT)}. Download or save it again.")
     metadata = {"multiple_of": params.get("multiple_of", 256)}
     found = replace(source, architecture="llama", config=llama.as_config(), tensors=tensors, metadata=metadata)
     programs = ("Meta's or llama2.c's PyTorch code",) if source.format == "torch" else ()
-    return replace(found, programs=programs).noting(*notes)
+    return replace(found, programs=programs, unsupported=tuple(keys.unsupported)).noting(*keys.notes)
 
 
 def _state_dict(checkpoint: Checkpoint, llama: Llama, index: int = 0, parts: int = 1) -> dict[str, Tensor]:
@@ -153,7 +134,7 @@ def _write_folder(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
         params["use_scaled_rope"] = True
         if not llama.as_config().items() >= _LLAMA_3_1_SCALING.items():
             request.cannot_store(f"{llama.rope_scaling} rope scaling with settings other than Llama 3.1's")
-    if llama.context_length != _usual_context(llama.rope_base, bool(llama.rope_scaling), llama.norm_eps):
+    if llama.context_length != usual_context(llama.rope_base, bool(llama.rope_scaling), llama.norm_eps):
         params["max_seq_len"] = llama.context_length
         request.warn(f"{PARAMS} holds max_seq_len. Meta's own loader takes that as an argument: remove it there.")
     request.leftovers = rf"{SHARD.pattern}|{vocabularies.FILE_NAMES}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...errors import UnsupportedError
 from ...formats.legacy import Header, Preamble, listed
 from ...formats.legacy.records import CONTAINERS, counted, versioned_file_type, versioned_types, write_record
 from ...formats.reading.documents import Document
@@ -80,6 +81,11 @@ def _write(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     filters = tensors.pop(MEL_FILTERS, None) or mel_filters(whisper.mel_count)
     # whisper.cpp knows the special tokens by their position after the stored ones.
     vocabulary = checkpoint.require_vocabulary()
+    if fault := whisper.special_token_fault(vocabulary):
+        raise UnsupportedError(
+            f"whisper.cpp would misread {fault}: it finds them by counting back from the last row. "
+            "Resize the embedding to that in transformers, or choose hf."
+        )
     count = next((n for n, kind in enumerate(vocabulary.types) if kind != TokenType.NORMAL), len(vocabulary))
     out = OutputFile(request.path, CONTAINERS["ggml"].prefix)
     out.add(HEADER.pack(whisper.as_config(), file_type), struct.pack("<2i", *filters.shape), filters)

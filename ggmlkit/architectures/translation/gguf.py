@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ...errors import DamagedError
 from ...formats import adapter_files, gguf
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
@@ -84,6 +85,19 @@ def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict
     return changed
 
 
+def require_whole(listed: Checkpoint) -> None:
+    """Whether a file's keys, as they were edited, agree with its tensors."""
+    if (family := family_of(listed)) is None or not listed.tensors:
+        return
+    keys, tensors = (
+        _keys(family, gguf.own_keys(listed.metadata, listed.architecture), listed.name),
+        dict(listed.tensors),
+    )
+    config = _config(family, keys, tensors, {})
+    if fault := "".join(config.extra_tensors(tensors)) or config.fault(tensors):
+        raise DamagedError(f"{fault}.")
+
+
 def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     config, from_gguf = family.of(checkpoint), checkpoint.format == "gguf"
     wanted, extra = _stored_keys(config), config.gguf_tensors(checkpoint.tensors)
@@ -100,7 +114,7 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
         replace(checkpoint, tensors=tensors, architecture=family.names.in_gguf),
         {f"{family.names.in_gguf}.{key}": value for key, value in changes.items()},
         request,
-        check=lambda result: (other := family_of(result)) and read(other, result),
+        check=require_whole,
         for_llama_cpp=family.names.llama_cpp,
     )
 

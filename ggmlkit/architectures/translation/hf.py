@@ -15,7 +15,7 @@ from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...quant import PLAIN
 from ...registry import Checkpoint, Tensor
-from ...registry.names import OUTPUT
+from ...registry.names import EMBEDDING, OUTPUT
 from ..base import Architecture, Keys, Values
 from ..base.families import Family, families
 from ..base.settings import Setting
@@ -142,7 +142,7 @@ def _without_empty_biases(config: Architecture, tensors: Mapping[str, Tensor]) -
 
 
 def _draft(family: Family, keys: Keys, overrides: Values) -> Architecture:
-    config = tables.draft(family, partial(_locate, keys), overrides, hf.CONFIG)
+    config = tables.draft(family, partial(_locate, keys), family.hf_constants | overrides, hf.CONFIG)
     return config.changed(**config.from_hf(keys) | overrides)
 
 
@@ -156,14 +156,16 @@ def read(family: Family, listed: Checkpoint) -> Checkpoint:
     config = config.changed(**config.from_hf_tensors(tensors, keys) | overrides)
     tensors = _under_our_names(config, tensors if keys.unsupported else packings.unpacked(config, tensors, listed.name))
     tensors = _without_empty_biases(config, tensors) if is_quantised_folder(listed) else tensors
-    measured = [setting.measured[0] for setting in family.settings.values() if setting.measured]
+    if EMBEDDING in config.table and EMBEDDING not in tensors and OUTPUT in tensors and keys.get(TIED, False):
+        tensors[EMBEDDING] = tensors.pop(OUTPUT)  # saved once, under the other name
+    measured = [*(setting.measured[0] for setting in family.settings.values() if setting.measured), EMBEDDING]
     if measured[0] not in tensors:
         return tables.refused(listed, None, keys.unsupported or [f"it has no {config.table[measured[0]].hf}"])
     config = config.changed(**tables.measure(family, tensors, listed.name, partial(_locate, keys)) | overrides)
     for path, computed in {**_FIXED, **family.hf_fixed}.items():
         holder, key = keys.locate(path)
         holder.expect(key, *computed)
-    strict = not family.loads_canonical(listed)
+    strict = "auto_map" in whole or not family.loads_canonical(listed)  # code of its own may read any key
     tables.judge_unread(keys, (TIED, *_HARMLESS, *family.hf_harmless), strict=strict)
     if not (keys.unsupported or config.extra_tensors(tensors)) or OUTPUT not in config.table:
         tensors = config.untied(tensors, keys)
@@ -206,10 +208,14 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     tables.compare(config, restored.changed(**{name: getattr(config, name) for name in told}), request, "Choose gguf")
     for caveat in config.caveats("hf"):
         request.warn(caveat)
-    return hf.write_folder(packings.packed(config, checkpoint.tensors), documents, checkpoint.vocabulary, request)
+    return hf.write_folder(packings.packed(config, checkpoint.tensors), documents, checkpoint, request)
 
 
 def target(family: Family) -> Target | None:
     write, arrange = partial(_write, family), partial(tables.as_hf, family)
     types = PLAIN | {kind.name: kind for kind in family.hf_quantised.values()}
-    return replace(hf.TARGET, write=write, arrange=arrange, types=lambda *_: types) if family.names.hf else None
+    return (
+        replace(hf.TARGET, write=write, arrange=arrange, types=lambda *_: types)
+        if family.names.hf and not family.hf_constants
+        else None
+    )

@@ -28,7 +28,7 @@ def overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoi
     # A folder is translated again with these values, so its tensors may come out in another arrangement.
     rearranged = checkpoint.format == "hf" and not checkpoint.canonical and any(settings[k].by_tensors for k in values)
     if not (ours.unsupported or rearranged) and (fault := checked.fault(ours.tensors)):
-        raise UsageError(f"those settings do not fit {checkpoint.name}: {fault}.")
+        raise UsageError(f"those settings do not fit {checkpoint.name}: {fault}. Give other values, or none.")
     if checkpoint.format == "hf" and config.get("head_size") != ours.config.get("head_size"):
         raise UsageError("the head size decides how a Hugging Face model's rows are read. Set it in its config.json.")
     if isinstance(checked, Rotary) and (idle := sorted(overrides.keys() & SCALING_FIELDS - checked.scaling_fields())):

@@ -5,14 +5,16 @@ The gguf package's reader is too slow on a vocabulary, and its writer needs each
 """
 
 import struct
+from bisect import bisect_right
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...quant import GGML_IDS, ggml_type
+from ...quant import GGML_IDS, UnknownType, ggml_type, unknown_type
 from ...registry import File, Tensor
 from ..reading.cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
 from ..writing.output import OutputFile
@@ -103,16 +105,15 @@ def read_contents(file: File) -> Contents:
     if alignment is None:
         raise file.damaged("its general.alignment is impossible")
     cursor.align(alignment)
-    tensors = {}
+    tensors, starts = {}, sorted([*(offset for *_, offset in table), file.size - cursor.position])
     for name, shape, type_id, offset in table:
         if name in tensors or offset % alignment:
             raise file.damaged(f"{name:.80} is listed twice or is not aligned")
-        if (storage := ggml_type(type_id)) is None:
-            raise UnsupportedError(
-                f"{file.path}: {name:.80} has the type id {type_id}, which is withdrawn, new, or a fork's. "
-                "Get the model in another quantisation."
-            )
+        storage = ggml_type(type_id) or unknown_type(f"type{type_id}")
         tensors[name] = Tensor.stored(file, cursor.position + offset, shape, storage, name)
+        if isinstance(storage, UnknownType):  # all that lies before the next tensor is its own
+            end = starts[min(bisect_right(starts, offset), len(starts) - 1)]
+            tensors[name] = replace(tensors[name], file_bytes=max(0, end - offset))
     refuse_overlaps(file, ((offset, tensors[name].nbytes, name) for name, _, _, offset in table))
     return Contents(reader.version, metadata, tensors)
 

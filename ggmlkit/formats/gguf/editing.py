@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 
 from ...errors import UsageError
+from ...text.conversation import syntax_error
 from ..writing.target import Request
-from .container import alignment_of, typed
-from .vocabulary_keys import STOPS, warn_of_unknown_rule
+from .container import typed
+from .faults import is_well_aligned
+from .vocabulary_keys import STOPS, TEMPLATE, warn_of_unknown_rule
 
-_TEXT_KEYS = re.compile(r".*(chat_template.*|\.pre|\.model)|general\.(name|version|description|license|size_label)")
+_TEXT_KEYS = re.compile(
+    r".*(chat_template(\..*)?|\.pre|\.model)"
+    r"|general\.(.*\.)?(name|version|description|license|size_label|author|organization|basename|finetune|.*url|link)"
+)
+_BOOLEAN_KEYS = re.compile(r".*\.(add_\w+_(token|prefix)|remove_extra_whitespaces|causal|finetuned|use_\w+)")
 _FLOAT_KEYS = re.compile(r".*(epsilon|freq_base|factor|\.temp|_p|penalty_repeat)")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
@@ -20,7 +26,8 @@ def _parse(key: str, text: str, present: Any) -> Any:
     """A value from the command line, in the type of the key that it replaces, or else the likeliest one."""
     if isinstance(present, str) or _TEXT_KEYS.fullmatch(key):
         return text
-    if isinstance(present, np.bool_):
+    is_word = present is None and text.strip().lower() in ("true", "false")
+    if isinstance(present, np.bool_) or is_word or (present is None and _BOOLEAN_KEYS.fullmatch(key)):
         return np.bool_(_BOOLEANS[text.strip().lower()])
     if isinstance(present, np.generic):
         return type(present)(text)
@@ -40,6 +47,14 @@ def _parse(key: str, text: str, present: Any) -> Any:
     return typed(value) if isinstance(value, int | float) else text
 
 
+def _require_template(key: str, text: str) -> None:
+    """llama.cpp also takes the name of a template of its own, such as chatml."""
+    if "{" not in text and re.search(r"[/\\]|\.(jinja2?|j2|txt|json)$", text):
+        raise UsageError(f"{text!r:.60} would itself be the template. To read a file, give --meta {key}=@FILE.")
+    if error := syntax_error(text):
+        raise UsageError(f"that template does not compile ({error}). Correct it, or pass --lossy to write it anyway.")
+
+
 def edited(metadata: dict[str, Any], request: Request) -> dict[str, Any]:
     metadata = dict(metadata)
     for key, text in request.meta.items():
@@ -48,7 +63,9 @@ def edited(metadata: dict[str, Any], request: Request) -> dict[str, Any]:
             beyond = key.endswith("_token_id") and not 0 <= value < len(metadata.get("tokenizer.ggml.tokens", ()))
         except (ValueError, KeyError, TypeError, OverflowError):
             raise UsageError(f"{text!r:.40} is no value for {key}. Give one of that key's type.") from None
-        if beyond or key.startswith("split.") or alignment_of(metadata) is None:
+        if beyond or key.startswith("split.") or not is_well_aligned(metadata):
             raise UsageError(f"{key} cannot be {text!r:.40} in this file. Give another value.")
+        if key.startswith(TEMPLATE) and key != f"{TEMPLATE}s" and not request.lossy:
+            _require_template(key, text)
     warn_of_unknown_rule(request)
     return metadata

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DamagedError
+from ...errors import DamagedError, listing
 from ...registry import TokenType, Vocabulary
 from ...text import splits
 from ..reading.documents import Document
 from ..writing.target import Request
+from .faults import repeated_tokens
+from .pretokenizers import DEFAULT, OF_PIECES, RULES, USUAL
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
 TEMPLATE = "tokenizer.chat_template"
@@ -24,24 +26,15 @@ MERGED_PIECES = "gemma4"  # the model of SentencePiece pieces that go by merges
 _SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 _IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-# Names (the first is written), their split patterns, and whether a word that is a token is taken whole.
-_RULES = [
-    ("llama-bpe llama3 llama-v3 falcon3", (splits.LLAMA3,), True),
-    ("dbrx smaug-bpe", (splits.LLAMA3,), False),
-    ("smollm starcoder refact command-r codeshell exaone", (splits.DIGIT, splits.GPT2), False),
-    ("gpt-2 phi-2 mpt olmo jais", (splits.GPT2,), False),
-    ("qwen2 stablelm2 deepseek-r1-qwen", (splits.QWEN2,), False),
-    ("qwen35", (splits.QWEN35,), False),
-    ("gpt-4o", (splits.GPT4O,), False),
-    ("tekken", (splits.TEKKEN,), True),
-]
-_BY_NAME = {name: (patterns, whole) for names, patterns, whole in _RULES for name in names.split()}
-_NAMES = ", ".join(names.split()[0] for names, _, _ in _RULES)
+SINGLE_SPACE, LSTRIP, RSTRIP = (
+    f"ggmlkit.tokenizer.{key}" for key in ("single_space", "lstrip_token_ids", "rstrip_token_ids")
+)
+NAME, _PHI3 = "general.name", re.compile("(?i)phi-?3")
 
 
 def warn_of_unknown_rule(request: Request) -> None:
-    if (name := request.meta.get(PRE, "default")) not in ("default", *_BY_NAME):
-        request.warn(f"ggmlkit does not know the split rule {name}: check that llama.cpp does. Usual are {_NAMES}.")
+    if (name := request.meta.get(PRE, "default")) not in ("default", *RULES, *OF_PIECES):
+        request.warn(f"ggmlkit does not know the split rule {name}: check that llama.cpp does. Usual are {USUAL}.")
 
 
 def read_vocabulary(keys: Document) -> Vocabulary | None:
@@ -58,7 +51,7 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
     named = [key for key in keys.values if key.startswith(f"{TEMPLATE}.")]
-    usually_bos = model in ("llama", MERGED_PIECES) or _BY_NAME.get(keys.get(PRE, ""), ((), False))[1]
+    usually_bos = model in ("llama", MERGED_PIECES) or RULES.get(keys.get(PRE, ""), DEFAULT).add_bos
     vocabulary = Vocabulary(
         "other",
         tokens,
@@ -68,8 +61,11 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
         add_bos=keys.get("tokenizer.ggml.add_bos_token", usually_bos) and "bos" in roles,
         chat_template=keys.maybe(TEMPLATE, str),
         named_templates=tuple(sorted((key.removeprefix(f"{TEMPLATE}."), keys.need(key, str)) for key in named)),
+        add_eos=keys.get("tokenizer.ggml.add_eos_token", False) and "eos" in roles,
         origin="the file",
+        as_llama_cpp=True,
     )
+    vocabulary = _with_strips(vocabulary, keys)
     if model == "llama":
         return replace(
             vocabulary,
@@ -77,8 +73,9 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
             scores=scores or (0.0,) * len(tokens),
             add_space=keys.get("tokenizer.ggml.add_space_prefix", True),
             space_after_special=keys.get(SPACE_AFTER_SPECIAL, True),
+            single_space=keys.get(SINGLE_SPACE, False),
         )
-    if model == MERGED_PIECES:
+    if model == MERGED_PIECES or (model == "gpt2" and keys.get(PRE, "") in OF_PIECES):
         merges = tuple(keys.items("tokenizer.ggml.merges", str))
         pieces = replace(vocabulary, kind="sentencepiece", merges=merges, add_space=False)
         return _retyped(pieces, TokenType.CONTROL).scored_by(merges)
@@ -94,27 +91,66 @@ def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
     merges = tuple(keys.items("tokenizer.ggml.merges", str))
     vocabulary = replace(vocabulary, kind="bpe", merges=merges, nfc=keys.get(NFC, False))
     name = keys.get(PRE, "default")
-    if name in _BY_NAME:
-        return replace(vocabulary, splits=_BY_NAME[name][0], whole_words=_BY_NAME[name][1])
-    if SPLITS in keys:
+    if name not in RULES and SPLITS in keys:
         return replace(vocabulary, splits=tuple(keys.items(SPLITS, str)), whole_words=keys.get(WHOLE_WORDS, False))
     if name == "default":
-        return replace(vocabulary, splits=(splits.GPT2,)).noting(
-            f"{PRE} does not say how text is split, so GPT-2's rule is assumed. Give the original "
+        return replace(vocabulary, splits=DEFAULT.splits).noting(
+            f"{PRE} does not say how text is split, so llama.cpp's default rule is assumed. Give the original "
             f"tokenizer with --tokenizer, or repair the file with convert --meta {PRE}=NAME."
         )
+    if name in RULES:
+        return replace(vocabulary, splits=RULES[name].splits, whole_words=RULES[name].whole_words)
     return replace(vocabulary, quirks=(f"split rule {name}, which ggmlkit does not know",))
+
+
+def _stripping_in_phi3(vocabulary: Vocabulary) -> tuple[int, ...]:
+    """llama.cpp has no key for rstrip. It gives that to these tokens of any model with Phi-3 in its name."""
+    special = vocabulary.of_type(TokenType.CONTROL, TokenType.USER_DEFINED)
+    return tuple(index for token, index in special.items() if token not in ("<unk>", "<s>", "<|endoftext|>"))
+
+
+def _with_strips(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
+    is_implied = RSTRIP not in keys and _PHI3.search(str(keys.values.get(NAME, "")))
+    rstrip = _stripping_in_phi3(vocabulary) if is_implied else tuple(keys.items(RSTRIP, int))
+    return replace(vocabulary, lstrip=tuple(keys.items(LSTRIP, int)), rstrip=rstrip)
+
+
+def _strip_keys(vocabulary: Vocabulary, name: str, request: Request) -> dict[str, Any]:
+    is_named, implied = bool(_PHI3.search(name)), _stripping_in_phi3(vocabulary)
+    has_all = {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= vocabulary.ids.keys()  # or llama.cpp aborts on that name
+    if has_all and vocabulary.rstrip == implied and not vocabulary.lstrip:
+        return {} if is_named else {NAME: f"{name} (Phi-3)" if name else "Phi-3", RSTRIP: np.array(implied, np.uint32)}
+    if not (is_named or vocabulary.lstrip or vocabulary.rstrip):
+        return {}
+    request.warn("llama.cpp will not treat the spaces beside special tokens as this tokenizer does (lstrip, rstrip).")
+    keys = {LSTRIP: np.array(vocabulary.lstrip, np.uint32), RSTRIP: np.array(vocabulary.rstrip, np.uint32)}
+    return keys | ({NAME: _PHI3.sub("Phi 3", name)} if is_named else {})
 
 
 def _split_keys(vocabulary: Vocabulary, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
     rule = (tuple(map(splits.canonical, vocabulary.splits)), vocabulary.whole_words)
-    name = next((name for name, known in _BY_NAME.items() if known == rule), None)
+    name = next((name for name, known in RULES.items() if known[:2] == rule), None)
     if name and not vocabulary.quirks:
         return {PRE: name}
     if for_llama_cpp and PRE not in request.meta:
         what = ", ".join(vocabulary.quirks) or f"split rules, which no {PRE} stands for"
-        request.cannot_store(f"the tokenizer's {what}", f"Name the nearest of {_NAMES} with --meta {PRE}=NAME")
+        request.cannot_store(f"the tokenizer's {what}", f"Name the nearest of {USUAL} with --meta {PRE}=NAME")
     return {PRE: name or "default", SPLITS: list(vocabulary.splits), WHOLE_WORDS: vocabulary.whole_words}
+
+
+def _distinct(vocabulary: Vocabulary, request: Request) -> Vocabulary:
+    """llama.cpp aborts on a token that comes twice. An added one keeps its text, or else the first."""
+    if not (repeated := repeated_tokens(vocabulary)):
+        return vocabulary
+    request.warn(
+        f"the tokens {listing(map(repr, repeated))} come twice, so each one's other id becomes an unused token."
+    )
+    tokens, types, taken = list(vocabulary.tokens), list(vocabulary.types), set()
+    for index in sorted(range(len(tokens)), key=lambda index: types[index] in (TokenType.NORMAL, TokenType.UNUSED)):
+        if tokens[index] in taken:
+            tokens[index], types[index] = f"[DUPLICATE{index}]", TokenType.UNUSED
+        taken.add(tokens[index] or f"[EMPTY{index}]")
+    return replace(vocabulary, tokens=tuple(tokens), types=tuple(types))
 
 
 def _template_keys(vocabulary: Vocabulary, request: Request) -> dict[str, Any]:
@@ -126,7 +162,10 @@ def _template_keys(vocabulary: Vocabulary, request: Request) -> dict[str, Any]:
     return {TEMPLATE: vocabulary.chat_template, **keys, f"{TEMPLATE}s": list(named) or None}
 
 
-def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
+def vocabulary_keys(
+    vocabulary: Vocabulary | None, request: Request, for_llama_cpp: bool, name: str = ""
+) -> dict[str, Any]:
+    """`name` is the model's."""
     if vocabulary is None:
         return {"tokenizer.ggml.model": "no_vocab"}
     keys: dict[str, Any] = {"tokenizer.ggml.model": "llama" if vocabulary.kind == "sentencepiece" else "gpt2"}
@@ -138,6 +177,7 @@ def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_c
         keys["tokenizer.ggml.scores"] = np.array(vocabulary.scores, np.float32)
         keys["tokenizer.ggml.add_space_prefix"] = vocabulary.add_space
         keys |= {} if vocabulary.space_after_special else {SPACE_AFTER_SPECIAL: False}
+        keys[SINGLE_SPACE] = vocabulary.single_space or None
         if vocabulary.merges:
             keys |= {"tokenizer.ggml.model": MERGED_PIECES, PRE: None, "tokenizer.ggml.merges": list(vocabulary.merges)}
             vocabulary = _retyped(vocabulary, TokenType.USER_DEFINED)
@@ -145,10 +185,13 @@ def vocabulary_keys(vocabulary: Vocabulary | None, request: Request, for_llama_c
         keys |= _split_keys(vocabulary, request, for_llama_cpp)
         keys |= {NFC: True} if vocabulary.nfc else {}
         keys["tokenizer.ggml.merges"] = list(vocabulary.merge_list())
-    keys["tokenizer.ggml.tokens"] = list(vocabulary.as_matched().tokens)
+    vocabulary = _distinct(vocabulary.as_matched(), request)
+    keys["tokenizer.ggml.tokens"] = list(vocabulary.tokens)
     keys["tokenizer.ggml.token_type"] = np.array(vocabulary.types, np.int32)
     keys |= {f"tokenizer.ggml.{key}_token_id": getattr(vocabulary, role) for role, key in _IDS.items()}
     keys["tokenizer.ggml.add_bos_token"] = vocabulary.add_bos
+    keys["tokenizer.ggml.add_eos_token"] = vocabulary.add_eos or None
+    keys |= _strip_keys(vocabulary, name, request)
     # Where one of the stops plainly ends a turn, it takes the key of that meaning.
     stops = sorted(vocabulary.stops, key=lambda index: "eot" not in vocabulary.tokens[index])
     keys |= dict(zip(_STOP_KEYS, stops))

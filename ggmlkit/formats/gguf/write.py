@@ -16,10 +16,11 @@ from ..writing.output import OutputFile
 from ..writing.target import Request, Target
 from .container import typed, write_contents
 from .editing import edited
+from .faults import is_well_aligned, missing_bytes, repeated_tokens
 from .model_card import card_keys
 from .model_keys import ARCHITECTURE, other_sampler_keys, sampling_keys, stored_key
 from .read import describe, shard_path
-from .vocabulary_keys import PREFIXES, vocabulary_keys
+from .vocabulary_keys import NAME, PREFIXES, vocabulary_keys
 
 VOCABULARY_ALONE = "llama"  # llama.cpp asks for an architecture even of a file without tensors
 Keys = Mapping[str, Any]
@@ -46,9 +47,14 @@ def _metadata(checkpoint: Checkpoint, model_keys: Keys, request: Request, for_ll
         changes |= dict.fromkeys(sampling_keys(source.sampling) if source else ()) | sampling_keys(checkpoint.sampling)
     if checkpoint.tensors and (request.outtype or request.chose_types or source is None):
         changes |= {"general.file_type": FILE_TYPES[label(checkpoint, request)], "general.quantization_version": 2}
-    if source is None or source.vocabulary != checkpoint.vocabulary:
+    if not is_well_aligned(kept):
+        del kept["general.alignment"]
+    vocabulary = checkpoint.vocabulary
+    if vocabulary and for_llama_cpp and checkpoint.tensors and (lack := missing_bytes(vocabulary)):
+        request.warn(lack)
+    if source is None or source.vocabulary != vocabulary or (vocabulary and repeated_tokens(vocabulary)):
         kept = {key: value for key, value in kept.items() if not key.startswith(PREFIXES)}
-        changes |= vocabulary_keys(checkpoint.vocabulary, request, for_llama_cpp)
+        changes |= vocabulary_keys(vocabulary, request, for_llama_cpp, str((kept | changes).get(NAME, "")))
     merged = kept | {key: typed(value) for key, value in changes.items()}
     return {key: value for key, value in merged.items() if value is not None}
 
@@ -82,13 +88,13 @@ def write_model(
         try:
             check(describe(metadata, checkpoint.tensors, (request.path,)))
         except Error as error:
-            raise UsageError(f"with those --meta values the result would not load: {error}") from None
+            raise UsageError(f"with those --meta values the result would not load: {error} Leave them out.") from None
     return _shards(metadata, checkpoint.tensors, request)
 
 
-def _copy(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+def copy(checkpoint: Checkpoint, request: Request, check: Callable[[Checkpoint], object] = bool) -> list[OutputFile]:
     changed = {f"{checkpoint.architecture}.{stored_key(name)}": value for name, value in checkpoint.overrides.items()}
-    return write_model(checkpoint, changed, request)
+    return write_model(checkpoint, changed, request, check=check)
 
 
-TARGET = Target(_copy, _types, copies_from=frozenset({"gguf"}), options=frozenset({"parts", "meta"}), mixes="gguf")
+TARGET = Target(copy, _types, copies_from=frozenset({"gguf"}), options=frozenset({"parts", "meta"}), mixes="gguf")

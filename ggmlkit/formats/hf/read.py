@@ -11,20 +11,21 @@ from ..reading.documents import Document
 from ..reading.opening import open_part
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-# In order of preference. An index is followed, whatever else lies in the folder.
-WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
-INDEXES = WEIGHTS[::2]
+# In transformers' order of preference.
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+INDEXES = WEIGHTS[1::2]
 SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
 SAMPLING_KEYS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
     "repeat_penalty": "repetition_penalty",
 }  # fmt: skip
+_MAY_BE_TIED = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "embed_tokens.weight", "wte.weight")
 _USUAL_EMBEDDING = "model.embed_tokens.weight"
 
 
 def _entry(folder: Path, chosen: Path | None = None) -> Path | None:
     """The index or the single weight file, of the kind that was chosen if one was."""
-    names = [name for name in WEIGHTS if chosen is None or chosen.suffix in name]
+    names = WEIGHTS if chosen is None else [name for name in INDEXES if chosen.suffix in name]
     if chosen and chosen.name in WEIGHTS:
         return chosen
     return next((folder / name for name in names if (folder / name).exists()), None)
@@ -53,10 +54,13 @@ def read_weight_file(file: File) -> Checkpoint:
 def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
     entry = _entry(folder, chosen)
     if entry is None:
-        raise DamagedError(f"{folder} has shards but not their index, {WEIGHTS[0]}. Download it into that folder.")
+        raise DamagedError(f"{folder} has shards but not their index, {INDEXES[0]}. Download it into that folder.")
     state = (
         _read_shards(entry) if entry.suffix == ".json" else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
     )
+    index = entry.with_name(f"{entry.name}.index.json")
+    if chosen is None and index.exists():
+        state = state.noting(f"as in transformers, {entry.name} is taken, and not the shards of {index.name}.")
     return _with_config(state) or state.noting(f"{folder} has no {CONFIG}, so only tensors are listed.")
 
 
@@ -77,12 +81,14 @@ def _read_shards(path: Path) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for name, home in homes.items():
         if name not in shards[home].tensors:
+            if name.endswith(_MAY_BE_TIED):  # saved once and listed twice. If it is needed, its family says so
+                continue
             raise DamagedError(f"{path.parent / home} lacks {name}, which the index puts there. Download both again.")
         tensors[name] = shards[home].tensors[name]
     for shard in shards.values():  # transformers loads these too, so they are part of the model
         tensors |= {name: tensor for name, tensor in shard.tensors.items() if name not in homes}
     whole = state_dicts.merged(list(shards.values()))
-    return replace(whole, tensors=tensors, files=(path, *whole.files), metadata={})
+    return replace(whole, tensors=tensors, files=(path, *whole.files), metadata=state_dicts.header_of(whole))
 
 
 def _with_config(source: Checkpoint) -> Checkpoint | None:
@@ -104,7 +110,7 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         config=config.scalars(),
         files=(*source.files, path),
         description=f"Hugging Face folder ({source.description})",
-        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values},
+        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values} | state_dicts.header_of(source),
         sampling=sampling,
         programs=("transformers",),
     )

@@ -24,7 +24,8 @@ DTYPES = {
     "bool": ("bool", "BoolStorage"), "c64": ("complex64", "ComplexFloatStorage"),
     "c128": ("complex128", "ComplexDoubleStorage"), "u16": ("uint16", None), "u32": ("uint32", None),
     "u64": ("uint64", None), "f8_e4m3": ("float8_e4m3fn", None), "f8_e5m2": ("float8_e5m2", None),
-    "f8_e8m0": ("float8_e8m0fnu", None),
+    "f8_e8m0": ("float8_e8m0fnu", None), "f8_e4m3fnuz": ("float8_e4m3fnuz", None),
+    "f8_e5m2fnuz": ("float8_e5m2fnuz", None),
 }  # fmt: skip
 UNTYPED = Global("torch.storage", "UntypedStorage")
 TYPES = {UNTYPED: PLAIN["u8"]} | {

@@ -13,6 +13,7 @@ from . import side_files
 from .read import kind_of, read_vocabulary
 
 SUFFIXES = (".model", ".json", ".pkl", ".bin", ".tiktoken")
+_WELL_KNOWN = ("vocab.json", "tekken.json")
 LARGEST_FILE = 1 << 27
 LEAST_SHARE = 0.75  # of the rows that must have a token, for the rest to count as padding
 
@@ -44,7 +45,7 @@ def fitted(vocabulary: Vocabulary, needs: Needs) -> Vocabulary:
 
 
 def _rank(path: Path) -> tuple[bool, bool, int]:
-    return path.stem != "tokenizer", path.name != "vocab.json", SUFFIXES.index(path.suffix)
+    return path.stem != "tokenizer", path.name not in _WELL_KNOWN, SUFFIXES.index(path.suffix)
 
 
 def candidates(folder: Path) -> Iterator[list[Path]]:
@@ -53,7 +54,7 @@ def candidates(folder: Path) -> Iterator[list[Path]]:
     def qualifies(path: Path) -> bool:
         if path.suffix not in SUFFIXES or not path.is_file():
             return False
-        if path.stem == "tokenizer" or path.name == "vocab.json":
+        if path.stem == "tokenizer" or path.name in _WELL_KNOWN:
             return True
         try:
             likely = path.stat().st_size < LARGEST_FILE and (path.suffix != ".json" or "tok" in path.stem)
@@ -72,14 +73,14 @@ def _fitting(group: list[Path], needs: Needs, mismatches: list[Error], *, own: b
     """Those that fit. Only the tokenizer that is plainly the model's `own` may be padded to do so."""
     fitting = {}
     for path in group:
-        with suppress(*(() if path.stem == "tokenizer" else (Error,))):
+        with suppress(*(() if path.stem in ("tokenizer", "tekken") else (Error,))):
             vocabulary = read_vocabulary(path)
             try:
                 usable = fitted(vocabulary, needs)
             except Error as error:
                 mismatches += [error] if path.stem == "tokenizer" else []
                 continue
-            if own or path.name == "vocab.json" or len(vocabulary) == needs.rows:
+            if own or path.name in _WELL_KNOWN or len(vocabulary) == needs.rows:
                 fitting[path] = usable
     return fitting
 

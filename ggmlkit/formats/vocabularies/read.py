@@ -11,7 +11,8 @@ from ..reading.documents import Document
 from ..reading.opening import open_file
 from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
 
-STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json")  # side files speak only of these
+STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json", "tekken.json")  # side files speak only of these
+_FROM_TWIN = ("add_bos", "add_eos", "add_space", "space_after_special", "single_space", "caveats")
 
 
 class Kind(NamedTuple):
@@ -44,11 +45,15 @@ def read_vocabulary(path: Path) -> Vocabulary:
     if path.name not in STANDARD_NAMES:
         return replace(vocabulary, files=file.paths)
     twin, added = path.with_name("tokenizer.json"), dict[int, Document]()
+    exact = {}
     if twin != path and twin.exists():  # it is the one that transformers runs
         theirs, added = tokenizer_json.read_with_added_tokens(open_file(twin), merges=False)
         if vocabulary.kind == theirs.kind == "sentencepiece":
-            settings = {key: getattr(theirs, key) for key in ("add_bos", "add_space", "space_after_special")}
-            vocabulary = replace(vocabulary, **settings)
+            settings = {key: getattr(theirs, key) for key in _FROM_TWIN}
+            vocabulary = replace(vocabulary, **settings, quirks=(*vocabulary.quirks, *theirs.quirks))
+            exact = dict(theirs.originals) if theirs.quirks or theirs.caveats else {}
     beside = (path.with_name(name) for name in (*side_files.NAMES, "tokenizer.json", "merges.txt"))
     files = (path, *(other for other in beside if other != path and other.exists()))
-    return replace(side_files.gather(vocabulary, path.parent, added), files=files)
+    vocabulary = side_files.gather(vocabulary, path.parent, added)
+    is_whole = exact and (vocabulary.quirks or vocabulary.tokens == theirs.tokens)
+    return replace(vocabulary, files=files, originals={**vocabulary.originals, **(exact if is_whole else {})})

@@ -47,6 +47,7 @@ def read(file: File) -> Vocabulary:
         add_bos=bos is not None,
         add_space=normaliser.add_dummy_prefix,
         quirks=tuple(quirk for quirk, present in quirks.items() if present),
+        symbols=frozenset(index for index, kind in enumerate(types) if kind == TokenType.USER_DEFINED),
         originals={ORIGINAL: data},
         origin=str(file.path),
     )

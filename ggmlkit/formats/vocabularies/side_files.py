@@ -18,7 +18,7 @@ NAMES = (
 )  # fmt: skip
 TEMPLATES = "additional_chat_templates"  # a folder with a NAME.jinja for each
 MAX_GAP = 1 << 16
-_DECIDE_IDS = ("tokens", "add_space", "space_after_special")
+_DECIDE_IDS = ("tokens", "add_space", "space_after_special", "lstrip", "rstrip")
 
 
 def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> Vocabulary:
@@ -33,7 +33,15 @@ def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> 
         tokens[index] = token.need("content", str)
         if types[index] not in (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL):
             types[index] = TokenType.CONTROL if token.get("special", False) else TokenType.USER_DEFINED
-    return replace(vocabulary, tokens=tuple(tokens), types=tuple(types))
+    strips: dict[str, Any] = {}
+    for side in ("lstrip", "rstrip"):
+        stated = {index: token.get(side, False) for index, token in added.items()}
+        strips[side] = tuple(
+            sorted(n for n, on in (dict.fromkeys(getattr(vocabulary, side), True) | stated).items() if on)
+        )
+    return replace(
+        vocabulary, tokens=tuple(tokens), types=tuple(types), symbols=vocabulary.symbols - {*added}, **strips
+    )
 
 
 def gather(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document]) -> Vocabulary:
@@ -68,15 +76,48 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         choices = [vocabulary.ids.get(named[role] or ""), getattr(vocabulary, role), *stated[role]]
         changes[role] = next((n for n in choices if n is not None and 0 <= n < len(vocabulary)), None)
     stops = dict.fromkeys([*stated["eos"], *vocabulary.stops])
-    if vocabulary.kind == "sentencepiece":
-        changes["add_space"] = settings.get("add_prefix_space", vocabulary.add_space)
-        changes["space_after_special"] = settings.get("legacy", vocabulary.space_after_special)
+    has_json = (folder / ORIGINAL).exists()
+    spacing, notes = _spacing(vocabulary, settings, has_json=has_json)
+    framing, more = _framing(vocabulary, settings, has_json=has_json)
+    changes |= spacing | {f"add_{role}": wanted and changes[role] is not None for role, wanted in framing.items()}
     return replace(
         vocabulary,
         **changes,
         stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
-        add_bos=settings.get("add_bos_token", vocabulary.add_bos) and changes["bos"] is not None,
+        notes=(*vocabulary.notes, *notes, *more),
     ).with_templates(chat_templates(folder, settings) or vocabulary.templates)
+
+
+def _is_llamas(settings: Document) -> bool:
+    return settings.get("tokenizer_class", "").startswith("LlamaTokenizer")
+
+
+def _spacing(vocabulary: Vocabulary, settings: Document, *, has_json: bool) -> tuple[dict[str, bool], list[str]]:
+    """Where SentencePiece's space goes, and notes."""
+    if vocabulary.kind != "sentencepiece":
+        return {}, []
+    add_space = settings.get("add_prefix_space", vocabulary.add_space)
+    is_guessed = add_space and _is_llamas(settings) and not has_json and "legacy" not in settings
+    legacy = settings.get("legacy", vocabulary.space_after_special and not is_guessed)
+    single = add_space and (vocabulary.single_space or not legacy)
+    note = (
+        "tokenizer_config.json has no `legacy`, so as in transformers 5 no space follows a special token. "
+        "If the model was trained with transformers 4, set it to true there."
+    )
+    return {"add_space": add_space, "space_after_special": legacy, "single_space": single}, [note] * is_guessed
+
+
+def _framing(vocabulary: Vocabulary, settings: Document, *, has_json: bool) -> tuple[dict[str, bool], list[str]]:
+    """Whether BOS and EOS are added, and notes. If either file says so they are: versions of transformers differ."""
+    framing, notes = {}, []
+    for role in ("bos", "eos"):
+        own, key = getattr(vocabulary, f"add_{role}"), f"add_{role}_token"
+        stated = settings.get(key, own)
+        framing[role] = stated or (own and has_json)
+        if has_json and stated != own:
+            notes.append(f"tokenizer.json and {key} disagree. {role.upper()} is added: to change that, correct both.")
+    notes += ["the tokenizer ends each text with EOS (add_eos_token). A prompt to continue gets none."] * framing["eos"]
+    return framing, notes
 
 
 def _content(document: Document, role: str) -> str | None:

@@ -13,7 +13,12 @@ from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
 from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
 from ..reading.plain_text import as_utf8, read_text
+from . import tekken
 from .side_files import with_added_tokens
+
+# With this, Metaspace adds a space to text that starts with one, as SentencePiece does.
+_SECOND_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
+_BPE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def sniff(file: File) -> bool:
@@ -57,6 +62,8 @@ def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabula
     """Without its merges the vocabulary cannot encode, but has all its settings."""
     data = as_utf8(whole(file), file.path)
     document = _parse(data, file.path, merges=merges)
+    if tekken.is_tekken(document):
+        return tekken.read(document), {}
     if not isinstance(document.values.get("model"), dict):
         return _read_plain(file, document), {}
     model = document.section("model")
@@ -75,13 +82,27 @@ def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabula
     added = {token.need("id", int): token for token in document.sections("added_tokens")}
     vocabulary = with_added_tokens(vocabulary, added)
     for step in _steps(document.section("post_processor")):
-        for first in step.sections("single")[:1]:
-            bos = vocabulary.ids.get(first.section("SpecialToken").get("id", ""))
-            vocabulary = replace(vocabulary, bos=vocabulary.bos if bos is None else bos, add_bos=bos is not None)
+        vocabulary = _framed(
+            vocabulary, [item.section("SpecialToken").get("id", "") for item in step.sections("single")]
+        )
+    quirks = [f"BPE option {key}" for key in _BPE_OPTIONS if vocabulary.kind != "other" and model.values.get(key)]
     typed = [token for token in added.values() if not token.get("special", False)]
-    if any(token.get(flag, False) for token in typed for flag in ("lstrip", "rstrip", "single_word")):
-        vocabulary = replace(vocabulary, quirks=(*vocabulary.quirks, "added tokens that depend on nearby spaces"))
-    return vocabulary, added
+    quirks += ["added tokens that must be whole words (single_word)"] * any(t.get("single_word", False) for t in typed)
+    is_prefixed = any(step.get("type", "") == "Prepend" or step.values == _SECOND_SPACE for step in steps)
+    if is_prefixed and any(token.get("normalized", False) for token in typed):
+        vocabulary = replace(
+            vocabulary, caveats=(*vocabulary.caveats, "rule for the spaces beside normalised added tokens")
+        )
+    return replace(vocabulary, quirks=(*vocabulary.quirks, *quirks)), added
+
+
+def _framed(vocabulary: Vocabulary, template: list[str]) -> Vocabulary:
+    """`template` has the special tokens around a text, and nothing for the text itself."""
+    if not template:
+        return vocabulary
+    bos, eos = (vocabulary.ids.get(token) if token else None for token in (template[0], template[-1]))
+    roles: dict[str, Any] = {role: index for role, index in (("bos", bos), ("eos", eos)) if index is not None}
+    return replace(vocabulary, **roles, add_bos=bos is not None, add_eos=eos is not None)
 
 
 def _read_plain(file: File, document: Document) -> Vocabulary:
@@ -141,6 +162,19 @@ def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
     return replace(vocabulary, kind="bpe", splits=tuple(splits), nfc=nfc, quirks=tuple(quirks))
 
 
+def _spells_spaces(step: Document) -> bool:
+    """Whether a step only imitates SentencePiece."""
+    usual: dict[str, dict[str, Any]] = {
+        "Prepend": {"prepend": SPACE},
+        "Replace": {"pattern": {"String": " "}, "content": SPACE},
+        "Metaspace": {"replacement": SPACE},
+    }
+    kind = step.get("type", "")
+    return step.values == _SECOND_SPACE or (
+        kind in usual and all(step.values.get(key) == value for key, value in usual[kind].items())
+    )
+
+
 def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
     """A converted SentencePiece model."""
     unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
@@ -163,10 +197,17 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
         unk=unk,
         bos=ids.get("<s>"),
         eos=ids.get("</s>"),
-        add_bos="<s>" in ids,
         add_space=scheme != "never",
         space_after_special=scheme != "first",
-        quirks=tuple(f"{kind} step" for kind in kinds if kind not in ("Prepend", "Replace", "Metaspace")),
+        single_space=metaspace is not None
+        and scheme != "never"
+        and not any(step.values == _SECOND_SPACE for step in steps),
+        quirks=tuple(
+            f"{step.get('type', '')} step"
+            for step in steps
+            if step.get("type", "") in kinds and not _spells_spaces(step)
+        ),
+        caveats=("split into words (Metaspace)",) if metaspace and metaspace.get("split", True) else (),
     ).scored_by(vocabulary.merges)
 
 

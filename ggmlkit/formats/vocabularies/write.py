@@ -15,7 +15,9 @@ from ..writing.target import Request, Target
 from . import piece_list, ranks, side_files, tokenizer_bin
 from .read import read_vocabulary
 
-FILE_NAMES = "|".join([r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "merges.txt", *side_files.NAMES])
+FILE_NAMES = "|".join(
+    [r"tokenizer\.(model|json|pkl|bin)", "vocab.json", "tekken.json", "merges.txt", *side_files.NAMES]
+)
 
 
 def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
@@ -46,7 +48,7 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
         "tokenizer_class": tokenizer_class,
         **{f"{role}_token": vocabulary.tokens[index] for role, index in roles.items() if index is not None},
         "add_bos_token": vocabulary.add_bos,
-        "add_eos_token": False,
+        "add_eos_token": vocabulary.add_eos,
         "legacy": vocabulary.space_after_special,
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {index: bpe.added_token(vocabulary, index) for index in added.values()},
@@ -77,7 +79,7 @@ def for_hugging_face(folder: Path, vocabulary: Vocabulary, request: Request) -> 
     """tokenizer.json is what transformers runs. tokenizer.model keeps the scores for other converters."""
     if contents := _unchanged_files(vocabulary):
         return [OutputFile(folder / name, content) for name, content in contents.items()]
-    if vocabulary.kind == "sentencepiece" and not (bpe.ORIGINAL in vocabulary.originals or vocabulary.merges):
+    if vocabulary.kind == "sentencepiece" and not vocabulary.merges and set(vocabulary.originals) != {bpe.ORIGINAL}:
         contents["tokenizer.model"] = _tokenizer_model(vocabulary, request)
     exact = not vocabulary.quirks or bpe.ORIGINAL in vocabulary.originals
     if exact or not contents:
@@ -99,6 +101,7 @@ def as_tokenizer_model(
         files = [OutputFile(folder / "tokenizer.model", _tokenizer_model(vocabulary, request))]
         implied = ranks.as_list(vocabulary)
         plain = vocabulary.add_bos and vocabulary.space_after_special and not vocabulary.templates
+        plain = plain and not (vocabulary.add_eos or vocabulary.lstrip or vocabulary.rstrip)
         if not (plain or implied == vocabulary):
             files += settings_files(folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer")
     if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:

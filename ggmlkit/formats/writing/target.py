@@ -49,6 +49,8 @@ class Request:
     def refuse_quirks(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
         for quirk in vocabulary.quirks:
             self.cannot_store(f"the tokenizer's {quirk}", remedy)
+        for caveat in vocabulary.caveats:
+            self.warn(f"{self.to} cannot store the tokenizer's {caveat}, so some texts will get other ids.")
 
     def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
         if self.parts and self.parts > max(1, len(tensors)):
