@@ -24,7 +24,7 @@ def thread_count(requested: int | None = None) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return min(cores, _cpu_quota() or cores)
     if not 1 <= requested <= MAX_THREADS:
-        raise UsageError(f"the thread count must be between 1 and {MAX_THREADS}, not {requested}.")
+        raise UsageError(f"the thread count cannot be {requested}. Give 1 to {MAX_THREADS}.")
     return requested
 
 

@@ -37,7 +37,9 @@ class StorageType:
 
     def decode(self, rows: Bytes) -> Array:
         """[rows, bytes] -> [rows, weights]: float32, unless the type is an integer, bool or float64."""
-        raise UnsupportedError(f"ggmlkit lists and copies {self.name} tensors, but cannot decode them.")
+        raise UnsupportedError(
+            f"ggmlkit lists and copies {self.name} tensors, but cannot decode them. Save them as floats first."
+        )
 
     def encode(self, rows: Array) -> Bytes:
         raise UnsupportedError(f"ggmlkit reads {self.name} but cannot write it. Choose another type.")
