@@ -61,6 +61,7 @@ def server(tmp_path, monkeypatch):
         }  # fmt: skip
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(file_download, name, value, raising=False)  # older versions hold copies
         assert file_download.hf_hub_url("a/b", "c").startswith(address)
         monkeypatch.setattr(hub, "PAUSES", (0, 0))
         monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.5)
