@@ -32,6 +32,12 @@ def test_a_whole_file_comes_before_an_index_whose_shards_are_gone(tmp_path):
     assert any("index.json" in note for note in ggmlkit.load(folder).notes)
 
 
+def test_ids_that_were_saved_with_a_decimal_point(tmp_path):
+    folder = copied(HF, tmp_path)
+    edit_json(folder / "generation_config.json", bos_token_id=1.0, eos_token_id=[2.0, 7.0])
+    assert ggmlkit.load(folder).vocabulary.stops == (7,)
+
+
 def test_a_tied_weight_under_the_other_name(tmp_path):
     edited(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors.pop(EMBEDDING)}))
     assert family_logit_error(tmp_path, "qwen3") < 1e-4

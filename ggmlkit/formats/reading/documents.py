@@ -86,7 +86,7 @@ class Document:
         value = self.values.get(key)
         values = value if isinstance(value, list) else [] if value is None else [value]
         kinds = set(map(type, values))
-        if kind is float and int in kinds:
+        if (kind is float and int in kinds) or (kind is int and float in kinds):
             return [Document({key: item}, self.origin).need(key, kind) for item in values]
         if not kinds <= {kind}:
             raise self.wrong(key, f"a list, each item {_KIND_NAMES.get(kind, 'an object')}")
