@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from dataclasses import replace
-from itertools import count, islice, product
+from itertools import count, islice, product, takewhile
 from pathlib import Path
 from string import ascii_letters
 
@@ -146,6 +146,6 @@ def sparse_file(path: Path, config: Transformer, to: str = "gguf") -> Path:
     for planned in targets_of(type(config))[to].write(checkpoint, Request(path, to)):
         planned.path.parent.mkdir(exist_ok=True)
         with planned.path.open("wb") as out:
-            out.write(planned.pieces[0])
+            out.writelines(takewhile(lambda piece: isinstance(piece, bytes), planned.pieces))
             out.truncate(planned.size)
     return path
