@@ -42,7 +42,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """What computes is imported on first use, which makes `inspect` start sooner."""
-        for home in ("model", "chat", "evaluation", "conversion") if name in __all__ else ():
+        for home in ("text.tokenizer", "model", "chat", "evaluation", "conversion") if name in __all__ else ():
             if hasattr(module := import_module(f".{home}", __name__), name):
                 return getattr(module, name)
         raise AttributeError(f"module 'ggmlkit' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from .errors import Error, UsageError
 from .host import Progress
 from .model import Model
 from .quant import Array
+from .text.sampling import log_softmax
 
 DEFAULT_WINDOW = 512
 SPARE_TOKENS = 1024
@@ -29,12 +30,6 @@ class Perplexity:
     kl_mean: float | None = None
     kl_p99: float | None = None
     top1_agreement: float | None = None
-
-
-def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max()
-    result: Array = shifted - np.log(np.exp(shifted).sum())
-    return result
 
 
 def divergence(reference: Array, other: Array) -> float:

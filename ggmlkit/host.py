@@ -15,7 +15,7 @@ QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  
 MEMORY_LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 MEMINFO = Path("/proc/meminfo")
 MAX_THREADS = 1024
-WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before Numba has started
+WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before a kernel is compiled
 
 
 def thread_count(requested: int | None = None) -> int:
@@ -37,13 +37,13 @@ def _cpu_quota() -> int | None:
     return None
 
 
-def has_numba() -> bool:
+def can_compile() -> bool:
     """Whether kernels can be compiled, found without paying for the import."""
-    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and importlib.util.find_spec("numba") is not None
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and importlib.util.find_spec("llvmlite") is not None
 
 
 def is_worth_compiling(weights: int) -> bool:
-    return weights >= WORTH_COMPILING and has_numba()
+    return weights >= WORTH_COMPILING and can_compile()
 
 
 def available_memory() -> int | None:

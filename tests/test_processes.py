@@ -38,27 +38,22 @@ def test_a_damaged_kernel_cache_heals(tmp_path):
         start = max(0, data.find(b"\x7fELF")) + 64
         return data[:start] + b"\xff" * 64 + data[start + 64 :]
 
-    for ending, damage in [
-        ("", bytes),
-        (".nbc", overwritten),
-        (".nbc", lambda data: data[:99]),
-        (".nbi", lambda data: b"x"),
-    ]:
-        for path in tmp_path.rglob(f"*{ending}") if ending else ():
+    for damage in [bytes, overwritten, lambda data: data[:99], lambda data: b""]:
+        for path in tmp_path.glob("*/*"):
             path.write_bytes(damage(path.read_bytes()))
         assert python(KERNEL, "print(work())", NUMBA_CACHE_DIR=str(tmp_path)) == "32.0"
     healed = contents(tmp_path)
-    python(KERNEL, "work()", NUMBA_CACHE_DIR=str(tmp_path))
+    python(KERNEL, "ggmlkit.kernels.compiler._compiled = None; work()", NUMBA_CACHE_DIR=str(tmp_path))
     assert healed and contents(tmp_path) == healed
 
 
 def test_a_fork_during_a_compile(tmp_path):
     forking = """
         import signal
-        from numba.core.compiler_lock import global_compiler_lock as lock
+        from ggmlkit.kernels.compiler import _linking as lock
         threading.Thread(target=work).start()
-        while lock._lock.acquire(blocking=False):
-            lock._lock.release()
+        while lock.acquire(blocking=False):
+            lock.release()
             threading.Event().wait(0.001)
         if not os.fork():
             signal.alarm(60)

@@ -7,6 +7,7 @@ native         the formats that hold one family only
 
 from ..errors import UnsupportedError
 from ..graph import Graph
+from ..graph.ops import Concatenation
 from ..registry import Checkpoint
 from .base import Architecture, Transformer, Weights
 from .base.families import families
@@ -50,9 +51,11 @@ def runs(checkpoint: Checkpoint) -> bool:
     return issubclass(family_of(checkpoint) or Architecture, Transformer)
 
 
-def build_graph(checkpoint: Checkpoint) -> Graph:
+def build_graph(checkpoint: Checkpoint, *, hidden_states: bool = False) -> Graph:
+    """It ends in the logits, or else in all the layers' results."""
     family, checkpoint = require_canonical(checkpoint, "run")
     if not issubclass(family, Transformer):
         raise UnsupportedError(f"{checkpoint.name} {family.unrunnable}")
     weights = Weights(checkpoint.tensors)
-    return Graph(family.of_whole(checkpoint, "run").forward(weights), weights.vectors)
+    logits = family.of_whole(checkpoint, "run").forward(weights)
+    return Graph(Concatenation(tuple(weights.hidden_states)) if hidden_states else logits, weights.vectors)

@@ -160,6 +160,7 @@ class Gemma4(Gemma, Mixture):
                 own = GeGlu(x @ layer["inp_gate"], inputs[index], self.exact_gelu) @ layer["proj"]
                 x += self.norm(own, layer, "post_norm")
             x *= float(layer.values("layer_output_scale")[0])
+            w.hidden_states.append(x)
         return self.logits(self.norm(x, w, "output_norm"), w)
 
     def layer_inputs(self, x: Node, w: Weights) -> list[Node]:

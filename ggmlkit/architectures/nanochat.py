@@ -107,6 +107,7 @@ class Nanochat(Transformer):
             if self.residual_scalars:
                 x = Mix(x, first, scalar("resid_lambdas", index), scalar("x0_lambdas", index))
             x = self.block(x, w.layer(index, angles))
+            w.hidden_states.append(x)
             if index == self.layer_count // 2:
                 middle = x
         if self.smear_channels:  # backout, which came with the smear

@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ..graph import ops, reference
-from ..graph.backend import Batch
+from ..graph.backend import Batch, Stretch
 from ..graph.cache import Cache, States
 from ..quant import Array
 from ..registry import Tensor
@@ -47,12 +47,12 @@ class Activations:
         nodes = [node for node in stage.nodes if node not in self._stored]
         kept = {node: self._scratch.borrow((self._sequences.size, node.width)) for node in nodes if node in stage.live}
         length = self._sequences.shape[1]
-        no_cache = Cache([], length, lambda layer, slots: [], np.zeros, States([], 1))
+        no_cache = Cache([], length, lambda layer, slots: [], np.zeros, States([]))
 
         def run(number: int) -> None:
             tokens = self._sequences[number].tolist()
             rows = slice(number * length, (number + 1) * length)
-            batch = Batch(tokens, [-1, *tokens[:-1]], 0, length, no_cache, length)
+            batch = Batch(tokens, [-1, *tokens[:-1]], [Stretch(no_cache, range(length), length)], length)
             values = {node: stored[rows] for node, stored in self._stored.items()}
             with np.errstate(all="ignore"):
                 for node in nodes:

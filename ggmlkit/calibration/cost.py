@@ -15,7 +15,7 @@ from ..host import available_memory
 from .stages import Stage, cut
 from .text import CACHE_BYTES, LENGTH, cache_bytes
 
-BASE_MEMORY = 350 << 20  # Python, Numba and the rows that are being rounded
+BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
 # Beside the products, in multiply-adds: for each value that an op makes or a state holds, and for rounding each weight.
 VALUE_COST, STATE_COST, WEIGHT_COST = 50, 60, 12_000
 SAMPLING_COST = 0.8  # of a forward pass in float32

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..evaluation import divergence, log_softmax
+from ..evaluation import divergence
 from ..host import is_worth_compiling
 from ..model import Model
 from ..quant import F32, LAYOUTS, Array, BlockType, Bytes, StorageType
 from ..registry import Checkpoint, Tensor
+from ..text.sampling import log_softmax
 from .encoding import encode
 from .imatrix import Importance
 from .scratch import Scratch

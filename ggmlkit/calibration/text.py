@@ -9,9 +9,10 @@ import numpy as np
 from .. import graph
 from ..architectures import build_graph
 from ..errors import Error, UnsupportedError
-from ..graph.backend import Batch
 from ..graph.ops import AddPositions, Product
 from ..host import is_worth_compiling
+from ..model.runner import Runner
+from ..model.state import State, feed_together
 from ..quant import LAYOUTS, Array, BlockType
 from ..registry import Checkpoint, TokenType
 from ..text.conversation import prompt_parts
@@ -21,7 +22,7 @@ from .scratch import Scratch
 
 LENGTH = 256
 CHUNK = 512  # llama-imatrix's default
-MOST_ABREAST = 64
+MOST_TOGETHER = 64
 CACHE_BYTES = 1 << 29
 CHAT_EVERY = 4  # one sequence in so many starts as a user's turn
 CHARACTERS_PER_TOKEN = 8  # more than any text needs
@@ -90,7 +91,7 @@ def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
     return scratch.rewritten(checkpoint, fitting, q8_0, lambda rows: encode(q8_0, rows, None, compiled=compiled))
 
 
-def _draw(logits: Array, random: np.random.Generator) -> list[int]:
+def _draw(logits: list[Array], random: np.random.Generator) -> list[int]:
     """One token for each row, at temperature 1."""
     tokens = []
     for row, point in zip(logits, random.random(len(logits))):
@@ -110,21 +111,20 @@ def sampled(
 ) -> Array:
     """The model's own text, the same every time. `advance` is told of each few tokens."""
     random = np.random.default_rng(0)
-    openings, sequences = _openings(checkpoint, count, length, random), np.full((count, length + 1), -1)
-    model = build_graph(_in_eight_bits(checkpoint, scratch))
-    bytes_each = cache_bytes(model, length)
-    abreast = -(-count // -(-count // min(MOST_ABREAST, max(1, CACHE_BYTES // bytes_each))))
-    backend = graph.bind(model, "auto", threads, abreast)
-    for first in range(0, count, abreast):
-        rows, begun = sequences[first : first + abreast], openings[first : first + abreast]
-        cache, drawn = backend.new_cache(len(rows)), [0] * len(rows)
-        cache.reserve(0, length)
+    openings = _openings(checkpoint, count, length, random)
+    eight_bits = _in_eight_bits(checkpoint, scratch)
+    forward = build_graph(eight_bits)
+    most = min(MOST_TOGETHER, max(1, CACHE_BYTES // cache_bytes(forward, length)))
+    together = math.ceil(count / math.ceil(count / most))
+    model = Runner(eight_bits, forward, "auto", threads, together)
+    sequences = []
+    for first in range(0, count, together):
+        states = {State(model): opening for opening in openings[first : first + together]}
+        drawn = [0] * len(states)
         for position in range(length):
-            rows[:, position] = [start[position] if position < len(start) else new for start, new in zip(begun, drawn)]
-            tokens, previous = rows[:, position].tolist(), rows[:, position - 1].tolist()  # the last column stays -1
-            logits = backend.run(Batch(tokens, previous, position, len(rows), cache, length, abreast=True))
-            if not np.isfinite(logits).all():
-                raise Error(f"{checkpoint.name} computed NaN or infinity. Check it with `ggmlkit inspect --verify`.")
-            drawn = _draw(logits, random)
-            advance(len(rows))
-    return sequences[:, :length]
+            tokens = [start[position] if position < len(start) else new for start, new in zip(states.values(), drawn)]
+            logits = feed_together(dict(zip(states, tokens)))
+            drawn = _draw([logits[state] for state in states], random)
+            advance(len(states))
+        sequences += [state.tokens for state in states]
+    return np.array(sequences)

@@ -1,103 +1,116 @@
-"""Generated text on the terminal, as it comes."""
+"""`eval --chat`: a conversation at the terminal, or with the lines of standard input."""
 
 import argparse
-import re
+import json
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields
 from typing import Any
 
 from ..chat import Chat
 from ..errors import Error, UsageError, printable
-from ..model import Generation, Model
-from ..text.sampling import Sampling
+from ..formats.reading.documents import read_json
+from ..model import Model
 from .console import Console
+from .generating import limits, result_of, sampling, stream
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")  # which llama2.c drops too
-
-
-def _sampling(options: argparse.Namespace) -> dict[str, Any]:
-    return {spec.name: getattr(options, spec.name) for spec in fields(Sampling)}
-
-
-def _limits(options: argparse.Namespace) -> dict[str, Any]:
-    return {"max_tokens": options.max_tokens, "steps": options.steps, "stop": options.stop}
+HELP = """\
+/help     this list
+/reset    forget the conversation, but for the system prompt
+/exit     leave, as Ctrl-D does
+Enter sends a message, Alt-Enter starts a new line, and Ctrl-C ends a reply.
+A pasted paragraph is one message. To begin one with a slash, type two."""
 
 
-def _show(text: str, options: argparse.Namespace) -> None:
-    if not options.json:
-        print(_CONTROLS.sub("", text), end="", flush=True)
+def _value(text: str) -> Any:
+    """What JSON makes of it, or else the text itself. Python's spelling of a truth value counts too."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    return text
 
 
-def _stream(
-    generation: Generation, model: Model, options: argparse.Namespace, console: Console, echo: str = ""
-) -> None:
-    """The echo waits for the first piece, so that a note on compiling does not land in the middle of the text."""
-    marks = []
-    try:
-        for piece in generation:
-            marks.append((time.perf_counter(), len(generation.tokens)))
-            _show(echo + piece, options)
-            echo = ""
-    finally:
-        _show(echo + "\n", options)
-    if generation.stopped_by == "context":
-        console.tell("note", [f"stopped because the context of {model.context_length:,} tokens is full."])
-    if generation.thinking and not generation.text:
-        console.tell("note", ["it was still thinking when it stopped. --json shows its thinking."])
-    if len(marks) > 1 and not options.chat:
-        (start, first), (end, last) = marks[0], marks[-1]
-        console.tell("speed", [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"])
+def _tools(options: argparse.Namespace) -> list[Any] | None:
+    tools = options.tools and read_json(options.tools)
+    if options.tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UsageError(f"{options.tools} holds no list of tools. Give a JSON list with the schema of each.")
+    return tools or None
 
 
-def _result(generation: Generation) -> dict[str, Any]:
-    thinking = {"thinking": generation.thinking} if generation.thinking else {}
-    return {key: getattr(generation, key) for key in ("text", "prompt_tokens", "tokens", "stopped_by")} | thinking
+def _typed_turns(conversation: Chat, console: Console) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    while True:
+        try:
+            line = session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        command = line.strip()
+        if command == "/exit":
+            return
+        if command == "/reset":
+            conversation.reset()
+            console.tell("note", ["the conversation is forgotten."])
+        elif command.startswith("/") and command[1:].isalpha():
+            print(HELP, file=sys.stderr)
+        elif command:
+            yield line.removeprefix("/") if line.startswith("//") else line
 
 
-def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
-    if options.system:
-        console.tell("warning", ["--system is ignored without --chat."])
-    generation = model.generate(options.tokens or options.prompt or "", **_limits(options), **_sampling(options))
-    _stream(generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens))
-    return _result(generation)
-
-
-def _turns(first: str | None, interactive: bool) -> Iterator[str]:
+def _turns(first: str | None, conversation: Chat, console: Console) -> Iterator[str]:
     if first is not None:
         yield first
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (it gives `input` line editing)
-    with suppress(EOFError):
-        while interactive or first is None:
-            if (line := input("> " if interactive else "").lstrip("\ufeff").rstrip("\r")).strip():
-                yield line
+    if sys.stdin.isatty():
+        yield from _typed_turns(conversation, console)
+    elif first is None:
+        yield from filter(str.strip, (line.lstrip("\ufeff").rstrip("\r\n") for line in sys.stdin))
+
+
+def _show_prompt(conversation: Chat, options: argparse.Namespace) -> dict[str, Any]:
+    if options.prompt is None:
+        raise UsageError("--show-prompt needs a message to render. Give one with --prompt.")
+    text, ids = conversation.prompt(options.prompt)
+    if not options.json:
+        print("\n".join(map(printable, text.split("\n"))), ",".join(map(str, ids)), sep="\n")
+    return {"prompt": text, "prompt_tokens": ids}
 
 
 def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     if options.tokens:
         raise UsageError("a chat takes text. Use --prompt in place of --tokens.")
-    conversation = Chat(model, options.system, **_sampling(options))
-    interactive, result = sys.stdin.isatty(), {}
-    if not model.checkpoint.require_vocabulary().chat_template:
+    variables = {name: _value(text) for name, text in options.variable}
+    conversation = Chat(
+        model,
+        options.system,
+        template=options.template,
+        variables=variables,
+        tools=_tools(options),
+        **sampling(options),
+    )
+    if not (options.template or model.checkpoint.require_vocabulary().chat_template):
         console.tell("note", ["the model has no chat template, so Llama 2's [INST] form is assumed."])
+    if options.show_prompt:
+        return _show_prompt(conversation, options)
+    interactive, result = sys.stdin.isatty(), {}
     if interactive:
-        console.tell("note", ["Ctrl-C ends a reply, and Ctrl-D the chat."])
-    for turn in _turns(options.prompt, interactive):
+        console.tell("note", ["/help lists the keys and commands."])
+    for turn in _turns(options.prompt, conversation, console):
         try:
-            reply = conversation.say(turn, **_limits(options))
-            _stream(reply, model, options, console)
+            reply = conversation.say(turn, **limits(options))
+            stream(reply, model, options, console)
         except (KeyboardInterrupt, Error) as error:
             if not interactive:
                 raise
             print(f"error: {printable(error)}\n" if isinstance(error, Error) else "", end="", file=sys.stderr)
             continue
-        result = _result(reply)
+        result = result_of(reply, options)
         out_of_steps = options.steps and 0 < options.steps < len(reply.prompt_tokens) + len(reply.tokens)
-        if reply.stopped_by == "context" or out_of_steps:
+        if out_of_steps or (reply.stopped_by == "context" and not interactive):
             break
-    _show("\n" * interactive, options)
     return result | {"messages": conversation.messages}

@@ -16,15 +16,23 @@ from ..graph import BACKENDS
 from ..loading import load
 from ..model import Model
 from ..registry import Checkpoint
-from . import chat
+from . import chat, generating
 from .console import Console, print_fields, print_json
 from .files import saving
-from .options import open_model, positive, text
+from .options import open_model, pair, positive, text
 
 CRLF_NOTE = (
     "the text has CRLF line ends. They are scored as they are, as in llama.cpp, and most models find them surprising. "
     "To compare with published figures, save it with LF."
 )
+# The flags that only some tasks heed.
+_GOES_WITH = {
+    **dict.fromkeys(("against", "chunks"), ({"perplexity"}, "--perplexity TEXTFILE. Add that")),
+    "ctx": ({"perplexity"}, "--perplexity TEXTFILE. To change the context, use --set context_length=N"),
+    **dict.fromkeys(("template", "variable", "tools", "show_prompt"), ({"chat"}, "--chat. Add that")),
+    "special": ({"generate", "save_logits"}, "a plain prompt. Leave it out, or leave out the other task"),
+    "logprobs": ({"generate", "chat"}, "generating or --chat. Leave it out"),
+}
 
 
 def _ids(argument: str) -> list[int]:
@@ -49,9 +57,23 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="stop after N positions, the prompt's included (256; 0 is the context)",
     )
     add("--stop", type=text, action="append", default=[], metavar="TEXT", help="stop at this text")
+    add("--special", action="store_true", help="special tokens in the prompt are tokens, not text")
+    add("--logprobs", type=int, metavar="K", help="each new token's log probability, and those of the K likeliest")
+    add = parser.add_argument_group("chatting").add_argument
     add("--chat", dest="mode", action="store_const", const="chat", help="talk with the model, in its chat template")
     add("-m", "--mode", choices=("generate", "chat"), help="-m chat is --chat")
     add("-y", "--system", type=text, metavar="TEXT", help="the chat's system prompt")
+    add("--template", metavar="NAME", help="which of the model's chat templates, if it has several")
+    add(
+        "--variable",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable of the template, as in enable_thinking=false",
+    )
+    add("--tools", type=Path, metavar="JSONFILE", help="a list of the schemas of tools, for the template")
+    add("--show-prompt", action="store_true", help="print the rendered template and its ids, and stop")
     add = parser.add_argument_group("sampling (a model's own defaults come before these)").add_argument
     add(
         "-t",
@@ -125,7 +147,7 @@ def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[
 
 def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     """Batch by batch, so that they are never all in memory."""
-    ids = options.tokens or model.tokenizer.encode(options.prompt or "", bos=True)
+    ids = options.tokens or model.tokenizer.encode(options.prompt or "", bos=True, special=options.special)
     shape = len(ids), model.checkpoint.config["vocab_size"]
     with saving(options.save_logits, [*model.checkpoint.files, *filter(None, [options.file])]) as out:
         np.lib.format.write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": shape})
@@ -135,16 +157,19 @@ def _save_logits(model: Model, options: argparse.Namespace, console: Console) ->
     return {"shape": shape}
 
 
+def _refuse_stray_flags(options: argparse.Namespace, task: str) -> None:
+    for flag, (tasks, words) in _GOES_WITH.items():
+        if getattr(options, flag) not in (None, False, []) and task not in tasks:
+            raise UsageError(f"--{flag.replace('_', '-')} goes with {words}.")
+
+
 def run(options: argparse.Namespace, console: Console) -> None:
     options.chat = options.mode == "chat"
     tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": chat.chat}
     asked = [name for name in tasks if getattr(options, name)]
     if len(asked) > 1:
         raise UsageError(f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-"))
-    for flag in ("against", "chunks", "ctx"):
-        if getattr(options, flag) and not options.perplexity:
-            remedy = "To change the context, use --set context_length=N" if flag == "ctx" else "Add that"
-            raise UsageError(f"--{flag} goes with --perplexity TEXTFILE. {remedy}.")
+    _refuse_stray_flags(options, asked[0] if asked else "generate")
     if options.temperature and options.temperature >= 2 and options.temperature.is_integer():
         console.tell(
             "warning", [f"-t {options.temperature:g} is a very high temperature. For threads, give --threads."]
@@ -152,6 +177,6 @@ def run(options: argparse.Namespace, console: Console) -> None:
     if options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)
-    result = (tasks[asked[0]] if asked else chat.generate)(model, options, console)
+    result = (tasks[asked[0]] if asked else generating.generate)(model, options, console)
     if options.json:
         print_json({"backend": model.backend, **result})

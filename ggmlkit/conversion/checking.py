@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ..architectures import canonical_if_sound, runs
-from ..evaluation import divergence, log_softmax
+from ..evaluation import divergence
 from ..model import Model
 from ..registry import Checkpoint
+from ..text.sampling import log_softmax
 from ..text.tokenizer import Tokenizer
 
 # Long enough to show wrongly ordered Q and K rows, which look fine for the first twenty tokens.

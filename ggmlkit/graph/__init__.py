@@ -1,7 +1,7 @@
 """A model's forward pass as a graph of ops, and the backends that run one."""
 
 from ..errors import UnsupportedError, UsageError
-from ..host import has_numba
+from ..host import can_compile
 from .backend import Backend
 from .reference import NumPyBackend
 from .structure import Graph
@@ -17,13 +17,13 @@ def bind(graph: Graph, backend: str, threads: int, batch: int) -> Backend:
     graph = graph.pruned()
     if backend != "numpy":
         try:
-            if not has_numba():
-                raise ImportError("it is missing or switched off")
+            if not can_compile():
+                raise ImportError("it is missing, or NUMBA_DISABLE_JIT is set")
             from .jit import JitBackend
         except ImportError as error:
             if backend == "jit":
                 raise UnsupportedError(
-                    f"the jit backend needs Numba: {error}. Install it, or use --backend numpy."
+                    f"the jit backend needs llvmlite: {error}. Install it, or use --backend numpy."
                 ) from None
         else:
             return JitBackend(graph, threads, batch)

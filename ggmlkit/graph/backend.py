@@ -2,28 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..quant import Floats
 from .cache import Cache
 
 
+class Stretch(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    cache: Cache
+    positions: range
+    length: int  # of the sequence, once all that is being fed is in it
+
+
 @dataclass(frozen=True)
 class Batch:
+    """Some tokens of one sequence, or the next token of each of several."""
+
     tokens: Sequence[int]
     previous: Sequence[int]  # the token before each, or -1
-    position: int  # of its first token
+    stretches: Sequence[Stretch]
     outputs: int  # how many of the last tokens need logits
-    cache: Cache
-    length: int  # of the sequence, once all that is being fed is in it
-    abreast: bool = False  # each token is the next of a sequence of its own, and all are at one position
 
 
 class Backend(Protocol):
     name: str
+    together: int  # the most sequences that one batch can take, and give each the very logits that it gets alone
 
-    def new_cache(self, sequences: int = 1) -> Cache:
-        """Sequences that run abreast have one cache, in which each has key/value heads of its own."""
+    def new_cache(self) -> Cache: ...
 
     def run(self, batch: Batch) -> Floats:
-        """Add the batch to its cache, which has room, and return logits [outputs, vocabulary]."""
+        """Add the tokens to their caches, which have room, and return logits [outputs, vocabulary]."""

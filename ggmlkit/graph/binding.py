@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels import attention, experts, matmul, products, recurrence, steps
-from ..kernels.compiler import kernel
+from ..kernels import activations, attention, experts, matmul, recurrence, steps, tiles
+from ..kernels.compiler import Emitter, kernel
+from ..kernels.control import ceil_div
 from ..kernels.isa import host
 from ..kernels.program import Program, aligned_zeros
 from ..kernels.unpacking import Weights
@@ -19,11 +20,10 @@ from .cache import UNBOUNDED, ring_size
 from .placement import Patch
 from .structure import Graph
 
-FEW = 4  # tokens, up to which unpacking weights into panels does not pay
 TOKENS_PER_TASK = 8
 
 # Each op's step, and the fields of the node that follow the buffers among its arguments.
-_STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
+_STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
     ops.AddPositions: (steps.add_positions, ("table",)),
     ops.Bias: (steps.add_bias, ("bias",)),
     ops.Gain: (steps.multiply_by_gain, ("gain",)),
@@ -39,7 +39,7 @@ _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
     ops.Mix: (steps.mix, ("x_share", "y_share")),
     ops.SwiGlu: (steps.swiglu, ()),
     ops.ClampedSwiGlu: (steps.clamped_swiglu, ("slope", "limit")),
-    ops.Gate: (steps.sigmoid_gate, ()),
+    ops.Gate: (steps.sigmoid_gate, ("shared",)),
     ops.Route: (experts.route, ("normalised", "gains")),
     ops.ExpertBias: (experts.add_biases, ("biases",)),
     ops.Combine: (experts.combine, ()),
@@ -48,10 +48,6 @@ _STEPS: dict[type[ops.Node], tuple[Callable[..., None], tuple[str, ...]]] = {
     ops.SoftCap: (steps.soft_cap, ("cap",)),
     ops.Outputs: (steps.outputs, ()),
 }
-
-
-def panel_lanes() -> int:
-    return products.tile_shape(host(), int8=False)[0] * host().lanes
 
 
 def _has_kernels(node: ops.Node) -> bool:
@@ -68,7 +64,7 @@ class Sizes(NamedTuple):
     rows: int
     outputs: int  # whose logits are wanted
     batch: int  # in any binding of this backend
-    abreast: bool
+    together: bool  # each token is of another sequence
 
 
 class _Product(NamedTuple):
@@ -77,13 +73,13 @@ class _Product(NamedTuple):
     way: matmul.Arithmetic
 
     @classmethod
-    def of(cls, node: ops.MatMul, patch: Patch, *, many: bool) -> "_Product":
-        return cls(node, patch, matmul.Arithmetic.of(patch.weights, patch.width, many=many))
+    def of(cls, node: ops.MatMul, patch: Patch, tokens: int) -> "_Product":
+        return cls(node, patch, matmul.Arithmetic.of(patch.weights, patch.width, tokens))
 
     @property
-    def int8_form(self) -> tuple[int, int, int, str] | None:
+    def int8_form(self) -> tuple[int, int, activations.Form] | None:
         """Which columns of the input it takes as int8, and how. Products with the same form share them."""
-        return self.way.int8_form and (self.patch.column, self.patch.width, *self.way.int8_form)
+        return self.way.form and (self.patch.column, self.patch.width, self.way.form)
 
 
 class Binding:
@@ -95,14 +91,13 @@ class Binding:
         self.stages: list[Program | ops.Node] = []
         self.buffers: dict[ops.Node, Array] = {}
         self.outputs_only: set[ops.Node] = set()
-        self._free: dict[object, list[Array]] = defaultdict(list)
+        self._free: dict[int, list[Array]] = defaultdict(list)
         ordered = sorted(graph.nodes, key=lambda node: bool(node.inputs))  # inputs first, to leave one program
         for _, nodes in groupby(ordered, lambda node: node.inputs if _has_kernels(node) else node):
             self._bind(*nodes)
 
-    def _buffer(self, width: int, dtype: Any = np.float32) -> Array:
-        free = self._free[width, np.dtype(dtype)]
-        return free.pop() if free else aligned_zeros((self.sizes.rows, width), dtype)
+    def _buffer(self, width: int) -> Array:
+        return self._free[width].pop() if self._free[width] else aligned_zeros((self.sizes.rows, width))
 
     def _bind(self, node: ops.Node, *siblings: ops.Node) -> None:
         """Siblings are products of one input, such as Q, K and V."""
@@ -129,7 +124,7 @@ class Binding:
                 self._release(self.buffers[source])
 
     def _release(self, buffer: Array) -> None:
-        self._free[buffer.shape[1], buffer.dtype].append(buffer)
+        self._free[buffer.shape[1]].append(buffer)
 
     @property
     def _program(self) -> Program:
@@ -137,14 +132,16 @@ class Binding:
             self.stages.append(last := Program())
         return last
 
-    def _add(self, node: ops.Node, function: Callable[..., None], *arguments: Any, **split: Any) -> None:
-        split = split or {"tokens_per_task": TOKENS_PER_TASK}
+    def _tokens(self, node: ops.Node) -> int:
+        return self.sizes.outputs if node in self.outputs_only else self.sizes.rows
+
+    def _add(self, node: ops.Node, function: Emitter, *arguments: Any, **split: Any) -> None:
+        split = split or {"tokens_per_task": 1 if self._tokens(node) <= matmul.FEW else TOKENS_PER_TASK}
         self._program.add(function, *arguments, **split, outputs_only=node in self.outputs_only)
 
     def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
         """Patches that start at one column run side by side. Those of later columns add to their sums."""
-        tokens = self.sizes.outputs if nodes[0] in self.outputs_only else self.sizes.rows
-        found = [_Product.of(node, patch, many=tokens > FEW) for node in nodes for patch in self._patches(node.weight)]
+        found = [_Product.of(node, patch, self._tokens(node)) for node in nodes for patch in self._patches(node.weight)]
         forms = dict.fromkeys(product.int8_form for product in found if product.int8_form)
         int8 = {form: self._int8(nodes[0], x, *form) for form in forms}
         for column in sorted({product.patch.column for product in found}):
@@ -157,59 +154,69 @@ class Binding:
         node, patch, way = product
         table, rows = _plane_table(patch), len(patch.planes[0])
         self._add(
-            node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table, rows,
+            node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table.ctypes.data, rows,
             way.rows_per_piece, x.ctypes.data, x.strides[0], patch.width, *way.kernels,
-            pieces=-(-rows // way.rows_per_piece), beside=beside,
+            pieces=ceil_div(rows, way.rows_per_piece), beside=beside,
         )  # fmt: skip
-        self._program.keep(patch.planes, x)
+        self._program.keep(patch.planes, table, x)
 
-    def _int8(self, node: ops.Node, x: Array, column: int, width: int, group: int, order: str, slots: int = 1) -> Array:
-        out = self._buffer(slots * matmul.int8_bytes(width), np.uint8)
-        self._add(node, matmul.quantise, out, x, column, width, slots, kernel(products.quantise, group, order).address)
+    def _int8(self, node: ops.Node, x: Array, column: int, width: int, form: activations.Form, slots: int = 1) -> Array:
+        out = self._buffer(slots * activations.row_bytes(width) // 4)
+        self._add(node, activations.quantise, form, out, x, column, width, slots)
         return out
 
     def _expert_products(self, nodes: list[ops.ExpertMatMul], x: Array, route: Array) -> None:
-        many = (self.sizes.outputs if nodes[0] in self.outputs_only else self.sizes.rows) > FEW
-        width, slots = nodes[0].weight.width, nodes[0].slots_in
-        ways = [matmul.Arithmetic.of(self._patches(node.weight)[0].weights, width, many=many) for node in nodes]
-        forms = dict.fromkeys(way.int8_form for way in ways if way.int8_form)
-        int8 = {form: self._int8(nodes[0], x, 0, width, *form, slots) for form in forms}
+        many = self._tokens(nodes[0]) > matmul.FEW  # a few tokens go one by one, since each has its own experts
+        width, slots, tokens = nodes[0].weight.width, nodes[0].slots_in, self._tokens(nodes[0]) if many else 1
+        ways = [matmul.Arithmetic.of(self._patches(node.weight)[0].weights, width, tokens) for node in nodes]
+        forms = dict.fromkeys(way.form for way in ways if way.form)
+        int8 = {form: self._int8(nodes[0], x, 0, width, form, slots) for form in forms}
         for n, (node, way) in enumerate(zip(nodes, ways)):
-            inputs, matrices = int8[way.int8_form] if way.int8_form else x.view(np.uint8), self._patches(node.weight)
-            table = np.array([_plane_table(patch).ravel() for patch in matrices])
-            step, rows_per_task = (
-                (experts.multiply_gathered, experts.ROWS) if many else (experts.multiply_chosen, way.rows_per_piece)
-            )
+            matrices = self._patches(node.weight)
+            tables = [_plane_table(patch) for patch in matrices]
+            addresses = np.array([table.ctypes.data for table in tables], np.int64)
+            if many:
+                step: Emitter = experts.multiply_gathered
+                pieces = len(matrices) * ceil_div(node.weight.shape[1], experts.ROWS)
+            else:
+                step, pieces = experts.multiply_chosen, node.used * ceil_div(node.weight.shape[1], way.rows_per_piece)
             self._add(
-                node, step, self.buffers[node], route, table, inputs, slots, width, way.rows_per_piece, *way.kernels,
-                pieces=(len(matrices) if many else node.used) * -(-node.weight.shape[1] // rows_per_task), beside=n > 0,
+                node, step, self.buffers[node], route, addresses, int8[way.form] if way.form else x, slots, width,
+                way.rows_per_piece, *way.kernels, pieces=pieces, beside=n > 0,
             )  # fmt: skip
-            self._program.keep(matrices)
+            self._program.keep(matrices, tables)
         for buffer in int8.values():
             self._release(buffer)
 
     def _recurrence(self, node: ops.Recurrent, *buffers: Array) -> None:
         state = self.graph.states[node]
         if isinstance(node, ops.Convolution):
-            pieces = -(-node.width // recurrence.COLUMNS)
+            pieces = ceil_div(node.width, recurrence.COLUMNS)
             self._add(node, recurrence.convolve, *buffers, node.taps, state, pieces=pieces)
         elif isinstance(node, ops.DeltaRule):
             fields = node.rates, node.key_heads, node.key_size
             self._add(node, recurrence.delta_rule, *buffers, *fields, state, pieces=len(node.rates))
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
-        item = 4 if self.cache_type == "f32" else 2
-        cache = (self.graph.layers[node], ring_size(node, self.sizes.batch), node.head_size, panel_lanes(), item)
-        tile, sharing = kernel(products.tile_float, self.cache_type).address, node.q.width // node.k.width
-        by_head = (np.empty(0, np.float32) if each is None else each for each in (node.slopes, node.sinks))
-        scoring = (node.window or UNBOUNDED, float(node.scale), float(node.cap or 0), *by_head)
+        few, heads = self.sizes.rows <= matmul.FEW, node.width // node.head_size
+        parts = ceil_div(attention.PIECES, node.kv_heads) if few else 1
+        extent = node.head_size, node.window or UNBOUNDED, parts
+        cache = self.cache_type, self.graph.layers[node], ring_size(node, self.sizes.batch), *extent
+        slopes = np.zeros(heads, np.float32) if node.slopes is None else node.slopes
+        sinks = np.full(heads, -np.inf, np.float32) if node.sinks is None else node.sinks
+        scoring = heads // node.kv_heads, node.scale, abs(node.cap or 0), slopes, sinks
+        partials, pieces = self._buffer(heads * parts * (node.head_size + 2)), node.kv_heads * parts
+        # A task is of one sequence. Where it has all its new tokens, it goes straight on from storing to attending.
+        if self.sizes.together or few:
+            writing = reading = 1 if self.sizes.together else matmul.FEW
+        else:
+            writing, reading = attention.panel_lanes(host()), attention.QUERIES
         writes = node in self.graph.cache_writers
-        # Where one task has all of a sequence's new tokens, it can go straight on to attend.
-        in_one_task = writes and (self.sizes.abreast or self.sizes.rows == FEW)
-        writing, reading = (1, 1) if self.sizes.abreast else (panel_lanes(), attention.QUERIES)
         if writes:
-            self._add(node, attention.remember, k, v, *cache, pieces=node.kv_heads, tokens_per_task=writing)
+            self._add(node, attention.remember, k, v, *cache, pieces=pieces, tokens_per_task=writing)
         self._add(
-            node, attention.attend, out, q, *cache, sharing, *scoring, tile,
-            pieces=node.kv_heads, tokens_per_task=reading, after=in_one_task,
+            node, attention.attend, partials, q, *cache, *scoring, kernel(tiles.tile_float, self.cache_type),
+            pieces=pieces, tokens_per_task=reading, after=writes and (self.sizes.together or few),
         )  # fmt: skip
+        self._add(node, attention.merge, out, partials, *extent)
+        self._release(partials)

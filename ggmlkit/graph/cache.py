@@ -23,8 +23,8 @@ def ring_size(layer: Attention, batch: int) -> int:
 class States:
     """The recurrent nodes' states. They cannot go back, so one earlier copy of them is kept."""
 
-    def __init__(self, nodes: Iterable[Recurrent], sequences: int) -> None:
-        self.arrays = [np.zeros((sequences, *node.state_shape), np.float32) for node in nodes]
+    def __init__(self, nodes: Iterable[Recurrent]) -> None:
+        self.arrays = [np.zeros(node.state_shape, np.float32) for node in nodes]
         self.addresses = np.array([array.ctypes.data for array in self.arrays], np.int64)
         self.length: int | None = 0  # of the sequence that they sum up. None while a batch changes them
         self._copies: list[Array] = []
@@ -71,6 +71,19 @@ class Cache:
     def _shapes(self, capacity: int) -> list[Shape]:
         layers = (self._layer_shapes(layer, min(capacity, ring)) for layer, ring in self._rings.items())
         return [shape for shapes in layers for shape in shapes]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.arrays, *self.states.arrays))
+
+    def copy_from(self, other: "Cache") -> None:
+        """Become a second cache of the other's sequence."""
+        self.reserve(0, other.capacity)
+        self._furthest, self.states.length = other._furthest, other.states.length
+        for ours, theirs in zip(self.arrays, other.arrays):
+            ours[:, : theirs.shape[1]] = theirs
+        for ours, theirs in zip(self.states.arrays, other.states.arrays):
+            ours[:] = theirs
 
     def resume(self, length: int) -> int:
         """Get ready for the token after the first `length`, or after fewer. Returns how many."""

@@ -316,6 +316,10 @@ class Gate(Node):
     x: Node
     gate: Node
 
+    @property
+    def shared(self) -> bool:
+        return self.gate.width == 1
+
 
 @dataclass(eq=False)
 class GeGlu(Node):
@@ -360,6 +364,16 @@ class SoftCap(Node):
 
     def _width(self) -> int:
         return self.count
+
+
+@dataclass(eq=False)
+class Concatenation(Node):
+    """Their columns side by side."""
+
+    parts: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        self.inputs, self.width = list(self.parts), sum(part.width for part in self.parts)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """The numpy backend: float32 throughout. It defines the right answer."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..quant import BF16, Array, Floats
 from ..registry import Tensor
 from ..registry.stacks import matrix_of
 from . import ops
-from .backend import Batch
+from .backend import Batch, Stretch
 from .cache import Cache, States
 from .structure import Graph
 
@@ -25,8 +25,11 @@ def embed(node: ops.Embed, batch: Batch) -> Array:
 
 
 def _positions(batch: Batch) -> Array:
-    steps = np.arange(len(batch.tokens), dtype=np.float32) * (not batch.abreast)
-    return batch.position + steps[:, None]
+    return np.array([[position] for stretch in batch.stretches for position in stretch.positions], np.float32)
+
+
+def _by_stretch(batch: Batch, arrays: Sequence[Array]) -> Iterator[tuple[Stretch, tuple[Array, ...]]]:
+    return zip(batch.stretches, zip(*(np.split(array, len(batch.stretches)) for array in arrays)))
 
 
 def temperature(node: ops.Temperature, batch: Batch, x: Array) -> Array:
@@ -35,8 +38,8 @@ def temperature(node: ops.Temperature, batch: Batch, x: Array) -> Array:
 
 
 def angles(node: ops.Angles, batch: Batch) -> Array:
-    frequencies = node.long_frequencies if node.is_long(batch.length) else node.frequencies
-    turned = _positions(batch) * np.asarray(frequencies, np.float32)
+    frequencies = [node.long_frequencies if node.is_long(each.length) else node.frequencies for each in batch.stretches]
+    turned = _positions(batch) * np.array(frequencies, np.float32)
     table = np.concatenate([np.cos(turned), np.sin(turned)], axis=1) * node.amplitude
     return BF16.decode(BF16.encode(table)) if node.bf16 else table
 
@@ -122,9 +125,8 @@ RECURRENCES: dict[type[ops.Node], Callable[..., Array]] = {ops.Convolution: conv
 
 
 def recurrence(node: ops.Recurrent, batch: Batch, *inputs: Array, number: int) -> Array:
-    states = batch.cache.states.arrays[number]
-    parts = zip(states, *(np.split(array, len(inputs[0]) if batch.abreast else 1) for array in inputs))
-    return np.concatenate([RECURRENCES[type(node)](node, *arrays) for arrays in parts])
+    function, parts = RECURRENCES[type(node)], _by_stretch(batch, inputs)
+    return np.concatenate([function(node, stretch.cache.states.arrays[number], *rows) for stretch, rows in parts])
 
 
 def rms_norm(node: ops.RmsNorm, batch: Batch, x: Array) -> Array:
@@ -152,10 +154,10 @@ def rope(node: ops.Rope, batch: Batch, x: Array, table: Array) -> Array:
 
 
 def attention(node: ops.Attention, batch: Batch, q: Array, k: Array, v: Array, *, layer: int) -> Array:
-    keys, values = batch.cache.arrays[2 * layer : 2 * layer + 2]
-    sequences = len(q) if batch.abreast else 1
-    parts = zip(*(np.split(array, sequences) for array in (q, k, v, keys, values)))
-    return np.concatenate([attend(node, batch.position, *arrays) for arrays in parts])
+    results = []
+    for stretch, rows in _by_stretch(batch, (q, k, v)):
+        results.append(attend(node, stretch.positions.start, *rows, *stretch.cache.arrays[2 * layer : 2 * layer + 2]))
+    return np.concatenate(results)
 
 
 def attend(node: ops.Attention, position: int, q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
@@ -256,12 +258,14 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
     ops.SwiGlu: lambda node, batch, gate, up: _silu(gate) * up,
     ops.ReluSquared: lambda node, batch, x: np.maximum(x, 0) ** 2,
     ops.SoftCap: lambda node, batch, x: node.cap * np.tanh(x[:, : node.count] / node.cap),
+    ops.Concatenation: lambda node, batch, *parts: np.concatenate(parts, axis=1),
     ops.Outputs: lambda node, batch, x: x[len(x) - batch.outputs :],
 }
 
 
 class NumPyBackend:
     name = "numpy"
+    together = 1  # BLAS adds up a row in another order when there are several
 
     def __init__(self, graph: Graph, batch: int) -> None:
         self._graph, self._batch = graph, batch
@@ -269,11 +273,11 @@ class NumPyBackend:
         self._functions |= {node: partial(attention, layer=layer) for node, layer in graph.layers.items()}
         self._functions |= {node: partial(recurrence, number=number) for node, number in graph.states.items()}
 
-    def new_cache(self, sequences: int = 1) -> Cache:
+    def new_cache(self) -> Cache:
         def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
-            return [(sequences * layer.kv_heads, slots, layer.head_size)] * 2
+            return [(layer.kv_heads, slots, layer.head_size)] * 2
 
-        states = States(self._graph.states, sequences)
+        states = States(self._graph.states)
         return Cache(self._graph.cache_writers, self._batch, shapes, partial(np.zeros, dtype=np.float32), states)
 
     def run(self, batch: Batch) -> Floats:

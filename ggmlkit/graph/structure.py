@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from ..quant import Array
-from .ops import AddPositions, Angles, Attention, Node, Outputs, Product, Recurrent, Temperature
+from .ops import AddPositions, Angles, Attention, Concatenation, Node, Outputs, Product, Recurrent, Temperature
 
 _POSITIONAL = (Attention, Recurrent, AddPositions, Temperature)  # a row's result depends on where the row is
 
 
 def _with_inputs(node: Node, new: Callable[[Node], Node]) -> Node:
+    if isinstance(node, Concatenation):
+        return Concatenation(tuple(map(new, node.parts)))
     inputs = {name: new(value) for name, value in vars(node).items() if isinstance(value, Node)}
     return replace(node, **inputs)  # type: ignore[type-var]
 

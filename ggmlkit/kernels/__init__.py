@@ -1,10 +1,11 @@
-"""Numba code on raw bytes. Importing this package costs nothing; its modules import Numba.
+"""Machine code on raw bytes, written in Python and compiled by LLVM. docs/kernels.md is the guide.
 
-vectors, isa, compiler      the means: vector values, instruction sets, compiling and caching
-unpacking, products         vector kernels, generated from the layouts of `quant`
-expanding                   unpacking for the types that have no layout
-tracing, encoders           vector kernels for quantising
-steps, matmul, attention,   what a graph's nodes do, as plain Numba functions
+vectors, control, arrays, isa           the language: values, loops, memory, instruction sets
+compiler, assembler, caching            from a function in that language to machine code, and to the disk
+unpacking, expanding                    stored blocks to registers, by the layouts of `quant`
+activations, dots, tiles                the kernels of a matrix product
+tracing, encoders, low_rank             the kernels of a conversion
+steps, functions, matmul, attention,    what a graph's nodes do
 experts, recurrence
-program                     running a list of steps on several threads
+work, program, threads                  running a list of steps on several threads
 """

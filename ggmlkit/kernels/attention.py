@@ -4,159 +4,194 @@ keys:   [head, slot // lanes, dimension, slot % lanes]
 values: [head, dimension // lanes, slot, dimension % lanes]      where lanes is the width of a panel
 
 A position's slot is the position itself, until a layer with a window has filled its ring and starts again.
+
+A few tokens would give work to only as many threads as there are key/value heads. So the positions are cut into
+parts. Each gives every query head a partial result, | weighted values | largest score | sum of weights |, and
+`merge` adds those up.
 """
 
-import numba
-import numpy as np
+from dataclasses import dataclass
 
-from ..quant import Floats
-from .compiler import Matrix, Vector, Work, call, floats_at, inline, integer_at, primitive
-from .isa import host
-from .steps import exp, soft_capped
-from .vectors import Value
+from .arrays import Float, Matrix, Vector, peak
+from .compiler import call
+from .control import as_long_as, ceil_div, loop, round_up, when
+from .functions import LOWEST, exp, soft_capped
+from .isa import InstructionSet
+from .tiles import tile_shape
+from .vectors import F32, I64, Value, Variable, zeros
+from .work import Place, Work
 
 QUERIES = 12  # that go through the cache together
+SHORTEST_PART = 256  # positions
+PIECES = 32  # of a decoding step, where the context is long enough
 
 
-@primitive()
-def _put_half(address: Value, number: Value) -> None:
-    address.store(host().narrow(number))
-
-
-@primitive(numba.float32)
-def _larger(a: Value, b: Value) -> Value:
-    return a.apply("maxnum", b)
+def panel_lanes(isa: InstructionSet) -> int:
+    return tile_shape(isa, int8=False)[0] * isa.lanes
 
 
 def cache_shapes(heads: int, size: int, lanes: int, capacity: int) -> list[tuple[int, ...]]:
-    return [(heads, capacity // lanes, size, lanes), (heads * -(-size // lanes), capacity, lanes)]
+    return [(heads, capacity // lanes, size, lanes), (heads * ceil_div(size, lanes), capacity, lanes)]
 
 
 def scratch_bytes(size: int, lanes: int, capacity: int) -> int:
-    return 4 * QUERIES * (2 * (size + lanes) + capacity + 1)
+    return 4 * QUERIES * (2 * (size + lanes) + capacity)
 
 
-@inline
-def _put(array: int, index: int, number: np.float32, item: int) -> None:
-    if item == 2:
-        _put_half(array + 2 * index, number)
-    else:
-        floats_at(array + 4 * index, 1, 1)[0, 0] = number
+def _oldest_seen(isa: InstructionSet, position: Value, window: Value) -> Value:
+    """The start of the first panel that a position sees."""
+    return (position + 1 - window).at_least(0) // panel_lanes(isa) * panel_lanes(isa)
 
 
-@inline
-def _place(work: Work, kv_heads: int) -> tuple[int, int]:
-    """The task's head in the cache, and what to add to a token's number for its position."""
-    sequence = 0 if work.stride else work.first
-    return sequence * kv_heads + work.piece, work.position - sequence
+def _part_starts(isa: InstructionSet, place: Place, window: Value, parts: Value) -> tuple[Value, Value]:
+    """Where the first part starts, and how long each is. That depends on nothing but the sequence itself."""
+    oldest = _oldest_seen(isa, place.begin, window)
+    return oldest, round_up(ceil_div(place.end - oldest, parts), panel_lanes(isa)).at_least(SHORTEST_PART)
 
 
-def remember(work: Work, k: Matrix, v: Matrix, layer: int, ring: int, size: int, lanes: int, item: int) -> None:
-    """One key/value head of each token."""
-    keys, values = integer_at(work.cache + 16 * layer), integer_at(work.cache + 16 * layer + 8)
-    panels, slots = (size + lanes - 1) // lanes, min(work.capacity, ring)
-    head, origin = _place(work, k.shape[1] // size)
-    for token in range(work.first, work.stop):
-        slot = (origin + token) % slots
-        key, value = k[token, work.piece * size :], v[token, work.piece * size :]
-        start = (head * slots + slot - slot % lanes) * size + slot % lanes
-        for n in range(size):
-            _put(keys, start + n * lanes, key[n], item)
-        for panel in range(panels):
-            start = ((head * panels + panel) * slots + slot) * lanes
-            for n in range(min(lanes, size - panel * lanes)):
-                _put(values, start + n, value[panel * lanes + n], item)
+@dataclass(frozen=True)
+class _Part:
+    """A task's piece: the positions from `begin` to `end`, of one key/value head of one sequence."""
+
+    head: Value
+    number: Value
+    begin: Value
+    end: Value
+    keys: Value
+    values: Value
+    slots: Value
+    lanes: int
+    item: int  # bytes
+
+    @classmethod
+    def of(
+        cls, work: Work, element: str, layer: Value, ring: Value, size: Value, window: Value, parts: Value
+    ) -> "_Part":
+        place, head, number = work.place(work.first), work.piece // parts, work.piece % parts
+        lanes, item, slots = panel_lanes(work.isa), 4 if element == "f32" else 2, place.capacity.at_most(ring)
+        oldest, length = _part_starts(work.isa, place, window, parts)
+        keys = (place.cache + 16 * layer).load(I64) + head * slots * size * item
+        values = (place.cache + 16 * layer + 8).load(I64) + head * slots * round_up(size, lanes) * item
+        begin = oldest + number * length
+        return cls(head, number, begin, (begin + length).at_most(place.end), keys, values, slots, lanes, item)
 
 
-@inline
-def _adjust(scores: Floats, cap: float, slope: np.float32) -> None:
-    """The soft cap and ALiBi, on the scores of the keys that a query sees. The last key is its own."""
-    if cap:
-        for n in range(len(scores)):
+def remember(
+    work: Work, k: Matrix, v: Matrix, element: str, layer: Value, ring: Value, size: Value, window: Value, parts: Value
+) -> None:
+    """A part stores the keys and values of its own positions, which no other reads."""
+    part = _Part.of(work, element, layer, ring, size, window, parts)
+    lanes, stored = part.lanes, work.isa.narrow if element == "f16" else lambda value: value
+    for token in work.tokens():
+        position = work.position(token)
+        with when((position >= part.begin) & (position < part.end)):
+            slot = position % part.slots
+            key, value = k.row(token).part(part.head * size, size), v.row(token).part(part.head * size, size)
+            column = slot // lanes * lanes * size + slot % lanes
+            for dimension in loop(size):
+                (part.keys + (column + dimension * lanes) * part.item).store(stored(key[dimension]))
+            for n in work.across(size):
+                index = n.start // lanes * lanes * part.slots + slot * lanes + n.start % lanes
+                (part.values + index * part.item).store(stored(value[n]))
+
+
+def _score(scores: Matrix, queries: Matrix, part: _Part, oldest: Value, tile: Value) -> None:
+    """scores = queries . keys, a panel of positions at a time."""
+    size, zero = queries.width, oldest.like(0)
+    for start in loop(scores.width, part.lanes):
+        out, panel = scores.address + 4 * start, part.keys + (oldest + start) % part.slots * size * part.item
+        call(tile, out, scores.stride, panel, queries.address, queries.stride, queries.rows, zero, zero, size)
+
+
+def _adjust(work: Work, scores: Vector, cap: Value, slope: Value, distance: Value) -> None:
+    """The soft cap and ALiBi. The first key lies `distance` before the query."""
+    with when(cap > 0):
+        for n in work.across(scores.length):
             scores[n] = soft_capped(scores[n], cap)
-    if slope:
-        for n in range(len(scores)):
-            scores[n] -= slope * np.float32(len(scores) - 1 - n)
+    with when(slope > 0):
+        for n in work.across(scores.length):
+            scores[n] -= slope * (distance.to(F32) - n.numbers())
 
 
-@inline
-def _softmax(scores: Floats, first: int, stop: int, sink: np.float32) -> np.float32:
-    """Exponentials within the range and zeros outside. Dividing by their sum is left to the caller."""
-    seen = scores[first:stop]
-    largest, total = seen[0], np.float32(0)
-    for n in range(len(seen)):
-        largest = _larger(largest, seen[n])
-    for n in range(len(seen)):
-        seen[n] = exp(seen[n] - largest)
-        total += seen[n]
-    scores[:first].fill(0)
-    scores[stop:].fill(0)
-    with_sink: np.float32 = total + exp(sink - largest)
-    return with_sink
+def _to_odds(work: Work, scores: Vector, start: Value, stop: Value, sink: Value) -> tuple[Value, Value]:
+    """Exponentials within the range and zeros outside. Returns the largest score, and their sum."""
+    isa, seen = work.isa, scores.part(start, stop - start)
+    largest, total = peak(isa, seen, sink.at_least(LOWEST)), Variable(zeros(sink, F32, isa.lanes))
+    for n in work.across(seen.length):
+        seen[n] = odds = exp(seen[n] - largest)
+        total.value += odds.padded(isa.lanes)
+    scores.part(0, start).clear(isa)
+    scores.part(stop, scores.length - stop).clear(isa)
+    return largest, total.value.sum() + exp(sink - largest)
 
 
-@inline
-def _score(
-    scores: Floats, queries: Floats, keys: int, oldest: int, slots: int, lanes: int, item: int, tile: int
-) -> None:
-    """scores += queries . keys, a panel of positions at a time."""
-    (count, span), size = scores.shape, queries.shape[1]
-    for start in range(0, span, lanes):
-        panel = keys + (oldest + start) % slots * size * item
-        call(tile, scores[0, start:].ctypes.data, 4 * span, panel, queries.ctypes.data, 4 * size, count, 0, 0, size)
-
-
-@inline
-def _weigh(
-    mixed: Floats, odds: Floats, values: int, oldest: int, length: int, slots: int, lanes: int, item: int, tile: int
-) -> None:
-    """mixed += odds . values, a panel of dimensions at a time, and in runs that stop where the ring does."""
-    count, width = mixed.shape
-    for start in range(0, width, lanes):
-        place, done = mixed[0, start:].ctypes.data, 0
-        while done < length:
-            slot = (oldest + done) % slots
-            run, panel = min(length - done, slots - slot), values + (start * slots + slot * lanes) * item
-            call(tile, place, 4 * width, panel, odds.ctypes.data, 4 * odds.shape[1], count, 0, done, run)
-            done += run
+def _weigh(mixed: Matrix, odds: Matrix, part: _Part, oldest: Value, length: Value, tile: Value) -> None:
+    """mixed = odds . values, a panel of dimensions at a time, and in runs that stop where the ring does."""
+    for start in loop(mixed.width, part.lanes):
+        out, done = mixed.address + 4 * start, Variable(length.like(0))
+        with as_long_as(length, lambda: done.value < length):  # noqa: B023
+            slot = (oldest + done.value) % part.slots
+            run = (length - done.value).at_most(part.slots - slot)
+            panel = part.values + (start * part.slots + slot * part.lanes) * part.item
+            call(tile, out, mixed.stride, panel, odds.address, odds.stride, odds.rows, length, done.value, run)
+            done.value += run
 
 
 def attend(
-    work: Work, out: Matrix, q: Matrix, layer: int, ring: int, size: int, lanes: int, item: int,
-    sharing: int, window: int, scale: float, cap: float, slopes: Vector, sinks: Vector, tile: int,
+    work: Work, out: Matrix, q: Matrix, element: str, layer: Value, ring: Value, size: Value, window: Value,
+    parts: Value, sharing: Value, scale: Float, cap: Float, slopes: Vector, sinks: Vector, tile: Value,
 ) -> None:  # fmt: skip
-    """One key/value head. Its queries are numbered token by token, `sharing` to each, and taken a few at a time."""
-    width, slots = (size + lanes - 1) // lanes * lanes, min(work.capacity, ring)
-    kv_head, origin = _place(work, q.shape[1] // size // sharing)
-    keys = integer_at(work.cache + 16 * layer) + kv_head * slots * size * item
-    values = integer_at(work.cache + 16 * layer + 8) + kv_head * slots * width * item
-    for first in range(work.first * sharing, work.stop * sharing, QUERIES):
-        count = min(QUERIES, work.stop * sharing - first)
-        # Together they see `length` positions from `oldest` on, which starts a panel.
-        oldest = max(0, origin + first // sharing + 1 - window) // lanes * lanes
-        length = origin + (first + count - 1) // sharing + 1 - oldest
-        span = (length + lanes - 1) // lanes * lanes
-        scores = floats_at(work.scratch, count, span)
-        mixed = floats_at(work.scratch + 4 * count * span, count, width)
-        queries = floats_at(work.scratch + 4 * count * (span + width), count, size)
-        totals = floats_at(work.scratch + 4 * count * (span + width + size), 1, count)[0]
-        scores.fill(0)
-        mixed.fill(0)
-        for n in range(count):
-            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
-            query = q[token, head * size :]
-            for d in range(size):
-                queries[n, d] = query[d] * scale
-        _score(scores, queries, keys, oldest, slots, lanes, item, tile)
-        for n in range(count):
-            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
-            stop = origin + token + 1 - oldest
-            start = max(0, stop - window)
-            _adjust(scores[n, start:stop], cap, slopes[head] if len(slopes) else np.float32(0))
-            totals[n] = _softmax(scores[n], start, stop, sinks[head] if len(sinks) else np.float32(-np.inf))
-        _weigh(mixed, scores, values, oldest, length, slots, lanes, item, tile)
-        for n in range(count):
-            token, head = (first + n) // sharing, work.piece * sharing + (first + n) % sharing
-            result = out[token, head * size :]
-            for d in range(size):
-                result[d] = mixed[n, d] / totals[n]
+    """A head's queries are numbered token by token, `sharing` to each, and taken a few at a time."""
+    part = _Part.of(work, element, layer, ring, size, window, parts)
+
+    def query(number: Value) -> tuple[Value, Value, Vector]:
+        """Its token, its head, and its partial result."""
+        token, head = number // sharing, part.head * sharing + number % sharing
+        return token, head, out.row(token).part((head * parts + part.number) * (size + 2), size)
+
+    last = (part.begin < part.end).select(work.stop, work.first) * sharing
+    for first in loop(last, QUERIES, work.first * sharing):
+        count = (last - first).at_most(QUERIES)
+        # Together they see `length` positions from `oldest` on. That is never none, so the tile writes `mixed`.
+        oldest = _oldest_seen(work.isa, work.position(first // sharing), window)
+        oldest = oldest.at_most((part.end - 1) // part.lanes * part.lanes).at_least(part.begin)
+        length = ((work.position((first + count - 1) // sharing) + 1).at_most(part.end) - oldest).at_least(1)
+        scores = Matrix(work.scratch, count, round_up(length, part.lanes))
+        mixed = Matrix(scores.end, count, round_up(size, part.lanes))
+        queries = Matrix(mixed.end, count, size)
+        for row in loop(count):
+            token, head, _ = query(first + row)
+            for n in work.across(size):
+                queries[row, n] = q[token, n + head * size] * scale
+        _score(scores, queries, part, oldest, tile)
+        for row in loop(count):
+            token, head, result = query(first + row)
+            distance = work.position(token) - oldest
+            stop = (distance + 1).at_least(0).at_most(length)
+            start = (distance + 1 - window).at_least(0).at_most(stop)
+            _adjust(work, scores.row(row).part(start, stop - start), cap, slopes[head], distance - start)
+            sink = part.number.equals(0).select(sinks[head], float("-inf"))
+            result[size], result[size + 1] = _to_odds(work, scores.row(row).part(0, length), start, stop, sink)
+        _weigh(mixed, scores, part, oldest, length, tile)
+        for row in loop(count):
+            query(first + row)[2].copy_from(work.isa, mixed.row(row))
+
+
+def merge(work: Work, out: Matrix, partials: Matrix, size: Value, window: Value, parts: Value) -> None:
+    for token in work.tokens():
+        oldest, length = _part_starts(work.isa, work.place(token), window, parts)
+        used = ceil_div(work.place(token).end - oldest, length)
+        shares = work.spare(used)
+        for head in loop(out.width // size):
+            results = Matrix(partials.row(token).address + 4 * head * parts * (size + 2), used, size + 2)
+            largest, total = Variable(results.row(0)[size]), Variable(zeros(size, F32, 0))
+            for part in loop(used):
+                largest.value = largest.value.at_least(results[part, size])
+            for part in loop(used):
+                shares[part] = exp(results[part, size] - largest.value)
+                total.add_product(shares[part], results[part, size + 1])
+            for n in work.across(size):
+                mixed = Variable(zeros(size, F32, n.count))
+                for part in loop(used):
+                    mixed.add_product(results[part, n], shares[part])
+                out[token, n + head * size] = mixed.value * (1 / total.value)

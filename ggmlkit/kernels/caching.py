@@ -1,43 +1,54 @@
-"""Numba's cache of machine code, with a checksum on each entry: damaged code would crash, or compute wrongly."""
+"""Machine code on disk. Each file starts with a checksum, since damaged code would crash, or compute wrongly."""
 
 import hashlib
-import pickle
-from collections.abc import Callable
+import os
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from pathlib import Path
 
-from numba.core import serialize, sigutils
-from numba.core.caching import FunctionCache
-from numba.core.ccallback import CFunc
+import llvmlite
 
+from .assembler import processor
 
-class _Checksummed:
-    """Stands in for one function's files. An entry that is not whole counts as missing, and is written anew."""
-
-    def __init__(self, files: Any) -> None:
-        self._files = files
-
-    def load(self, key: object) -> Any:
-        try:
-            digest, data = self._files.load(key) or (None, b"")
-            return pickle.loads(data) if digest == hashlib.sha256(data).digest() else None
-        except Exception:  # unpickling damaged bytes may raise anything
-            with suppress(OSError):
-                self._files.flush()
-            return None
-
-    def save(self, key: object, entry: Any) -> None:
-        data = serialize.dumps(entry)
-        with suppress(OSError):  # a full disk only costs the next run its time
-            self._files.save(key, (hashlib.sha256(data).digest(), data))
+PACKAGE = Path(__file__).parents[1]
+CHECKSUM_BYTES = 32
 
 
-def compiled(function: Callable[..., None], signature: str, **options: Any) -> Any:
-    """A C function, from the cache if it is there."""
-    result = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
-    with suppress(RuntimeError, OSError):  # no folder is writable
-        cache = FunctionCache(function)
-        cache._cache_file = _Checksummed(cache._cache_file)
-        result._cache = cache
-    result.compile()
-    return result
+@cache
+def _edition() -> str:
+    """A digest of all that the code depends on, beside a routine's name."""
+    sources = sorted([*PACKAGE.glob("kernels/*.py"), *PACKAGE.glob("quant/*.py")])
+    parts = [repr((llvmlite.__version__, *processor())).encode(), *(path.read_bytes() for path in sources)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _folders() -> Iterator[Path]:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    yield Path(chosen) if chosen else PACKAGE / "kernels" / "__pycache__"
+    import platformdirs
+
+    yield platformdirs.user_cache_path("ggmlkit")
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(f"{name} {_edition()}".encode() + code).digest()
+
+
+def load(name: str) -> bytes | None:
+    """A file that is not whole counts as missing."""
+    for folder in _folders():
+        with suppress(OSError):
+            data = (folder / _edition() / name).read_bytes()
+            if data[:CHECKSUM_BYTES] == _checksum(name, data[CHECKSUM_BYTES:]):
+                return data[CHECKSUM_BYTES:]
+    return None
+
+
+def save(name: str, code: bytes) -> None:
+    """In the first folder that takes it. If none does, the next run only has to compile again."""
+    for folder in _folders():
+        with suppress(OSError):
+            (folder / _edition()).mkdir(parents=True, exist_ok=True)
+            (folder / _edition() / name).write_bytes(_checksum(name, code) + code)
+            return

@@ -11,10 +11,11 @@ from ..quant import Array, BlockType, Bytes, Floats, StorageType
 from ..quant.layout import Blocks, Layout
 from ..quant.rules import total
 from .compiler import kernel, words
+from .control import loop
 from .isa import InstructionSet
 from .tracing import LANES, Traced
 from .unpacking import FLOAT_TYPES, Weights, load_floats
-from .vectors import F32, I8, I16, I32, Value, Variable, join, loop, transposed, zeros
+from .vectors import F32, I8, I16, I32, Value, Variable, join, transposed, zeros
 
 
 def batch_size(target: StorageType) -> int | None:
@@ -91,7 +92,7 @@ def _encode_blocks(
     for error, energy in _measured(sums):
         for start in loop(count, LANES * layout.group):
             x = _traced(isa, layout, source, data, start)
-            w: Any = importance and _traced(isa, layout, "f32", importance, start)
+            w: Any = None if importance is None else _traced(isa, layout, "f32", importance, start)
             blocks: Any = storage.rule(x) if w is None else storage.search(x, w)
             stored = {name: getattr(blocks, name).astype(np.dtype(code).type) for name, code in layout.floats.items()}
             miss: Any = blocks._replace(**stored).values() - x

@@ -1,109 +1,107 @@
 """The steps of a mixture of experts. A token's row has one slot for each expert that it chose."""
 
-import numpy as np
-
-from .compiler import ByteMatrix, IntegerMatrix, Matrix, Vector, Work, call, floats_at, inline
-from .matmul import STAGING_BYTES, int8_bytes, panel_sums
-from .steps import exp
+from .activations import row_bytes
+from .arrays import Integers, Matrix, Vector, peak, summed
+from .compiler import call
+from .control import ceil_div, loop, when
+from .functions import LOWEST, exp
+from .matmul import STAGING_BYTES, Rows, panel_sums
+from .vectors import F32, I64, Value, Variable, zeros
+from .work import Work
 
 ROWS = 512  # of one expert, that a task multiplies by the tokens which it has gathered
 
 
 def scratch_bytes(tokens: int, width: int) -> int:
-    """For the gathered tokens, and for where each came from."""
-    return tokens * (max(4 * width, int8_bytes(width)) + 8)
+    """For the gathered tokens, and for where the results of each go."""
+    return tokens * (max(4 * width, row_bytes(width)) + 8)
 
 
-def route(work: Work, out: Matrix, logits: Matrix, normalised: int, gains: Vector) -> None:
-    used, count = out.shape[1] // 2, logits.shape[1]
-    left = floats_at(work.scratch, 1, count)[0]
-    for token in range(work.first, work.stop):
-        scores, chosen, shares = logits[token], out[token], out[token, used:]
-        for n in range(count):  # NaN counts as least, so the choice is sound whatever comes. It still reaches `total`
-            left[n] = scores[n] if scores[n] > np.float32(-3e38) else np.float32(-3e38)
-        for slot in range(used):
-            best = 0
-            for n in range(count):
-                best = n if left[n] > left[best] else best
-            chosen[slot], shares[slot], left[best] = best, scores[best], -np.inf
-        largest, total, kept = shares[0], np.float32(0), np.float32(0)
-        for n in range(count):
-            total += exp(scores[n] - largest)
-        for slot in range(used):
-            shares[slot] = exp(shares[slot] - largest)
-            kept += shares[slot]
-        for slot in range(used):
-            shares[slot] *= gains[int(chosen[slot])] / (kept if normalised and total == total else total)
+def _take_largest(work: Work, left: Vector) -> Value:
+    """The index of the first of the largest, which is then struck out."""
+    largest, first = peak(work.isa, left, left[0]), Variable(left.length)
+    for n in loop(left.length):
+        first.value = left[n].equals(largest).select(n.at_most(first.value), first.value)
+    left[first.value] = float("-inf")
+    return first.value
+
+
+def route(work: Work, out: Matrix, logits: Matrix, normalised: bool, gains: Vector) -> None:
+    used, left = out.width // 2, work.spare(logits.width)
+    for token in work.tokens():
+        scores, chosen, shares = logits.row(token), out.row(token), out.row(token).part(used, used)
+        for n in work.across(logits.width):  # NaN counts as least, so the choice is sound whatever comes
+            left[n] = (scores[n] > LOWEST).select(scores[n], LOWEST)
+        largest = peak(work.isa, left, left[0])
+        for slot in loop(used):
+            expert = _take_largest(work, left)
+            chosen[slot], shares[slot] = expert.to(F32), exp(scores[expert] - largest)
+        total = summed(work.isa, logits.width, lambda n: exp(scores[n] - largest))  # noqa: B023
+        if normalised:  # a NaN among the others must still get through
+            total = total.equals(total).select(summed(work.isa, used, shares.__getitem__), total)
+        for slot in loop(used):
+            shares[slot] *= gains[chosen[slot].to(I64)] / total
 
 
 def add_biases(work: Work, out: Matrix, x: Matrix, routes: Matrix, biases: Matrix) -> None:
-    size = biases.shape[1]
-    for token in range(work.first, work.stop):
-        for slot in range(routes.shape[1] // 2):
-            source, result, bias = x[token, slot * size :], out[token, slot * size :], biases[int(routes[token, slot])]
-            for n in range(size):
-                result[n] = source[n] + bias[n]
+    for token in work.tokens():
+        for slot in loop(routes.width // 2):
+            for n in work.across(biases.width):
+                column = n + slot * biases.width
+                out[token, column] = x[token, column] + biases[routes[token, slot].to(I64), n]
 
 
 def combine(work: Work, out: Matrix, x: Matrix, routes: Matrix) -> None:
-    used, size = routes.shape[1] // 2, out.shape[1]
-    for token in range(work.first, work.stop):
-        result = out[token]
-        result.fill(0)
-        for slot in range(used):
-            source, share = x[token, slot * size :], routes[token, used + slot]
-            for n in range(size):
-                result[n] += share * source[n]
+    used = routes.width // 2
+    for token, n in work.cells(out):
+        total = Variable(zeros(used, F32, n.count))
+        for slot in loop(used):
+            total.add_product(x[token, n + slot * out.width], routes[token, used + slot])
+        out[token, n] = total.value
 
 
 def multiply_chosen(
-    work: Work, out: Matrix, routes: Matrix, planes: IntegerMatrix, x: ByteMatrix, slots: int, width: int,
-    per_piece: int, dot: int,
+    work: Work, out: Matrix, routes: Matrix, planes: Integers, x: Matrix, slots: Value, width: Value,
+    per_piece: Value, dot: Value,
 ) -> None:  # fmt: skip
     """A piece is some rows of one slot. Only the chosen experts are read."""
-    rows = out.shape[1] // (routes.shape[1] // 2)
-    slot, piece = divmod(work.piece, (rows + per_piece - 1) // per_piece)
-    first = piece * per_piece
-    for token in range(work.first, work.stop):
-        matrix, source = planes[int(routes[token, slot])], x[token, slot % slots * (x.shape[1] // slots) :]
-        result = out[token, slot * rows + first :]
-        call(
-            dot, result.ctypes.data, matrix.ctypes.data, first, min(per_piece, rows - first), source.ctypes.data, width
-        )
+    rows, one = out.width // (routes.width // 2), width.like(1)
+    pieces = ceil_div(rows, per_piece)
+    slot, first = work.piece // pieces, work.piece % pieces * per_piece
+    for token in work.tokens():
+        source = x.row(token).address + slot % slots * (x.stride // slots)
+        result = out.row(token).part(slot * rows + first, (rows - first).at_most(per_piece))
+        matrix = planes[routes[token, slot].to(I64)]
+        call(dot, result.address, out.stride, matrix, first, result.length, source, x.stride, one, width)
 
 
-@inline
-def _gather(gathered: Matrix, places: Matrix, expert: int, routes: Matrix, x: ByteMatrix, slots: int) -> int:
-    """The inputs of the tokens that chose an expert, and the token and slot of each. Returns how many there are."""
-    count, words = 0, gathered.shape[1]
-    for token in range(len(routes)):
-        for slot in range(routes.shape[1] // 2):
-            if routes[token, slot] == expert:
-                source, row = floats_at(x[token].ctypes.data, slots, words)[slot % slots], gathered[count]
-                for n in range(words):
-                    row[n] = source[n]
-                places[count, 0], places[count, 1] = token, slot
-                count += 1
-    return count
+def _gather(work: Work, gathered: Matrix, expert: Value, routes: Matrix, x: Matrix, slots: Value) -> Integers:
+    """Copy the inputs of the tokens that chose an expert. Returns the place of each among all the tokens' slots."""
+    used, count = routes.width // 2, Variable(expert.like(0))
+    for token in work.tokens():
+        for slot in loop(used):
+            with when(routes[token, slot].to(I64).equals(expert)):
+                source = x.row(token).part(slot % slots * gathered.width, gathered.width)
+                gathered.row(count.value).copy_from(work.isa, source)
+                (gathered.end + 8 * count.value).store(token * used + slot)
+                count.value += 1
+    return Integers(gathered.end, count.value)
 
 
 def multiply_gathered(
-    work: Work, out: Matrix, routes: Matrix, planes: IntegerMatrix, x: ByteMatrix, slots: int, width: int,
-    per_piece: int, stage: int, transpose: int, tile: int, row_bytes: int, depth: int, lanes: int,
+    work: Work, out: Matrix, routes: Matrix, planes: Integers, x: Matrix, slots: Value, width: Value,
+    per_piece: Value, stage: Value, transpose: Value, tile: Value, staged_bytes: Value, depth: Value,
 ) -> None:  # fmt: skip
     """A piece is some rows of one expert, which are unpacked once for all the tokens that chose it."""
-    rows, stride = out.shape[1] // (routes.shape[1] // 2), x.shape[1] // slots
-    expert, piece = divmod(work.piece, (rows + ROWS - 1) // ROWS)
-    inputs = work.scratch + 2 * STAGING_BYTES + 4 * work.stop * per_piece
-    places = floats_at(inputs + work.stop * stride, work.stop, 2)
-    tokens = _gather(floats_at(inputs, work.stop, stride // 4), places, expert, routes[: work.stop], x, slots)
-    for first in range(piece * ROWS, min(rows, (piece + 1) * ROWS) if tokens else 0, per_piece):
-        count = min(per_piece, rows - first)
-        sums = panel_sums(
-            work.scratch, planes[expert].ctypes.data, first, count, per_piece, inputs, stride, tokens, width,
-            stage, transpose, tile, row_bytes, depth, lanes,
-        )  # fmt: skip
-        for n in range(tokens):
-            result = out[int(places[n, 0]), int(places[n, 1]) * rows + first :]
-            for row in range(count):
-                result[row] = sums[n, row]
+    rows = out.width // (routes.width // 2)
+    pieces = ceil_div(rows, ROWS)
+    expert, start = work.piece // pieces, work.piece % pieces * ROWS
+    gathered = Matrix(work.scratch + 2 * STAGING_BYTES + 4 * work.stop * per_piece, work.stop, x.width // slots)
+    places = _gather(work, gathered, expert, routes, x, slots)
+    with when(places.length > 0):
+        for first in loop(rows.at_most(start + ROWS), per_piece, start):
+            panel = Rows(planes[expert], first, (rows - first).at_most(per_piece), width)
+            inputs, kernels = (gathered.address, gathered.stride, places.length), (stage, transpose, tile)
+            sums = panel_sums(work, panel, per_piece, *inputs, *kernels, staged_bytes, depth)
+            for n in loop(places.length):
+                out.row(0).part(places[n] * rows + first, panel.count).copy_from(work.isa, sums.row(n))

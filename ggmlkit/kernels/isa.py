@@ -1,40 +1,65 @@
 """The one module that knows instruction sets. Everything else is LLVM's portable vector code."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 
 from llvmlite import binding, ir
-from numba import config
-from numba.core import cgutils
 
-from .vectors import F16, F32, I8, I16, I32, Value, join
-
-# (sums, weights, activations, whether the weights are signed) -> sums + the products, four bytes to a lane.
-# Activations are always signed and never -128. Unsigned weights are below 128 unless `offset_bytes` is set.
-Dot = Callable[[Value, Value, Value, bool], Value]
+from .assembler import processor
+from .vectors import F16, F32, I8, I16, I32, Value, declared, join
 
 
-def _vnni(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
-    operands = (weights, x) if binding.llvm_version_info >= (22,) else (weights.view(I32), x.view(I32))
-    return sums.call(f"llvm.x86.avx512.vpdpbusd.{8 * x.lanes}", *operands)
+class ByteSum:
+    """A running sum of products of bytes, four to each 32-bit lane. This one needs no special instruction.
+
+    Activations are signed and never -128. Weights are from 0 to `largest`, or signed if that is None.
+    """
+
+    def __init__(self, initial: Value, largest: int | None) -> None:
+        self._sums, self._largest = initial, largest
+
+    def add(self, weights: Value, x: Value) -> None:
+        products = (weights.to(I16) * x.to(I16)).to(I32)
+        a, b, c, d = (products.pick(range(start, x.lanes, 4)) for start in range(4))
+        self._sums += (a + b) + (c + d)
+
+    def total(self) -> Value:
+        return self._sums
 
 
-def _avx2(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
-    if signed:  # the instruction wants one side unsigned, so the signs move to the other
-        weights, x = (side.call("llvm.x86.avx2.psign.b", weights) for side in (weights, x))
-    pairs = weights.call("llvm.x86.avx2.pmadd.ub.sw", x, returns=ir.VectorType(I16, 16))
-    return sums + pairs.call("llvm.x86.avx2.pmadd.wd", pairs.like(1), returns=sums.raw.type)
+class _Vnni(ByteSum):
+    def add(self, weights: Value, x: Value) -> None:
+        operands = (weights, x) if binding.llvm_version_info >= (22,) else (weights.view(I32), x.view(I32))
+        self._sums = self._sums.call(f"llvm.x86.avx512.vpdpbusd.{8 * x.lanes}", *operands)
 
 
-def _neon(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
-    return sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights, x)
+class _Neon(ByteSum):
+    def add(self, weights: Value, x: Value) -> None:
+        self._sums = self._sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights, x)
 
 
-def _portable(sums: Value, weights: Value, x: Value, signed: bool) -> Value:
-    products = (weights.to(I16) * x.to(I16)).to(I32)
-    a, b, c, d = (products.pick(range(start, x.lanes, 4)) for start in range(4))
-    return sums + (a + b) + (c + d)
+class _Avx2(ByteSum):
+    """Its instruction gives pairs of products in 16 bits. They are widened only when one more could overflow."""
+
+    _pairs: Value | None = None
+    _count = 0
+
+    def add(self, weights: Value, x: Value) -> None:
+        if self._largest is None:  # the instruction wants one side unsigned, so the signs move to the other
+            weights, x = (side.call("llvm.x86.avx2.psign.b", weights) for side in (weights, x))
+        pairs = weights.call("llvm.x86.avx2.pmadd.ub.sw", x, returns=ir.VectorType(I16, 16))
+        # The sum never saturates. Unlike a plain addition, LLVM leaves this one in its place, which saves registers.
+        self._pairs = pairs if self._pairs is None else self._pairs.apply("sadd.sat", pairs)
+        self._count += 1
+        if (self._count + 1) * 2 * (self._largest or 128) * 127 >= 1 << 15:
+            self.total()
+
+    def total(self) -> Value:
+        if (pairs := self._pairs) is not None:
+            self._sums += pairs.call("llvm.x86.avx2.pmadd.wd", pairs.like(1), returns=self._sums.raw.type)
+        self._pairs, self._count = None, 0
+        return self._sums
 
 
 @dataclass(frozen=True)
@@ -43,8 +68,8 @@ class InstructionSet:
     features: Set[str]
     width: int  # bytes in a vector
     registers: int
-    dot: Dot
-    offset_bytes: bool = False  # `dot` takes no signed weights, so 8-bit codes get 128 added
+    byte_sum: type[ByteSum]
+    offset_bytes: bool = False  # `byte_sum` takes no signed weights, so 8-bit codes get 128 added
     halves: bool = True  # it converts float16 itself
     shuffles: Mapping[int, str] = field(default_factory=dict, compare=False)  # table look-ups, by their bytes
     permutes: bool = False  # one instruction picks any lanes of two vectors
@@ -67,6 +92,8 @@ class InstructionSet:
 
     def narrow(self, values: Value) -> Value:
         """float32 to float16 bits, ties to even."""
+        if values.lanes == 1:
+            return self.narrow(values.lane(0)).splat(1)
         if self.halves:
             return values.to(F16).view(I16)
         bits = values.view(I32)
@@ -108,11 +135,11 @@ _PSHUFB = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "l
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in [
-        InstructionSet("avx512-vnni", _AVX512, 64, 32, _vnni, True, shuffles=_PSHUFB, permutes=True),
-        InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _vnni, True, shuffles=_PSHUFB),
-        InstructionSet("avx2", _AVX2, 32, 16, _avx2, shuffles=_PSHUFB),
-        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _neon, shuffles={16: "llvm.aarch64.neon.tbl1.v16i8"}),
-        InstructionSet("portable", set(), 16, 16, _portable, halves=False),
+        InstructionSet("avx512-vnni", _AVX512, 64, 32, _Vnni, True, shuffles=_PSHUFB, permutes=True),
+        InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _Vnni, True, shuffles=_PSHUFB),
+        InstructionSet("avx2", _AVX2, 32, 16, _Avx2, shuffles=_PSHUFB),
+        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _Neon, shuffles={16: "llvm.aarch64.neon.tbl1.v16i8"}),
+        InstructionSet("portable", set(), 16, 16, ByteSum, halves=False),
     ]
 }
 _CORES_WITH_DOTPROD = ("apple-m", "neoverse-")  # for systems that do not tell LLVM their features
@@ -120,18 +147,14 @@ _CORES_WITH_DOTPROD = ("apple-m", "neoverse-")  # for systems that do not tell L
 
 @cache
 def host() -> InstructionSet:
-    """The best that Numba compiles for here, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can lower."""
-    from numba.core.codegen import get_host_cpu_features
-
-    flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    present = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
-    if (config.CPU_NAME or binding.get_host_cpu_name()).startswith(_CORES_WITH_DOTPROD):
+    """The best that the processor has."""
+    present = {flag[1:] for flag in processor().features.split(",") if flag.startswith("+")}
+    if processor().name.startswith(_CORES_WITH_DOTPROD):
         present.add("dotprod")
     return next(isa for isa in INSTRUCTION_SETS.values() if isa.features <= present)
 
 
 def relax(beside: Value) -> None:
     """Tell the processor that this loop is only waiting."""
-    if binding.get_process_triple().startswith("x86_64"):
-        pause = ir.FunctionType(ir.VoidType(), [])
-        beside.builder.call(cgutils.get_or_insert_function(beside.builder.module, pause, "llvm.x86.sse2.pause"), [])
+    if beside.builder.module.triple.startswith("x86_64"):
+        beside.builder.call(declared(beside, "llvm.x86.sse2.pause", ir.FunctionType(ir.VoidType(), [])), [])

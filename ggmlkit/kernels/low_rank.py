@@ -6,9 +6,10 @@ import numpy as np
 
 from ..quant import Bytes, Floats, StorageType
 from .compiler import kernel, words
+from .control import loop, sweep
 from .isa import InstructionSet
 from .unpacking import FLOAT_TYPES, load_floats
-from .vectors import F32, Value, Variable, loop, sweep
+from .vectors import F32, Value, Variable
 
 COLUMNS = 16  # the width must be a multiple of this
 ROWS_AT_ONCE = 3  # with four vectors of each, the sums fit in the sixteen registers of AVX2

@@ -1,114 +1,107 @@
 """The steps of a matrix product. They know no storage type: its kernels come as addresses."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from ..quant import Floats
-from . import products
-from .compiler import ByteMatrix, IntegerMatrix, Integers, Matrix, Vector, Work, call, floats_at, inline, kernel
+from . import dots, tiles
+from .activations import Form, Int8
+from .arrays import Integers, Matrix, Vector
+from .compiler import Emitter, Routine, call, kernel
+from .control import loop, when
 from .isa import host
-from .products import DEPTH, Int8
 from .unpacking import Weights
+from .vectors import Value
+from .work import Work
 
+FEW = 16  # tokens, up to which unpacking weights into panels does not pay
 BYTES_PER_PIECE = 1 << 16  # of weights, for few tokens
+MOST_ROWS = 1024  # in a piece
 STAGING_BYTES = 1 << 17  # for the staged rows, and as much again for the panel
 
 
 class Arithmetic(NamedTuple):
     """How one kind of matrix is multiplied."""
 
-    step: Callable[..., None]
+    step: Emitter
     rows_per_piece: int
-    kernels: tuple[int, ...]  # the last arguments of the step
-    int8_form: tuple[int, str] | None  # the group and order of the activations, unless they stay floats
+    kernels: tuple[Routine | int, ...]  # the last arguments of the step
+    form: Form | None  # of the activations, unless they stay floats
 
     @classmethod
-    def of(cls, weights: Weights, width: int, *, many: bool) -> "Arithmetic":
+    def of(cls, weights: Weights, width: int, tokens: int) -> "Arithmetic":
         int8 = Int8.of(host(), weights) if Int8.suits(weights, width) else None
-        if not many:
+        if tokens <= FEW:
             rows = 16 * max(1, BYTES_PER_PIECE // weights.storage.bytes_for(16 * width))
-            dot = kernel(products.dot_int8 if int8 else products.dot_float, weights)
-            return cls(multiply_few, rows, (dot.address,), (int8.group, int8.halves) if int8 else None)
+            dot = kernel(dots.dot_int8 if int8 else dots.dot_float, weights, tokens > 1)
+            return cls(multiply_few, min(rows, MOST_ROWS), (dot,), int8.for_dots if int8 else None)
         if int8:
-            stage, tile = products.stage_int8, kernel(products.tile_int8, int8.group, int8.signed)
-            row_bytes, depth = products.staged_int8_bytes(int8.group), DEPTH
+            stage, tile = tiles.stage_int8, kernel(tiles.tile_int8, int8.for_tiles, int8.largest)
+            row_bytes, depth = tiles.staged_int8_bytes(int8.for_tiles), tiles.DEPTH
         else:
-            stage, tile = products.stage_float, kernel(products.tile_float, "f32")
-            row_bytes, depth = DEPTH, DEPTH // 4 - DEPTH // 4 % weights.storage.block
-        kernels = (kernel(stage, weights).address, kernel(products.transpose).address, tile.address, row_bytes, depth)
-        rows = products.tile_shape(host(), int8=bool(int8))[0] * host().lanes
-        return cls(multiply_many, rows, (*kernels, host().lanes), (int8.group, "natural") if int8 else None)
+            stage, tile = tiles.stage_float, kernel(tiles.tile_float, "f32")
+            row_bytes, depth = tiles.DEPTH, tiles.DEPTH // 4 - tiles.DEPTH // 4 % weights.storage.block
+        kernels = (kernel(stage, weights), kernel(tiles.transpose), tile, row_bytes, depth)
+        rows = tiles.tile_shape(host(), int8=bool(int8))[0] * host().lanes
+        return cls(multiply_many, rows, kernels, int8.for_tiles if int8 else None)
 
 
-def int8_bytes(width: int) -> int:
-    """Of a row of activations: room for the finest scales, and no power of two."""
-    return 2 * width + 64
+class Rows(NamedTuple):
+    """Some rows of a matrix."""
+
+    planes: Value
+    first: Value
+    count: Value  # type: ignore[assignment]
+    width: Value
 
 
 def scratch_bytes(tokens: int, lanes: int) -> int:
     return 2 * STAGING_BYTES + 4 * tokens * lanes
 
 
-def quantise(work: Work, out: ByteMatrix, x: Matrix, column: int, width: int, slots: int, routine: int) -> None:
-    """`slots` inputs side by side, each by itself."""
-    for token in range(work.first, work.stop):
-        for slot in range(slots):
-            result, source = out[token, slot * (out.shape[1] // slots) :], x[token, column + slot * width :]
-            call(routine, result.ctypes.data, source.ctypes.data, width)
-
-
-@inline
-def _deliver(out: Vector, sums: Vector, places: Integers, first: int, add: int) -> None:
+def _deliver(work: Work, out: Vector, sums: Vector, places: Integers, first: Value, add: bool) -> None:
     """Sums go to the columns from `first` on, or to the `places` of those if rows are stored in another order."""
-    if len(places):
-        for n in range(len(sums)):
+    with when(places.length > 0):
+        for n in loop(sums.length):
             place = places[first + n]
             out[place] = sums[n] + out[place] if add else sums[n]
-    else:
-        out = out[first:]
-        for n in range(len(sums)):
-            out[n] = sums[n] + out[n] if add else sums[n]
+    with when(places.length.equals(0)):
+        for lanes in work.across(sums.length):
+            out[lanes + first] = sums[lanes] + out[lanes + first] if add else sums[lanes]
 
 
 def multiply_few(
-    work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
-    per_piece: int, x: int, x_stride: int, width: int, dot: int,
+    work: Work, out: Matrix, column: Value, places: Integers, add: bool, planes: Value, rows: Value,
+    per_piece: Value, x: Value, x_stride: Value, width: Value, dot: Value,
 ) -> None:  # fmt: skip
     first = work.piece * per_piece
-    sums = floats_at(work.scratch, 1, min(per_piece, rows - first))[0]
-    for token in range(work.first, work.stop):
-        call(dot, work.scratch, planes.ctypes.data, first, len(sums), x + token * x_stride, width)
-        _deliver(out[token], sums, places, column + first, add)
+    sums = Matrix(work.scratch, work.stop, (rows - first).at_most(per_piece))
+    call(dot, sums.address, sums.stride, planes, first, sums.width, x, x_stride, sums.rows, width)
+    for token in work.tokens():
+        _deliver(work, out.row(token), sums.row(token), places, column + first, add)
 
 
-@inline
 def panel_sums(
-    scratch: int, planes: int, first: int, count: int, per_piece: int, x: int, x_stride: int, tokens: int, width: int,
-    stage: int, transpose: int, tile: int, row_bytes: int, depth: int, lanes: int,
-) -> Floats:  # fmt: skip
-    """[tokens, per_piece]: the products with `count` rows from `first` on, which fill one panel at most."""
-    staged, panel, results = scratch, scratch + STAGING_BYTES, scratch + 2 * STAGING_BYTES
-    sums: Floats = floats_at(results, tokens, per_piece)
-    sums.fill(0)
-    for start in range(0, width, depth):
-        columns = min(depth, width - start)
-        for row in range(0, count, lanes):
-            call(stage, staged, planes, first + row, min(lanes, count - row), start, columns)
-            call(transpose, panel + 4 * row, staged, per_piece, row_bytes)
-        call(tile, results, 4 * per_piece, panel, x, x_stride, tokens, width, start, columns)
+    work: Work, rows: Rows, per_piece: Value, x: Value, x_stride: Value, tokens: Value,
+    stage: Value, transpose: Value, tile: Value, staged_bytes: Value, depth: Value,
+) -> Matrix:  # fmt: skip
+    """[tokens, per_piece]: the products with some rows, which fill one panel at most."""
+    staged, panel, lanes = work.scratch, work.scratch + STAGING_BYTES, work.isa.lanes
+    sums = Matrix(work.scratch + 2 * STAGING_BYTES, tokens, per_piece)
+    for start in loop(rows.width, depth):
+        columns = (rows.width - start).at_most(depth)
+        for row in loop(rows.count, lanes):
+            call(stage, staged, rows.planes, rows.first + row, (rows.count - row).at_most(lanes), start, columns)
+            call(transpose, panel + 4 * row, staged, per_piece, staged_bytes)
+        call(tile, sums.address, sums.stride, panel, x, x_stride, tokens, rows.width, start, columns)
     return sums
 
 
 def multiply_many(
-    work: Work, out: Matrix, column: int, places: Integers, add: int, planes: IntegerMatrix, rows: int,
-    per_piece: int, x: int, x_stride: int, width: int,
-    stage: int, transpose: int, tile: int, row_bytes: int, depth: int, lanes: int,
+    work: Work, out: Matrix, column: Value, places: Integers, add: bool, planes: Value, rows: Value,
+    per_piece: Value, x: Value, x_stride: Value, width: Value,
+    stage: Value, transpose: Value, tile: Value, staged_bytes: Value, depth: Value,
 ) -> None:  # fmt: skip
-    first, tokens = work.piece * per_piece, work.stop
-    count = min(per_piece, rows - first)
-    sums = panel_sums(
-        work.scratch, planes.ctypes.data, first, count, per_piece, x, x_stride, tokens, width,
-        stage, transpose, tile, row_bytes, depth, lanes,
-    )  # fmt: skip
-    for token in range(tokens):
-        _deliver(out[token], sums[token, :count], places, column + first, add)
+    first = work.piece * per_piece
+    panel = Rows(planes, first, (rows - first).at_most(per_piece), width)
+    sums = panel_sums(work, panel, per_piece, x, x_stride, work.stop, stage, transpose, tile, staged_bytes, depth)
+    for token in work.tokens():
+        _deliver(work, out.row(token), sums.row(token).part(0, panel.count), places, column + first, add)

@@ -1,76 +1,55 @@
 """The steps that carry a state from token to token. A piece has its own part of the state, and takes every token."""
 
-import numpy as np
-
-from ..quant import Floats
-from .compiler import Matrix, Vector, Work, floats_at, inline, integer_at
-from .steps import dot, exp, sigmoid
+from .arrays import Matrix, Vector, dot
+from .control import loop
+from .functions import exp, inverse_root, sigmoid, silu, softplus
+from .vectors import F32, I64, Value, Variable, zeros
+from .work import Work
 
 COLUMNS = 512  # of a convolution, in each piece
 
 
-@inline
-def _state(work: Work, number: int, token: int, part: int, parts: int, rows: int, columns: int) -> Floats:
+def _state(work: Work, number: Value, token: Value, part: Value | int, rows: Value, columns: Value) -> Matrix:
     """One of the equal parts of the state of a token's sequence."""
-    sequence = 0 if work.stride else token
-    start = integer_at(work.states + 8 * number) + 4 * (sequence * parts + part) * rows * columns
-    state: Floats = floats_at(start, rows, columns)
-    return state
+    start = (work.place(token).states + 8 * number).load(I64)
+    return Matrix(start + 4 * part * rows * columns, rows, columns)
 
 
-def convolve(work: Work, out: Matrix, x: Matrix, taps: Matrix, number: int) -> None:
+def convolve(work: Work, out: Matrix, x: Matrix, taps: Matrix, number: Value) -> None:
     """The state is a ring of the last tokens' rows."""
-    (length, width), first = taps.shape, work.piece * COLUMNS
-    count = min(COLUMNS, width - first)
-    for token in range(work.first, work.stop):
-        ring, position = _state(work, number, token, 0, 1, length, width), work.position + token * work.stride
-        source, newest, result = x[token, first:], ring[position % length, first:], out[token, first:]
-        for n in range(count):
-            newest[n], result[n] = source[n], 0
-        for tap in range(length):
-            row, weights = ring[(position + 1 + tap) % length, first:], taps[tap, first:]
-            for n in range(count):
-                result[n] += weights[n] * row[n]
-        for n in range(count):
-            result[n] *= sigmoid(result[n])
-
-
-@inline
-def _softplus(x: np.float32) -> np.float32:
-    return np.float32(x if x > 20 else np.log1p(exp(x)))
-
-
-@inline
-def _inverse_length(x: Floats) -> np.float32:
-    return np.float32(1 / np.sqrt(dot(x, x) + 1e-6))
+    first = work.piece * COLUMNS
+    for token in work.tokens():
+        ring, newest = _state(work, number, token, 0, taps.rows, taps.width), work.position(token) % taps.rows
+        for n in work.across((taps.width - first).at_most(COLUMNS)):
+            column, total = n + first, Variable(zeros(first, F32, n.count))
+            ring[newest, column] = x[token, column]
+            for tap in loop(taps.rows):
+                slot = newest + 1 + tap
+                slot = (slot < taps.rows).select(slot, slot - taps.rows)
+                total.add_product(taps[tap, column], ring[slot, column])
+            out[token, column] = silu(total.value)
 
 
 def delta_rule(
-    work: Work, out: Matrix, qkv: Matrix, alpha: Matrix, beta: Matrix, rates: Vector, key_heads: int, key_size: int,
-    number: int,
+    work: Work, out: Matrix, qkv: Matrix, alpha: Matrix, beta: Matrix, rates: Vector, key_heads: Value,
+    key_size: Value, number: Value,
 ) -> None:  # fmt: skip
     """One value head. The old state answers both k and q in one pass; q's answer then gets the correction too."""
-    head, size = work.piece, out.shape[1] // len(rates)
+    isa, head, size = work.isa, work.piece, out.width // rates.length
     start, key_width = head % key_heads * key_size, key_heads * key_size
-    correction = floats_at(work.scratch, 1, size)[0]
-    for token in range(work.first, work.stop):
-        state, result = _state(work, number, token, head, len(rates), key_size, size), out[token, head * size :]
-        q, k = qkv[token, start:][:key_size], qkv[token, key_width + start :][:key_size]
-        v = qkv[token, 2 * key_width + head * size :]
-        q_scale, k_scale = _inverse_length(q) * np.float32(key_size**-0.5), _inverse_length(k)
-        kept, strength = exp(rates[head] * _softplus(alpha[token, head])), sigmoid(beta[token, head])
-        for n in range(size):
-            correction[n] = result[n] = 0
-        for row in range(key_size):
-            old, key, query = state[row], k[row], q[row]
-            for n in range(size):
-                correction[n] += key * old[n]
-                result[n] += query * old[n]
-        overlap = dot(q, k)
-        for n in range(size):
-            correction[n] = (v[n] - kept * k_scale * correction[n]) * strength * k_scale
-            result[n] = (kept * result[n] + overlap * correction[n]) * q_scale
-        for row in range(key_size):
-            new, key = state[row], k[row]
-            for n in range(size):
-                new[n] = kept * new[n] + key * correction[n]
+    for token in work.tokens():
+        state, inputs = _state(work, number, token, head, key_size, size), qkv.row(token)
+        q, k = inputs.part(start, key_size), inputs.part(key_width + start, key_size)
+        v, result = inputs.part(2 * key_width + head * size, size), out.row(token).part(head * size, size)
+        q_scale = inverse_root((dot(isa, q, q) + 1e-6) * key_size.to(F32))
+        k_scale, overlap = inverse_root(dot(isa, k, k) + 1e-6), dot(isa, q, k)
+        kept, strength = exp(rates[head] * softplus(alpha[token, head])), sigmoid(beta[token, head])
+        for n in work.across(size, vectors=4):
+            of_key, of_query = (Variable(zeros(size, F32, n.count)) for _ in range(2))
+            for row in loop(key_size):
+                of_key.add_product(state[row, n], k[row])
+                of_query.add_product(state[row, n], q[row])
+            correction = (v[n] - kept * k_scale * of_key.value) * (strength * k_scale)
+            result[n] = (kept * of_query.value + overlap * correction) * q_scale
+            for row in loop(key_size):
+                state[row, n] = correction.apply("fmuladd", k[row], kept * state[row, n])

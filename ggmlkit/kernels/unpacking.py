@@ -50,6 +50,12 @@ def load_floats(isa: InstructionSet, name: str, address: Value, lanes: int) -> V
     return isa.widen(bits) if name == "f16" else (bits.to(I32, signed=False) << 16).view(F32)
 
 
+def float_span_sizes(isa: InstructionSet, weights: Weights) -> list[int]:
+    """The weights that a float kernel takes at a time: many, and then fewer at the end of a row."""
+    block = weights.storage.block
+    return sorted({max(1, size // block) * block for size in (4 * isa.lanes, isa.lanes, 1)}, reverse=True)
+
+
 class Row:
     """A row of a matrix. `planes` is the address of an (address, row stride) pair for each plane."""
 

@@ -1,11 +1,10 @@
 """LLVM's vectors with Python's operators, so that a kernel reads as the loop that it emits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 Element: TypeAlias = Any  # an LLVM scalar type
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -44,10 +43,17 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swapped=True)
-    __floordiv__ = _operator("udiv")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
+    __le__, __ge__ = _comparison("<="), _comparison(">=")
+
+    def __invert__(self) -> "Value":
+        return self._new(self.builder.not_(self.raw))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a value is known only when the kernel runs: use `when` or `select`")
 
     @property
     def lanes(self) -> int:
@@ -93,7 +99,7 @@ class Value:
     def pick(self, lanes: Iterable[int], then: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `then`, or followed by zeros."""
         chosen = [int(lane) for lane in lanes]
-        second = then.raw if then else self.raw.type(None)
+        second = self.raw.type(None) if then is None else then.raw
         return self._new(self.builder.shuffle_vector(self.raw, second, ir.VectorType(I32, len(chosen))(chosen)))
 
     def padded(self, lanes: int) -> "Value":
@@ -124,11 +130,18 @@ class Value:
     def select(self, chosen: "Value", otherwise: Operand) -> "Value":
         return self._new(self.builder.select(self.raw, *(side.raw for side in chosen.aligned(otherwise))))
 
+    def at_most(self, limit: Operand) -> "Value":
+        """NaN stays, here and in `at_least`."""
+        return (self > limit).select(self.like(limit), self)
+
+    def at_least(self, limit: Operand) -> "Value":
+        return (self < limit).select(self.like(limit), self)
+
     def call(self, name: str, *others: "Value", returns: Any = None) -> "Value":
         """An LLVM intrinsic of this value and others. It returns this type unless told otherwise."""
         arguments = [value.raw for value in (self, *others)]
         kind = ir.FunctionType(returns or self.raw.type, [argument.type for argument in arguments])
-        return self._new(self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments))
+        return self._new(self.builder.call(declared(self, name, kind), arguments))
 
     def apply(self, function: str, *others: Operand) -> "Value":
         """One of LLVM's elementwise functions, such as fabs, rint, umax or fmuladd."""
@@ -152,10 +165,30 @@ class Value:
     def store(self, value: "Value") -> None:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. It is a hint, which never faults, so it may point past the end of a mapping."""
-        read, locality, data = (self._new(I32(flag)) for flag in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Into that cache. It is a hint, which never faults, so it may point past the end of a mapping."""
+        read, locality, data = (self._new(I32(flag)) for flag in (0, 4 - level, 1))
         self._new(self.pointer(I8)).call("llvm.prefetch.p0", read, locality, data, returns=ir.VoidType())
+
+
+def declared(beside: Value, name: str, kind: Any) -> Any:
+    module = beside.builder.module
+    return module.globals.get(name) or ir.Function(module, kind, name)
+
+
+def _on_stack(beside: Value, kind: Any) -> Any:
+    """It is reserved in the function's first block, so that a loop does not reserve it again and again."""
+    with beside.builder.goto_entry_block():
+        return beside.builder.alloca(kind)
+
+
+def table_of(values: Sequence[Value]) -> Value:
+    """The address of these integers, which lie on the stack."""
+    builder = values[0].builder
+    table = Value(builder, builder.ptrtoint(_on_stack(values[0], ir.ArrayType(I64, len(values))), I64))
+    for index, value in enumerate(values):
+        (table + 8 * index).store(value)
+    return table
 
 
 class Variable:
@@ -163,7 +196,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._builder = initial.builder
-        self._slot = cgutils.alloca_once(self._builder, initial.raw.type)
+        self._slot = _on_stack(initial, initial.raw.type)
         self.value = initial
 
     @property
@@ -179,29 +212,16 @@ class Variable:
 
 
 def zeros(beside: Value, element: Element, lanes: int) -> Value:
-    return Value(beside.builder, ir.VectorType(element, lanes)(None))
+    return Value(beside.builder, (ir.VectorType(element, lanes) if lanes else element)(None))
 
 
 def constant_bytes(beside: Value, name: str, data: bytes) -> Value:
     """The address of a table that is compiled into the kernel."""
-    table = cgutils.global_constant(beside.builder, name, cgutils.make_bytearray(data))
+    module, kind = beside.builder.module, ir.ArrayType(I8, len(data))
+    if (table := module.globals.get(name)) is None:
+        table = ir.GlobalVariable(module, kind, name)
+        table.linkage, table.global_constant, table.initializer = "internal", True, kind(bytearray(data))
     return Value(beside.builder, beside.builder.ptrtoint(table, I64))
-
-
-def loop(stop: Value, step: int = 1, start: Value | int = 0) -> Iterator[Value]:
-    """The body of `for index in loop(n)` runs once, to emit the body of a loop."""
-    with cgutils.for_range_slice(stop.builder, stop.like(start).raw, stop.raw, I64(step)) as (index, _):
-        yield Value(stop.builder, index)
-
-
-def sweep(count: Value, sizes: Iterable[int]) -> Iterator[tuple[Value, int]]:
-    """Loops that cover `count` in steps of the first size, then what is left in steps of the next, and so on."""
-    start = count.like(0)
-    for size in sizes:
-        stop = start + (count - start) // size * size
-        for index in loop(stop, size, start):
-            yield index, size
-        start = stop
 
 
 def join(parts: Sequence[Value]) -> Value:

@@ -5,19 +5,21 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UnsupportedError
-from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import ROLES
+from ..errors import UnsupportedError, UsageError
+from ..registry import Vocabulary
+from ..registry.vocabulary import DEFAULT_TEMPLATE, ROLES
 from . import templates
 from .channels import HARMONY, has_markers
-from .endings import ending_ids
+from .endings import ending_ids, special_ids
 
 Message = Mapping[str, str]
+Variables = Mapping[str, Any] | None
+TOOL_TEMPLATE = "tool_use"
 TEMPLATE_SECONDS = 5
 WATCHING_SECONDS = 0.25
 TEMPLATE_MEMORY = 1 << 29
@@ -80,24 +82,56 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
     return str(result["text"])
 
 
-def prompt_text(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
+def chosen_template(vocabulary: Vocabulary, name: str | None, variables: Mapping[str, Any]) -> str:
+    """Unless one is named, tools take the template for them, as in transformers."""
+    known = {DEFAULT_TEMPLATE: templates.LLAMA2} | vocabulary.templates
+    name = name or (TOOL_TEMPLATE if "tools" in variables and TOOL_TEMPLATE in known else DEFAULT_TEMPLATE)
+    if name not in known:
+        raise UsageError(f"the model has no chat template named {name}. Choose one of {', '.join(known)}.")
+    if "messages" in variables:
+        raise UsageError("messages is no variable to set. Give them one by one.")
+    for variable in variables:
+        if not re.search(rf"\b{re.escape(variable)}\b", known[name]):
+            raise UsageError(f"the model's {name} chat template makes no use of {variable}. Leave it out.")
+    return known[name]
+
+
+def prompt_text(
+    vocabulary: Vocabulary, messages: Sequence[Message], template: str | None = None, variables: Variables = None
+) -> str:
     roles = {role: getattr(vocabulary, role) for role in ROLES}
     named = {f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()}
-    variables = {"messages": messages, "add_generation_prompt": True, **named}
-    return render(vocabulary.chat_template or templates.LLAMA2, variables)
+    given = {"messages": messages, "add_generation_prompt": True, **named, **(variables or {})}
+    return render(template or chosen_template(vocabulary, None, {}), given)
 
 
-def prompt_parts(vocabulary: Vocabulary, messages: Sequence[Message]) -> list[str | int]:
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_with_texts(key, change): _with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def prompt_parts(
+    vocabulary: Vocabulary, messages: Sequence[Message], template: str | None = None, variables: Variables = None
+) -> list[str | int]:
     """Text and special ids, ready for the assistant's reply. Only the template can make a special token."""
-    specials = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    specials |= {vocabulary.tokens[index]: index for index in ending_ids(vocabulary)}
+    specials = special_ids(vocabulary)
     pattern = "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
     # A character that occurs nowhere goes inside each look-alike, and comes out again after the split.
-    used = set("".join([*(message["content"] for message in messages), vocabulary.chat_template or "", *specials]))
+    used = set(json.dumps([messages, variables, vocabulary.templates, specials], ensure_ascii=False))
     guard = next(mark for code in range(0xF0000, 0x110000) if (mark := chr(code)) not in used)
-    guarded = [{**m, "content": re.sub(pattern, lambda found: guard.join(found[0]), m["content"])} for m in messages]
-    pieces = re.split(f"({pattern})", prompt_text(vocabulary, guarded))
-    return [specials[piece] if n % 2 else piece.replace(guard, "") for n, piece in enumerate(pieces) if piece]
+
+    def guarded(text: str) -> str:
+        return re.sub(pattern, lambda found: guard.join(found[0]), text)
+
+    def unguarded(text: str) -> str:
+        return text.replace(guard, "").replace(json.dumps(guard)[1:-1], "")  # as a template's tojson may write it
+
+    messages = [{**message, "content": guarded(message["content"])} for message in messages]
+    pieces = re.split(f"({pattern})", prompt_text(vocabulary, messages, template, _with_texts(variables, guarded)))
+    return [specials[piece] if n % 2 else unguarded(piece) for n, piece in enumerate(pieces) if piece]
 
 
 def chat_stop_ids(vocabulary: Vocabulary) -> frozenset[int]:

@@ -26,3 +26,9 @@ def spelled_as_ends(vocabulary: Vocabulary) -> set[int]:
 
 def ending_ids(vocabulary: Vocabulary) -> frozenset[int]:
     return vocabulary.stop_ids | spelled_as_ends(vocabulary)
+
+
+def special_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that text does not give unless it is told to."""
+    endings = {vocabulary.tokens[index]: index for index in ending_ids(vocabulary)}
+    return vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN) | endings

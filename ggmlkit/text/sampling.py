@@ -77,6 +77,12 @@ def softmax(logits: Floats, temperature: float) -> Candidates:
     return Candidates(np.arange(len(odds)), odds / odds.cumsum()[-1])
 
 
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    result: Array = shifted - np.log(np.exp(shifted).sum())
+    return result
+
+
 def top_k(candidates: Candidates, count: int) -> Candidates:
     if not 0 < count < len(candidates.ids):
         return candidates

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from ..errors import DamagedError, UsageError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import SPACE, unspell
 from . import added_tokens, bpe, sentencepiece
-from .endings import spelled_as_ends
+from .endings import special_ids, spelled_as_ends
 
 Encoder = Callable[[str], list[int]]
 _SURROGATES = re.compile("[\ud800-\udfff]")
@@ -80,18 +80,45 @@ class Tokenizer:
             else self._encoder
         )
 
+    @cached_property
+    def _specials(self) -> dict[str, int]:
+        return {token: index for token, index in special_ids(self._vocabulary).items() if token}
+
     @checked
-    def encode(self, text: str, *, bos: bool = False) -> list[int]:
-        """Ids for text, in which `<s>` and the like are only text. `bos` puts BOS first if the model uses one."""
-        first = self._vocabulary.bos
-        return ([first] if bos and self._vocabulary.add_bos and first is not None else []) + self.encode_parts([text])
+    def encode(self, text: str, *, bos: bool = False, special: bool = False) -> list[int]:
+        """Ids for text, in which `<s>` and the like are only text unless `special` is set.
+
+        `bos` puts BOS first, if the model uses one and the text does not begin with it.
+        """
+        ids, first = self._ids([text], self._added | self._specials if special else self._added), self._vocabulary.bos
+        is_there = special and ids[:1] == [first]
+        return [first, *ids] if bos and self._vocabulary.add_bos and first is not None and not is_there else ids
+
+    def encode_continuation(self, text: str, *, special: bool = False) -> list[int]:
+        """Ids for text that follows other text, and so gets no space from SentencePiece."""
+        if self._vocabulary.kind == "sentencepiece":
+            line_end, after_it = self.encode("\n"), self.encode("\n" + text, special=special)
+            if after_it[: len(line_end)] == line_end:
+                return after_it[len(line_end) :]
+        return self.encode(text, special=special)
+
+    def spelling(self, index: int) -> str:
+        """One token as text. A control token has its name, and part of a character is escaped."""
+        if index >= len(self._vocabulary):
+            return ""
+        if self._vocabulary.types[index] == TokenType.CONTROL:
+            return self._vocabulary.tokens[index]
+        return self._vocabulary.token_bytes(index).decode(errors="backslashreplace")
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Ids for stretches of text and the special ids between them."""
+        return self._ids(parts, self._added)
+
+    def _ids(self, parts: Iterable[str | int], whole_tokens: Mapping[str, int]) -> list[int]:
         find = added_tokens.longest_first if self._vocabulary.as_llama_cpp else added_tokens.leftmost_first
         found: added_tokens.Parts = []
         for part in parts:
-            found += find(_SURROGATES.sub("\ufffd", part), self._added) if isinstance(part, str) else [part]
+            found += find(_SURROGATES.sub("\ufffd", part), whole_tokens) if isinstance(part, str) else [part]
         ids: list[int] = []
         for part in added_tokens.stripped(found, self._vocabulary):
             if isinstance(part, int):

@@ -5,7 +5,6 @@ import pytest
 from support import FAMILIES, bpe_tokenizer, family_logit_error, like, some_tokens, with_tensors, written
 
 import ggmlkit
-from ggmlkit.graph.backend import Batch
 
 each_backend = pytest.mark.parametrize("backend", ["numpy", "jit"])
 
@@ -66,17 +65,6 @@ def test_a_chat_replies_as_a_fresh_run_would_and_does_not_start_over(tmp_path):
         list(fresh)
         assert reply.tokens == fresh.tokens
     assert work < len(reply.prompt_tokens) * 0.6
-
-
-@each_backend
-@pytest.mark.parametrize("sample", ["qwen3.5-moe", "gemma4"])
-def test_sequences_abreast_keep_apart(sample, backend):
-    model, tokens = ggmlkit.Model(ggmlkit.load(FAMILIES / sample), backend), np.reshape(some_tokens(60, 48), (6, 10))
-    cache = model._backend.new_cache(6)
-    cache.reserve(0, 10)
-    for position, column in enumerate(tokens.T.tolist()):
-        logits = model._backend.run(Batch(column, column, position, 6, cache, 10, abreast=True))
-    np.testing.assert_allclose(logits, [model.logits(row)[-1] for row in tokens], atol=1e-4)
 
 
 @pytest.mark.parametrize(("sample", "fused"), [("qwen3.5", False), ("qwen3.5-moe", True)])

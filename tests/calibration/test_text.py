@@ -1,27 +1,8 @@
-import numpy as np
 import pytest
-from support import FAMILIES, HELDOUT, NANOCHAT, SAMPLES, WISP
+from support import HELDOUT, WISP
 
 import ggmlkit
-from ggmlkit import graph
-from ggmlkit.architectures import build_graph
 from ggmlkit.calibration import text
-from ggmlkit.graph.backend import Batch
-
-
-@pytest.mark.parametrize("backend", ["numpy", "jit"])
-@pytest.mark.parametrize("path", [NANOCHAT, *(FAMILIES / sample for sample in SAMPLES)], ids=lambda path: path.name)
-def test_sequences_run_abreast_as_they_do_alone(path, backend):
-    checkpoint = ggmlkit.load(path, canonical=True)
-    tokens = np.random.default_rng(0).integers(checkpoint.config["vocab_size"], size=(3, 24))
-    bound = graph.bind(build_graph(checkpoint), backend, 2, 3)
-    cache = bound.new_cache(3)
-    cache.reserve(0, 24)
-    for position in range(24):
-        previous = tokens[:, position - 1].tolist() if position else [-1] * 3
-        logits = bound.run(Batch(tokens[:, position].tolist(), previous, position, 3, cache, 24, abreast=True))
-    alone = [ggmlkit.Model(checkpoint, "numpy").logits(row.tolist())[-1] for row in tokens]
-    assert np.abs(logits - alone).max() < 1e-3
 
 
 def test_windows_come_from_all_over_a_text():

@@ -131,7 +131,7 @@ def test_inspecting_imports_nothing_heavy(out):
     command = [sys.executable, "-c", program, "inspect", written(llama(), out, "gguf")]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
     assert "numpy" in modules
-    assert not {"numba", "gguf", "matplotlib", "tokenizers", "huggingface_hub", "jinja2", "tqdm"} & set(modules)
+    assert not {"llvmlite", "gguf", "matplotlib", "tokenizers", "huggingface_hub", "jinja2", "tqdm"} & set(modules)
 
 
 def test_verify_remarks_on_a_gap_of_zeros(out):

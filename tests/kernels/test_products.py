@@ -12,7 +12,7 @@ from support import LLAMA3_SCALING, llama, logits_of
 import ggmlkit
 from ggmlkit import graph
 from ggmlkit.graph import ops
-from ggmlkit.graph.backend import Batch
+from ggmlkit.graph.backend import Batch, Stretch
 from ggmlkit.kernels.expanding import EXPANSIONS
 from ggmlkit.kernels.isa import host
 from ggmlkit.kernels.unpacking import Weights
@@ -52,7 +52,7 @@ def product(weight, x, backend):
     bound = graph.bind(graph.Graph(ops.Mix(one, passed, 1.0, 0.0) @ weight), backend, 2, len(x))
     cache = bound.new_cache()
     cache.reserve(0, len(x))
-    return bound.run(Batch(range(len(x)), (), 0, len(x), cache, len(x)))
+    return bound.run(Batch(range(len(x)), (), [Stretch(cache, range(len(x)), len(x))], len(x)))
 
 
 def whole_steps(random, tokens, width):
@@ -69,7 +69,14 @@ def test_the_intended_instruction_set_is_the_one_under_test():
 @pytest.mark.parametrize("kind", TYPES, ids=lambda kind: f"{kind}-{kind.variant}")
 def test_products_match_on_odd_shapes_and_extreme_values(kind):
     random = np.random.default_rng(0)
-    for rows, least_width, tokens in [(1, 1, 1), (37, 96, 3), (70, 1376, 2), (3, 96, 5), (131, 1376, 17)]:
+    for rows, least_width, tokens in [
+        (1, 1, 1),
+        (37, 96, 3),
+        (70, 1376, 1),
+        (71, 1376, 6),
+        (3, 96, 17),
+        (131, 1376, 21),
+    ]:
         width = least_width + -least_width % kind.block
         values = random.normal(size=(rows, width))
         values[1::4] = random.choice([-1, 1], values[1::4].shape) * 900  # every code at its limit
@@ -85,7 +92,7 @@ def test_products_match_on_odd_shapes_and_extreme_values(kind):
 @pytest.mark.parametrize("name", EXPANSIONS)
 def test_grids_and_ternary_types_multiply_as_the_gguf_package_decodes_them(name):
     kind, random = ggml_type(GGML_IDS[name]), np.random.default_rng(0)
-    for rows, tokens in [(37, 2), (70, 9)]:
+    for rows, tokens in [(37, 1), (37, 5), (70, 19)]:
         blocks = random.integers(256, size=(rows, 5, kind.size), dtype=np.uint8)
         scale = np.s_[..., -2:] if name.startswith("tq") else np.s_[..., :2]
         blocks[scale] = random.normal(size=(rows, 5, 1)).astype("<f2").view(np.uint8)

@@ -1,11 +1,10 @@
-import io
 import signal
 import threading
 
 import pytest
 import sentencepiece
 import tokenizers
-from support import FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, expected, llama, with_vocabulary, written
+from support import FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, expected, llama, with_vocabulary
 
 import ggmlkit
 from ggmlkit.text import conversation
@@ -80,27 +79,6 @@ def test_with_a_prompt_and_no_terminal_it_answers_once(cli):
     assert [message["role"] for message in once] == ["system", "user", "assistant"]
     piped = cli(*common, stdin="One\r\n\nTwo\n").json["messages"]
     assert [message["content"] for message in piped[::2]] == ["One", "Two"]
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
-
-
-def test_on_a_terminal_ctrl_c_ends_only_the_reply(cli, monkeypatch, out):
-    feed, calls = ggmlkit.State.feed, iter(range(100))
-
-    def interrupted(state, tokens):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return feed(state, tokens)
-
-    monkeypatch.setattr(ggmlkit.State, "feed", interrupted)
-    arguments = ["--chat", "--max-tokens", 5, "-t", 0, "--backend", "numpy"]
-    ran = cli("eval", written(llama(), out, "gguf"), *arguments, stdin=Terminal("One\n" + "long " * 300 + "\nTwo\n"))
-    assert next(calls) == 3 + 5
-    assert ran.out.count("> ") == 4
-    assert "too long for the model's context" in ran.err
 
 
 def test_a_reply_that_is_read_late_has_ended_and_harms_no_other():

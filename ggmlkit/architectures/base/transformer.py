@@ -87,6 +87,7 @@ class Transformer(Architecture):
         x = self.embed(w)
         for index, angles in enumerate(self.layer_angles(w)):
             x = self.block(x, w.layer(index, angles))
+            w.hidden_states.append(x)
         return self.logits(self.norm(x, w, "output_norm"), w)
 
     def embed(self, w: Weights) -> Node:

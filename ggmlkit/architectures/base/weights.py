@@ -50,6 +50,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self._prefix = tensors, ""
         self.vectors: dict[str, Floats] = {}  # all that `values` gave, by their whole names
+        self.hidden_states: list[Node] = []  # the forward pass adds each layer's result
 
     def _whole_name(self, name: str) -> str:
         weight = f"{self._prefix}{name}.weight"

@@ -25,6 +25,20 @@ def to_json(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
+def _parsed(text: str, origin: object) -> Any:
+    try:
+        values = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:  # half a surrogate pair is no text, and cannot be written again
+            json.dumps(values, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{origin} is not valid JSON: {error}. Repair it or download it again.") from None
+    return values
+
+
+def read_json(path: Path) -> Any:
+    return _parsed(decode_text(whole(File.open(path)), path), path)
+
+
 class Document:
     """Keys and values from a file. A value of the wrong type is an error that names both."""
 
@@ -34,12 +48,7 @@ class Document:
 
     @classmethod
     def parse(cls, text: str, origin: object) -> "Document":
-        try:
-            values = json.loads(text)
-            if "\\ud" in text or "\\uD" in text:  # half a surrogate pair is no text, and cannot be written again
-                json.dumps(values, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
-            raise DamagedError(f"{origin} is not valid JSON: {error}. Repair it or download it again.") from None
+        values = _parsed(text, origin)
         if not isinstance(values, dict):
             raise DamagedError(f"{origin} holds no JSON object. Download it again.")
         return cls(values, origin)

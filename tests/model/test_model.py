@@ -1,7 +1,5 @@
 import multiprocessing
 import os
-import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,10 +119,10 @@ def test_the_default_thread_count_respects_affinity_and_quota(quota, threads, tm
     assert host.thread_count() == threads
 
 
-def test_without_numba_auto_is_numpy_and_jit_is_refused(monkeypatch):
+def test_without_a_compiler_auto_is_numpy_and_jit_is_refused(monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     assert ggmlkit.Model(llama()).backend == "numpy"
-    with pytest.raises(ggmlkit.UnsupportedError, match="needs Numba"):
+    with pytest.raises(ggmlkit.UnsupportedError, match="needs llvmlite"):
         ggmlkit.Model(llama(), "jit")
 
 
@@ -139,18 +137,3 @@ def test_a_state_is_sound_after_its_cache_fails_to_grow(backend, failing):
     with pytest.raises(MemoryError):
         state.feed(tokens[100:])
     np.testing.assert_allclose(state.feed(tokens[100:101]), model.logits(tokens[:101])[-1], atol=1e-4)
-
-
-def test_steps_that_different_processes_cached_do_not_collide(tmp_path):
-    program = """
-import sys, numpy as np
-from ggmlkit.kernels import compiler, steps
-x, work = np.full((1, 4), 3, "f4"), np.array(compiler.Work(0, 0, 1, 0, 1, 1, 0, 0, 0))
-for name in sys.argv[1:]:
-    compiler.step(getattr(steps, name))(compiler.words(out := 0 * x, x), work.ctypes.data)
-    print(out[0, 0])
-"""
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    for names in (["outputs"], ["relu_squared"], ["outputs", "relu_squared"]):
-        done = subprocess.run([sys.executable, "-c", program, *names], env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == ["3.0", "9.0"], done.stderr
