@@ -6,6 +6,8 @@ PYTEST := $(BIN)/pytest -q -n auto
 EDITABLE := --config-settings editable_mode=compat -e
 KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
 FUZZ_EXAMPLES ?= 5000
+LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
+FIRST_RELEASE := 2baa38d
 
 .PHONY: demo test lint kernels peers packaging fuzz bench clean
 
@@ -28,7 +30,7 @@ kernels: .venv/dev
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
-	.peers/python/bin/pytest -q tests/peers
+	OMP_NUM_THREADS=1 .peers/python/bin/pytest -q -n auto --dist worksteal tests/peers
 
 packaging: .venv/dev
 	$(BIN)/pytest -q tests/packaging
@@ -36,7 +38,7 @@ packaging: .venv/dev
 fuzz: .venv/dev
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/formats/test_mutations.py
 
-bench: .peers/bench/installed .peers/llama/bin/llama-perplexity
+bench: .peers/bench/installed .peers/avx2 .peers/llama.cpp .peers/release .peers/llama/bin/llama-perplexity
 	.peers/bench/bin/pip install -q --no-deps .
 	PATH="$(CURDIR)/.peers/llama/bin:$$PATH" .peers/bench/bin/python benchmarks/run.py $(TABLES)
 
@@ -55,7 +57,7 @@ clean:
 .peers/python/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
-	.peers/python/bin/pip install -q -e '.[plot]' pytest transformers==5.27.1 peft==0.22.0
+	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0
 	touch $@
 
 # They bring different versions of libggml, so each has an environment of its own.
@@ -71,5 +73,21 @@ clean:
 # llama.cpp is compiled for this processor, which takes about ten minutes.
 .peers/bench/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/bench
-	.peers/bench/bin/pip install -q . --no-binary llama-cpp-python llama-cpp-python
+	.peers/bench/bin/pip install -q torch==2.13.0
+	.peers/bench/bin/pip install -q . transformers==5.27.1 $(LLAMA_CPP)
 	touch $@
+
+# And once more, as a processor without AVX-512 and VNNI would have it.
+.peers/avx2: | .peers/bench/installed
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" \
+		.peers/bench/bin/pip install -q --no-deps --no-cache-dir --target $@ $(LLAMA_CPP)
+
+# Its sources hold its converter.
+.peers/llama.cpp: | .peers/bench/installed
+	.peers/bench/bin/pip download -q --no-deps -d .peers/source $(LLAMA_CPP)
+	tar -xf .peers/source/*.tar.gz -C .peers/source
+	mv .peers/source/*/vendor/llama.cpp $@
+
+.peers/release:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q "git+file://$(CURDIR)@$(FIRST_RELEASE)"

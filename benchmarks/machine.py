@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from ggmlkit.kernels.compiler import kernel, words
+from ggmlkit.kernels.control import loop
 from ggmlkit.kernels.isa import InstructionSet
 from ggmlkit.kernels.unpacking import PREFETCH_DISTANCE
-from ggmlkit.kernels.vectors import I32, Value, Variable, loop, zeros
+from ggmlkit.kernels.vectors import I32, Value, Variable, zeros
 
 
 def read_through(isa: InstructionSet, start: Value, size: Value) -> None:

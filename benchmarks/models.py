@@ -119,16 +119,16 @@ def adapter(folder: Path, shape: str, rank: int) -> Path:
     return path
 
 
-def folder_with_tokenizer(folder: Path, shape: str) -> Path:
-    """A Hugging Face folder with a tokenizer of the shape's size: SentencePiece for Gemma, and otherwise BPE."""
+def folder_with_tokenizer(folder: Path, shape: str, outtype: str | None = None) -> Path:
+    """A Hugging Face folder with a tokenizer of the shape's size: SentencePiece for Llama and Gemma, and otherwise BPE."""
     path, checkpoint = folder / f"{shape}-hf", random_checkpoint(*SHAPES[shape])
     if not path.exists():
-        vocabulary = _invented_vocabulary(checkpoint.config["vocab_size"], scored=shape.startswith("gemma"))
-        ggmlkit.convert(replace(checkpoint, vocabulary=vocabulary), path, to="hf")
+        vocabulary = invented_vocabulary(checkpoint.config["vocab_size"], scored=not shape.startswith("qwen"))
+        ggmlkit.convert(replace(checkpoint, vocabulary=vocabulary), path, to="hf", outtype=outtype)
     return path
 
 
-def _invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
+def invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
     """All short words over some letters, most of which can be merged in two ways, as real pieces can."""
     words = ("".join(letters) for length in count(1) for letters in product(LETTERS, repeat=length))
     if scored:

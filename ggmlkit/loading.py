@@ -11,7 +11,7 @@ from typing import Any
 
 from . import architectures
 from .arguments import checked
-from .errors import Error, UsageError
+from .errors import DamagedError, Error, UsageError
 from .formats import adapter_files, hub
 from .formats.vocabularies.finding import Needs, find_near, fitted
 from .registry import Checkpoint
@@ -56,9 +56,23 @@ def load(
     return architectures.require_canonical(checkpoint, "translate")[1] if canonical else checkpoint
 
 
+def load_for_keys(path: Location, **options: Any) -> Checkpoint:
+    """`load`, for whoever wants to see or to mend a GGUF's keys, even if they contradict its tensors."""
+    try:
+        return load(path, **options)
+    except DamagedError:
+        listed = None if any(options.values()) else architectures.read_as_listed(_located(path))
+        if listed is None or listed.format != "gguf":
+            raise
+        return listed
+
+
 @checked
-def as_checkpoint(model: Location | Checkpoint, lora: Adapters = (), lora_scaled: Adapters = ()) -> Checkpoint:
-    checkpoint, scaled = model if isinstance(model, Checkpoint) else load(model), _scaled(lora, lora_scaled)
+def as_checkpoint(
+    model: Location | Checkpoint, lora: Adapters = (), lora_scaled: Adapters = (), *, for_keys: bool = False
+) -> Checkpoint:
+    checkpoint = model if isinstance(model, Checkpoint) else (load_for_keys if for_keys else load)(model)
+    scaled = _scaled(lora, lora_scaled)
     return _with_adapters(checkpoint, scaled, None) if scaled else checkpoint
 
 

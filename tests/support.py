@@ -16,6 +16,7 @@ import ggmlkit
 from ggmlkit.architectures import families, targets_of
 from ggmlkit.architectures.llama import Llama
 from ggmlkit.architectures.whisper import Whisper
+from ggmlkit.formats.gguf.container import write_contents
 from ggmlkit.formats.safetensors import write_tensors
 from ggmlkit.formats.torch import write_saved
 from ggmlkit.formats.writing.publish import prepare, publish
@@ -147,6 +148,14 @@ def save(path, root):
     """A torch file of any nested dicts."""
     publish(prepare([write_saved(path, root)], "", ()), 1, lambda *_: None, force=True)
     return path
+
+
+def by_another(path, **keys):
+    """The same GGUF with keys that we would not write. None removes one."""
+    source, other = ggmlkit.load(path), path.with_name("other.gguf")
+    metadata = {key: value for key, value in {**source.metadata, **keys}.items() if value is not None}
+    publish(prepare([write_contents(other, metadata, source.tensors)], "", ()), 1, lambda *_: None, force=True)
+    return other
 
 
 def copied(source, folder):

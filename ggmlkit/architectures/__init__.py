@@ -11,7 +11,7 @@ from ..graph.ops import Concatenation
 from ..registry import Checkpoint
 from .base import Architecture, Transformer, Weights
 from .base.families import families
-from .translation.gguf import require_whole
+from .translation.gguf import meaning_of_keys
 from .translation.hf import is_quantised_folder
 from .translation.overriding import overridden
 from .translation.reading import (
@@ -20,6 +20,7 @@ from .translation.reading import (
     family_of,
     is_buffer,
     read,
+    read_as_listed,
     require_canonical,
     tokenizer_needs,
 )
@@ -36,10 +37,11 @@ __all__ = [
     "family_of",
     "is_buffer",
     "is_quantised_folder",
+    "meaning_of_keys",
     "overridden",
     "read",
+    "read_as_listed",
     "require_canonical",
-    "require_whole",
     "runs",
     "targets_of",
     "tokenizer_needs",

@@ -103,6 +103,7 @@ class GptOss(Mixture):
     hf_quantised = {"mxfp4": HF_MXFP4}
     hf_harmless = (*Mixture.hf_harmless, "experts_per_token", "initial_context_length", "attention_bias")
     gguf_harmless = (TRUNCATE,)
+    gguf_required = (*Mixture.gguf_required, "attention.sliding_window")
     hf_defaults = {
         "head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "num_local_experts": 128, "num_experts_per_tok": 4,

@@ -35,6 +35,7 @@ class Qwen2Vl(QwenVl, Qwen2):
         "qwen2vl", hf=("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text"), hf_class="Qwen2ForCausalLM"
     )
     hf_defaults = Qwen2.hf_defaults | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
+    gguf_defaulted = ("attention.layer_norm_rms_epsilon",)
 
     def to_hf(self) -> Values:
         return super().to_hf() | {"model_type": "qwen2"}

@@ -7,9 +7,11 @@ import io
 import os
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 from .. import __version__
 from ..errors import Error, UsageError, printable
@@ -22,10 +24,12 @@ COMMANDS = {
     "convert": (".convert", "Write a model in another format or type."),
     "eval": (".evaluate", "Run a model: generate, chat, or measure it."),
 }
-EXAMPLES = """examples:
-  ggmlkit inspect model.bin --verify
-  ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --outtype q4_0
-  ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20"""
+SHELLS = ("bash", "zsh", "fish", "tcsh", "powershell")
+EXAMPLES = """\
+ggmlkit inspect model.bin --verify
+ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --outtype q4_0
+ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20
+eval "$(ggmlkit --completion bash)\""""
 
 
 class Terminated(BaseException):
@@ -36,19 +40,30 @@ def _terminate(number: int, _: object) -> None:
     raise Terminated(number)
 
 
+class _Completion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: object, shell: Any, flag: str | None = None) -> None:
+        from .completion import script
+
+        print(script(_parser(list(COMMANDS)), shell))
+        parser.exit()
+
+
+def _ending(examples: str) -> dict[str, Any]:
+    epilog = "examples:\n" + textwrap.indent(examples, "  ")
+    return {"epilog": epilog, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+
 def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "ggmlkit",
-        description="Open, explain, convert and run model weight files.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    purpose = "Open, explain, convert and run model weight files."
+    parser = argparse.ArgumentParser("ggmlkit", description=purpose, **_ending(EXAMPLES))
     parser.add_argument("--version", action="version", version=f"ggmlkit {__version__}")
+    parser.add_argument("--completion", action=_Completion, choices=SHELLS, help="print that shell's completion script")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (home, purpose) in COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        if name in chosen:
-            module = import_module(home, __name__)
+        module = import_module(home, __name__) if name in chosen else None
+        ending = _ending(module.EXAMPLES) if module else {}
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False, **ending)
+        if module:
             add_common_options(command)
             module.add_options(command)
             command.set_defaults(run=module.run)

@@ -18,7 +18,13 @@ from .options import open_model, pair, positive, text
 _FLAGS = (
     "to", "outtype", "pure", "parts", "group_size", "quantisation_version", "dry_run", "force", "lossy", "check",
     "threads", "calibrate", "calibration_tokens", "imatrix", "save_imatrix", "size", "base", "modelfile",
+    "remove_meta",
 )  # fmt: skip
+EXAMPLES = """\
+ggmlkit convert my-model model.gguf --outtype q4_k_m --calibrate auto --check
+ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct tuned.gguf --lora my-adapter --modelfile
+ggmlkit convert model.gguf mended.gguf --meta tokenizer.chat_template=@chat.jinja
+ggmlkit convert model.gguf my-folder --to hf --outtype bf16"""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="set a GGUF key; KEY=@FILE reads the value from a file",
     )
+    add("--remove-meta", action="append", default=[], metavar="GLOB", help="leave out the GGUF keys that match")
     add("--calibrate", metavar="auto|TEXTFILE", help="choose the codes by what the model computes; auto needs no text")
     add("--calibration-tokens", type=positive, metavar="N", help=f"{DEFAULT_TOKENS:,} by default")
     add("--imatrix", metavar="FILE", help="weigh the rounding by llama-imatrix's file, a GGUF or a .dat")
@@ -76,7 +83,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
     meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
     if options.base and (options.lora or options.tokenizer or options.set):
         raise UsageError("--base writes one adapter as it is. Leave out --lora, --tokenizer and --set.")
-    checkpoint = as_adapter(options.model) if options.base else open_model(options)
+    checkpoint = as_adapter(options.model) if options.base else open_model(options, for_keys=bool(meta))
     read = [Path(value[1:]) for _, value in options.meta if value.startswith("@")]
     checkpoint = replace(checkpoint, files=(*checkpoint.files, *read))  # so that none is overwritten
     console.tell("note", checkpoint.notes)

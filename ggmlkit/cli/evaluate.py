@@ -25,6 +25,10 @@ CRLF_NOTE = (
     "the text has CRLF line ends. They are scored as they are, as in llama.cpp, and most models find them surprising. "
     "To compare with published figures, save it with LF."
 )
+EXAMPLES = """\
+ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20 --logprobs 3
+ggmlkit eval model.gguf --chat --variable enable_thinking=false
+ggmlkit eval small.gguf --perplexity text.txt --against original.gguf"""
 # The flags that only some tasks heed.
 _GOES_WITH = {
     **dict.fromkeys(("against", "chunks"), ({"perplexity"}, "--perplexity TEXTFILE. Add that")),

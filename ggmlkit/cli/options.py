@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..loading import load
+from ..loading import Location, load, load_for_keys
 from ..registry import Checkpoint
 
 _FREE_TEXT = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--system": "--system", "--stop": "--stop"}
@@ -41,10 +41,11 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
-def open_model(options: argparse.Namespace, *, canonical: bool = False) -> Checkpoint:
-    return load(
-        options.model, tokenizer=options.tokenizer, config=dict(options.set), canonical=canonical, lora=options.lora
-    )
+def open_model(
+    options: argparse.Namespace, path: Location | None = None, *, canonical: bool = False, for_keys: bool = False
+) -> Checkpoint:
+    changes = {"tokenizer": options.tokenizer, "config": dict(options.set), "lora": options.lora}
+    return (load_for_keys if for_keys else load)(path or options.model, canonical=canonical, **changes)
 
 
 def joined(arguments: Sequence[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """`inspect`'s findings as text."""
 
+import json
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import listing, printable
+from ..inspection.metadata import Entry
 from ..inspection.statistics import histogram
 from ..registry import Tensor
-from .console import in_units, print_fields, print_table, shape_text
+from .console import in_units, print_fields, print_json, print_table, shape_text
 
 Report = Mapping[str, Any]
 _USUALLY_OFF = {
@@ -20,6 +23,12 @@ _USUALLY_OFF = {
 }
 _FIGURES = ("min", "max", "mean", "std")
 BINS, BAR = 12, 40
+LISTED_ITEMS, LISTED_CHARACTERS = 6, 100
+_VERDICTS = {
+    True: "today's loads it",
+    False: "today's does not load it",
+    None: "nothing was found against it, but ggmlkit does not know all that this model needs",
+}
 
 
 def _number(value: float | None) -> str:
@@ -53,6 +62,12 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         yield "tokenizer", f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {source}"
     else:
         yield "tokenizer", "none"
+    if "sha256" in report:
+        yield "sha256", report["sha256"]
+    if memory := report.get("memory"):
+        weights, cache = memory["weights"], memory["kv_cache"]
+        parts = f"{in_units(weights)} of weights and {in_units(cache)} of cache"
+        yield "memory", f"{in_units(weights + cache)} at a context of {memory['context']:,}: {parts}"
     if report["tensors"]:
         yield "runs with", "; ".join(report["runs_with"]) or "no program that ggmlkit knows of, as it stands"
     hidden = set() if config.get("rope_scaling") else _USUALLY_OFF
@@ -65,11 +80,45 @@ def print_summary(report: Report) -> None:
     print_fields(_summary(report))
 
 
+def _print_verification(report: Report) -> None:
+    """A command stays on one line, so that it can be copied."""
+    judged = report.get("llama_cpp")
+    has_faults = judged and judged["faults"]
+    print_fields([("verified", "every byte was read, and " + ("it is whole" if has_faults else "no fault was found"))])
+    print_fields([("llama.cpp", _VERDICTS[judged["loads"]])] if judged else [])
+    for remark in report["remarks"]:
+        words, mending, command = remark.rpartition(" Mend it with: ")
+        print_fields([("note", words + mending.rstrip() if mending else remark)])
+        print(f"{'':<16}{printable(command)}\n" if mending else "", end="")
+
+
+def _shortened(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(value) > LISTED_ITEMS:
+        return f"[{', '.join(map(_shortened, value[:LISTED_ITEMS]))}, ...]"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LISTED_CHARACTERS else f"{text[:LISTED_CHARACTERS]}... ({len(text):,} characters)"
+
+
+def print_metadata(entries: Mapping[str, Entry]) -> None:
+    print()
+    print_table(
+        ("key", "type", "value"), [(key, kind, _shortened(value)) for key, (kind, value) in entries.items()], left=3
+    )
+
+
+def print_value(value: Any, *, as_json: bool) -> None:
+    """Text goes to a pipe byte for byte. On a terminal, it cannot steer that."""
+    if as_json or not isinstance(value, str):
+        print_json(value)
+    elif sys.stdout.isatty():
+        print("\n".join(map(printable, value.split("\n"))))
+    else:
+        sys.stdout.buffer.write(value.encode(errors="surrogateescape"))
+
+
 def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) -> None:
     if report.get("verified"):
-        print_fields(
-            [("verified", "every byte was read, and no fault was found"), *(("note", r) for r in report["remarks"])]
-        )
+        _print_verification(report)
     if chosen:
         for entry in report["tensors"]:
             _print_values(entry, chosen[entry["name"]])
@@ -92,6 +141,8 @@ def _print_tensors(entries: list[dict[str, Any]]) -> None:
     if "mean" in entries[0]:
         rows = [(e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries]
         print_table(("tensor", *_FIGURES, "NaN/inf"), rows, left=1)
+    elif "sha256" in entries[0]:
+        print_table(("sha256", "tensor"), [(e["sha256"], e["name"]) for e in entries], left=2)
     else:
         rows = [(e["name"], shape_text(e["shape"]), e["type"], f"{e['bytes']:,}") for e in entries]
         print_table(("tensor", "shape", "type", "bytes"), rows, left=3)

@@ -29,8 +29,8 @@ def admit(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, Target]
     checkpoint, target = _choose(checkpoint, request)
     checkpoint.require_known_types("convert")
     is_copy = target is formats.TARGETS["gguf"]
-    if is_copy and request.meta and architectures.family_of(architectures.canonical_if_sound(checkpoint)):
-        target = replace(target, write=partial(copy, check=architectures.require_whole))
+    if is_copy and request.edits_keys and architectures.family_of(architectures.canonical_if_sound(checkpoint)):
+        target = replace(target, write=partial(copy, meaning=architectures.meaning_of_keys))
     _check_options(target, request)
     if not checkpoint.tensors:
         return checkpoint, target
@@ -76,7 +76,7 @@ def _check_options(target: Target, request: Request) -> None:
         value, flag = getattr(request, option), "--" + option.replace("_", "-")
         if isinstance(value, int) and value not in _RANGES[option]:
             raise UsageError(f"{flag} cannot be {value}. Give another value.")
-        if value not in (None, {}) and option not in target.options and (option, value) != ("parts", 1):
+        if value not in (None, {}, ()) and option not in target.options and (option, value) != ("parts", 1):
             takers = dict.fromkeys(name for name, other in architectures.all_targets() if option in other.options)
             where = (
                 f"this model in {request.to}" if request.to in takers else f"{request.to}, only to {', '.join(takers)}"

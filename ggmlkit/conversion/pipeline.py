@@ -60,6 +60,7 @@ def convert(
     pure: bool = False,
     tensor_types: Mapping[str, str] | None = None,
     meta: Mapping[str, str] | None = None,
+    remove_meta: str | Sequence[str] = (),
     parts: int | None = None,
     group_size: int | None = None,
     quantisation_version: int | None = None,
@@ -86,7 +87,7 @@ def convert(
     """
     threads, export = thread_count(threads), None
     if base is None:
-        checkpoint = as_checkpoint(source, lora, lora_scaled)
+        checkpoint = as_checkpoint(source, lora, lora_scaled, for_keys=bool(meta))
     elif lora or lora_scaled or calibrate or imatrix or size is not None or (to or "gguf").lower() != "gguf":
         raise UsageError("--base writes one adapter, as a GGUF and without calibration. To do more, merge with --lora.")
     else:
@@ -95,6 +96,9 @@ def convert(
     several = outtype is not None and (not isinstance(outtype, str) or "," in outtype)
     for key, value in (*(meta or {}).items(), *(tensor_types or {}).items()):
         require(f"the value of {key}", value, str)
+    globs = tuple(
+        require("remove_meta", glob, str) for glob in ([remove_meta] if isinstance(remove_meta, str) else remove_meta)
+    )
     if size is not None and (outtype or pure):
         raise UsageError(
             "--size chooses the types itself. Leave out --outtype and --pure, or fix some with --tensor-type."
@@ -110,6 +114,7 @@ def convert(
     for name, path in _outputs(outtype, out, several=several):
         kind = SMALLEST_OUTTYPE if size is not None else ALIASES.get(name, name) if name else None
         request = Request(path, to, kind, parts, group_size, meta or {}, lossy, quantisation_version, size is not None)
+        request.remove_meta = globs
         jobs.append(Job(checkpoint, request, pure, tensor_types or {}, calibrated=calibrating.is_wanted))
     if modelfile:
         for job in jobs:

@@ -1,16 +1,22 @@
 """`hf:OWNER/NAME[@REVISION][/FILE]`: fetching only what is needed, into huggingface_hub's own cache."""
 
+import os
 import re
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from ..errors import Error, UsageError, listing
+from ..registry.files import standing_in
+from ..workers import Workers
 from . import adapter_files, trainer
 from .hf.read import INDEXES, WEIGHTS
+from .hub_ranges import RemoteBytes
 from .reading.documents import Document
 from .torch.folders import STEP, latest_step
 from .vocabularies import side_files
@@ -19,6 +25,7 @@ from .vocabularies.write import FILE_NAMES
 T = TypeVar("T")
 PREFIX = "hf:"
 TIMEOUT_SECONDS = 10
+CONNECTIONS = 8
 PAUSES = (1, 3)  # seconds, before each further try
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
 _COMPANIONS = re.compile(
@@ -28,36 +35,101 @@ _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?
 _PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 
 
-def fetch(name: str, *, adapter: bool = False) -> Path:
-    """Of a repository that holds both, `adapter` takes that and not the model."""
-    parsed = _NAME.fullmatch(name)
-    if parsed is None:
-        raise UsageError(
-            f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE]. Write a slash in a revision as %2F."
-        )
-    repo, revision = parsed["repo"], parsed["revision"] and unquote(parsed["revision"])
-    files, offline = _list_files(repo, revision)
+class _Repository:
+    def __init__(self, name: str) -> None:
+        parsed = _NAME.fullmatch(name)
+        if parsed is None:
+            raise UsageError(
+                f"{name} is not of the form hf:OWNER/NAME[@REVISION][/FILE]. Write a slash in a revision as %2F."
+            )
+        self.repo, self.revision = parsed["repo"], parsed["revision"] and unquote(parsed["revision"])
+        self.name, self.wanted = name[: parsed.end("revision" if self.revision else "repo")], parsed["file"] or ""
+        self.files, self.offline = _list_files(self.repo, self.revision)
 
-    def download(names: list[str]) -> Path:
+    def attempt(self, request: Callable[[], T]) -> T:
+        try:
+            return _retried(request)
+        except Error:
+            raise
+        except Exception as error:
+            raise _explained(self.repo, self.revision, error) from None
+
+    def download(self, names: Iterable[str]) -> Path:
         """Returns the folder of the snapshot."""
         import huggingface_hub
 
-        get = partial(huggingface_hub.hf_hub_download, repo, revision=revision, local_files_only=offline)
-        try:
-            roots = {Path(_retried(partial(get, file))).parents[file.count("/")] for file in dict.fromkeys(names)}
-        except Exception as error:
-            raise _explained(repo, revision, error) from None
+        get = partial(huggingface_hub.hf_hub_download, self.repo, revision=self.revision, local_files_only=self.offline)
+        roots = {Path(self.attempt(partial(get, file))).parents[file.count("/")] for file in dict.fromkeys(names)}
         if len(roots) > 1:
-            raise Error(f"{repo} changed while it was being fetched. Try again.")
+            raise Error(f"{self.repo} changed while it was being fetched. Try again.")
         return roots.pop()
 
-    entry = choose(name, files, parsed["file"] or "", adapter=adapter)
-    root = download(needed(files, entry))
-    if entry.endswith(".index.json"):
-        index, folder = Document.read(root / entry).section("weight_map"), PurePosixPath(entry).parent
+    def with_shards(self, entry: str) -> list[str]:
+        """All the files of a model. A shard that the repository lacks is named when the index is read."""
+        names = needed(self.files, entry)
+        if not entry.endswith(".index.json"):
+            return names
+        index, folder = Document.read(self.download([entry]) / entry).section("weight_map"), PurePosixPath(entry).parent
         shards = {str(folder / index.need(tensor, str)) for tensor in index.values}
-        download([entry, *sorted(shards.intersection(files))])  # any other is named when the index is read
-    return root / entry
+        return [*names, *sorted(shards.intersection(self.files))]
+
+    def is_cached(self, file: str) -> bool:
+        import huggingface_hub
+
+        return isinstance(huggingface_hub.try_to_load_from_cache(self.repo, file, revision=self.revision), str)
+
+    def remote_bytes(self, file: str) -> RemoteBytes:
+        import huggingface_hub
+
+        url = huggingface_hub.hf_hub_url(self.repo, file, revision=self.revision)
+        return RemoteBytes(f"{self.name}/{file}", url, TIMEOUT_SECONDS, self.attempt)
+
+
+def fetch(name: str, *, adapter: bool = False) -> Path:
+    """Of a repository that holds both, `adapter` takes that and not the model."""
+    repository = _Repository(name)
+    entry = choose(name, repository.files, repository.wanted, adapter=adapter)
+    return repository.download(repository.with_shards(entry)) / entry
+
+
+class Listed(NamedTuple):
+    path: str | os.PathLike[str]
+    renamed: Callable[[str], str] = str  # gives the hub's names for the paths in a text
+
+
+@contextmanager
+def headers_only(model: str | os.PathLike[str]) -> Iterator[Listed]:
+    """A model on the hub as a folder in which empty files stand for the weights. Any other model, as it is."""
+    if not (isinstance(model, str) and model.startswith(PREFIX)):
+        yield Listed(model)
+        return
+    repository = _Repository(model)
+    entry = choose(model, repository.files, repository.wanted)
+    names = repository.with_shards(entry)
+    large = [file for file in dict.fromkeys(names) if _is_weights(file)]
+    if repository.offline or all(map(repository.is_cached, large)):
+        yield Listed(repository.download(names) / entry)
+        return
+    if unsafe := [file for file in names if ".." in PureWindowsPath(file).parts or PureWindowsPath(file).anchor]:
+        raise Error(f"{model} names {unsafe[0]!r:.80}, which is no file of a folder. Do not trust it.")
+    with tempfile.TemporaryDirectory() as scratch, Workers(CONNECTIONS) as pool:
+        folder = Path(scratch, "model")
+
+        def renamed(text: str) -> str:
+            return text.replace(str(folder), repository.name)
+
+        for file in names:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(b"" if file in large else (repository.download([file]) / file).read_bytes())
+        with standing_in(dict(zip((folder / file for file in large), pool.map(repository.remote_bytes, large)))):
+            try:
+                yield Listed(folder / entry, renamed)
+            except Error as error:
+                raise type(error)(renamed(str(error))) from None
+
+
+def _is_weights(file: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(file)) and not _COMPANIONS.fullmatch(PurePosixPath(file).name)
 
 
 def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
@@ -91,7 +163,7 @@ def _retried(request: Callable[[], T]) -> T:
     for pause in PAUSES:
         try:
             return request()
-        except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ValueError):
+        except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ValueError, Error):
             raise
         except Exception as error:
             if (_status(error) or 500) < 500 and _status(error) != 429:
@@ -134,7 +206,7 @@ def choose(name: str, files: list[str], wanted: str, *, adapter: bool = False) -
         for standard in standards:
             if (path := str(PurePosixPath(wanted, folder, standard))) in inside:
                 return path
-    weights = [f for f in inside if _WEIGHTS.fullmatch(f) and not _COMPANIONS.fullmatch(PurePosixPath(f).name)]
+    weights = list(filter(_is_weights, inside))
     weights = [file for file in weights if file.endswith(".gguf")] or weights
     models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
     if len(models) == 1:

@@ -107,6 +107,7 @@ def read(file: File) -> Checkpoint:
         notes=(warning,) if crosses_rows else (),
         files=file.paths,
         description=f"llama2.c version {version}" + (f", groups of {group}" if version == 2 else ""),
+        metadata=header._asdict(),
         canonical=False,
         programs=() if crosses_rows else PROGRAMS[version],
     )

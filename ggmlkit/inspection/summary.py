@@ -1,11 +1,19 @@
 """A model in plain words and figures."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ..architectures import canonical_if_sound, family_of, is_quantised_folder, runs
+from ..arguments import checked
+from ..errors import UsageError
+from ..formats import hub
+from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
+from .hashing import digests
+from .memory import memory_needed
+from .metadata import entries
 from .statistics import statistics
 
 _TOKENIZERS = {"sentencepiece": "SentencePiece", "bpe": "byte-level BPE", "ranks": "tiktoken", "other": "token list"}
@@ -55,11 +63,48 @@ def describe_tensor(name: str, tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def inspect(model: Location | Checkpoint, *, stats: bool = False) -> dict[str, Any]:
-    """What `ggmlkit inspect --json` prints. Only `stats` reads the weights."""
-    checkpoint = as_checkpoint(model)
-    tensors = [describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()]
+@checked
+def inspect(
+    model: Location | Checkpoint,
+    *,
+    stats: bool = False,
+    metadata: bool = False,
+    hash: bool = False,
+    memory: bool = False,
+    context: int | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """What `ggmlkit inspect --json` prints. Only `stats` and `hash` read the weights, or download them."""
+    if context is not None and not memory:
+        raise UsageError("a context is only for the estimate of memory. Add --memory.")
+    if isinstance(model, Checkpoint) or stats or hash:
+        checkpoint = as_checkpoint(model, for_keys=metadata)
+    else:
+        with hub.headers_only(model) as listed:
+            found = inspect(
+                as_checkpoint(listed.path, for_keys=metadata), metadata=metadata, memory=memory, context=context
+            )
+            return with_names(found, listed.renamed)
     ours = canonical_if_sound(checkpoint)
+    report = _summary(checkpoint, ours, stats)
+    if metadata:
+        report["metadata"] = {key: entry.value for key, entry in entries(checkpoint).items()}
+    if hash:
+        report["sha256"], each = digests(checkpoint, progress)
+        report["tensors"] = [entry | {"sha256": each[entry["name"]]} for entry in report["tensors"]]
+    if memory:
+        report["memory"], assumptions = memory_needed(ours, context)
+        report["notes"] += assumptions
+    return report
+
+
+def with_names(report: dict[str, Any], renamed: Callable[[str], str]) -> dict[str, Any]:
+    tokenizer = report["tokenizer"] and report["tokenizer"] | {"source": renamed(report["tokenizer"]["source"])}
+    return report | {key: list(map(renamed, report[key])) for key in ("files", "notes")} | {"tokenizer": tokenizer}
+
+
+def _summary(checkpoint: Checkpoint, ours: Checkpoint, stats: bool) -> dict[str, Any]:
+    tensors = [describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()]
     counted = ours if is_quantised_folder(checkpoint) else checkpoint  # whose own tensors are packed codes and scales
     parameters = sum(tensor.size for tensor in counted.tensors.values())
     size = sum(entry["bytes"] for entry in tensors)

@@ -1,7 +1,7 @@
 """Reading every byte of a model. Its structure, shapes and ranges were checked when it was opened."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor
 from ..registry.names import with_alias
 from ..text.tokenizer import Tokenizer
+from .loadability import verdict
 
 PAGE = 4096
 SMALLEST_SUSPECT = 1024  # weights. A small gate may well be all zeros
@@ -49,7 +50,7 @@ def _check_all_but_weights(checkpoint: Checkpoint) -> None:
             Tokenizer(checkpoint.vocabulary).encode("text")
 
 
-def _judge_for_runtime(listed: Checkpoint, ours: Checkpoint) -> list[str]:
+def _judge_for_runtime(listed: Checkpoint, ours: Checkpoint, judged: dict[str, Any] | None) -> list[str]:
     """Raises for what the program that runs such a file would abort on or misread. Returns remarks."""
     if misspelt := [cause for cause in ours.unsupported if isinstance(cause, Misspelt)]:
         raise DamagedError(f"{listed.name} is damaged: {misspelt[0]}. Download it again.")
@@ -58,17 +59,30 @@ def _judge_for_runtime(listed: Checkpoint, ours: Checkpoint) -> list[str]:
         raise DamagedError(f"whisper.cpp misreads {listed.name}: it has {fault}. Convert it again from its source.")
     if listed.format != "gguf":
         return []
-    if faults := list(gguf_faults.faults(listed)):
-        raise DamagedError(f"llama.cpp does not load {listed.name}: {'; '.join(faults)}. Convert it to GGUF again.")
-    return list(gguf_faults.remarks(listed))
+    if faults := list(gguf_faults.damage(listed)):
+        causes = "; ".join(fault.cause for fault in faults)
+        raise DamagedError(
+            f"llama.cpp does not load {listed.name}: {causes}. Mend it with: {faults[0].command(listed)}"
+        )
+    remarks = [gguf_faults.missing_bytes(listed.vocabulary)] if listed.vocabulary else []
+    for fault in judged["faults"] if judged else ():
+        opening = "llama.cpp does not load it: " if fault["fatal"] else ""
+        remarks.append(f"{opening}{fault['cause']}. Mend it with: {fault['mend']}")
+    return list(filter(None, remarks))
 
 
 def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
     """Raise `DamagedError` unless the model is whole. Returns remarks on what is odd, but may be meant."""
-    checkpoint = as_checkpoint(model)
+    remarks: list[str] = verification(as_checkpoint(model), progress)["remarks"]
+    return remarks
+
+
+def verification(checkpoint: Checkpoint, progress: Progress | None) -> dict[str, Any]:
+    """What `--verify` adds to the report."""
     ours = canonical(checkpoint)
     _check_all_but_weights(ours)
-    remarks = _judge_for_runtime(checkpoint, ours)
+    judged = verdict(checkpoint)
+    remarks = _judge_for_runtime(checkpoint, ours, judged)
     scans, unread = {}, []
     for done, (name, tensor) in enumerate(checkpoint.tensors.items(), 1):
         label = with_alias(name, tensor)
@@ -92,4 +106,4 @@ def verify(model: Location | Checkpoint, *, progress: Progress | None = None) ->
         remarks.append(f"values were not checked in {listing(unread)}.")
     if checkpoint.tensors and not known:
         remarks.append("ggmlkit does not know which tensors this model should have.")
-    return remarks
+    return {"remarks": remarks, "verified": True} | ({"llama_cpp": judged} if judged else {})

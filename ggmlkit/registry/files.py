@@ -2,10 +2,10 @@
 
 import mmap
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,10 +13,30 @@ from ..errors import CutShortError, DamagedError, Error
 from ..quant import Bytes
 
 
+class Slice(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> Bytes: ...
+
+
+_stand_ins: dict[Path, Slice] = {}
+
+
+@contextmanager
+def standing_in(remote: Mapping[Path, Slice]) -> Iterator[None]:
+    """For the time being, these paths open as bytes that lie elsewhere. So every reader works on a hub's files."""
+    _stand_ins.update(remote)
+    try:
+        yield
+    finally:
+        for path in remote:
+            del _stand_ins[path]
+
+
 class File:
     """One file, or several byte slices of one, seen as a whole."""
 
-    def __init__(self, paths: Sequence[Path], slices: Sequence[Bytes]) -> None:
+    def __init__(self, paths: Sequence[Path], slices: Sequence[Slice]) -> None:
         self.paths = tuple(paths)
         self.path = self.paths[0]
         self._slices = slices
@@ -24,16 +44,20 @@ class File:
 
     @classmethod
     def open(cls, *paths: Path) -> "File":
-        slices = []
+        slices: list[Slice] = []
         for path in paths:
             if path.exists() and not path.is_file():  # opening a pipe could block for ever
                 raise Error(f"{path} is not a regular file. Give the path of a file on disk.")
             try:
                 with path.open("rb") as stream:
-                    slices.append(map_stream(stream))
+                    slices.append(_stand_ins[path] if path in _stand_ins else map_stream(stream))
             except OSError as error:
                 raise Error(f"cannot open {path}: {error.strerror}. Check the path.") from None
         return cls(paths, slices)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.path in _stand_ins
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -123,9 +124,9 @@ class Tensor:
     def same_bytes(self, other: "Tensor") -> bool:
         if self.shape != other.shape or self.storage is not other.storage:
             return False
-        return self.source is other.source or all(
-            np.array_equal(self.raw(*tile), other.raw(*tile)) for tile in self.tiles()
-        )
+        is_remote = isinstance(self.source, Stored) and self.source.file.is_remote  # then a sample has to do
+        tiles = islice(self.tiles(), 1 if is_remote else None)
+        return self.source is other.source or all(np.array_equal(self.raw(*tile), other.raw(*tile)) for tile in tiles)
 
     def part(self, axis: int, index: int, parts: int) -> "Tensor":
         """One of `parts` equal slices of a matrix."""

@@ -90,9 +90,9 @@ def chosen_template(vocabulary: Vocabulary, name: str | None, variables: Mapping
         raise UsageError(f"the model has no chat template named {name}. Choose one of {', '.join(known)}.")
     if "messages" in variables:
         raise UsageError("messages is no variable to set. Give them one by one.")
-    for variable in variables:
-        if not re.search(rf"\b{re.escape(variable)}\b", known[name]):
-            raise UsageError(f"the model's {name} chat template makes no use of {variable}. Leave it out.")
+    parsed = _in_sandbox(known[name], None) if variables else {}  # one that does not parse fails as it is rendered
+    if "text" in parsed and (unused := variables.keys() - parsed["text"].split()):
+        raise UsageError(f"the model's {name} chat template makes no use of {min(unused)}. Leave it out.")
     return known[name]
 
 

@@ -1,5 +1,5 @@
 """A program that renders one chat template: JSON on standard input, JSON on standard output.
-Without variables, it only parses the template.
+Without variables, it only parses the template, and names those that it reads.
 
 Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can be given
 a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
@@ -23,6 +23,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 def main() -> None:
     job = json.load(sys.stdin)
     sys.path[:] = job["path"]
+    from jinja2 import nodes
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -47,7 +48,10 @@ def main() -> None:
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     try:
         parsed = environment.parse(job["template"])
-        text = "" if job["variables"] is None else environment.from_string(parsed).render(job["variables"])
+        if job["variables"] is None:
+            text = " ".join({name.name for name in parsed.find_all(nodes.Name)})
+        else:
+            text = environment.from_string(parsed).render(job["variables"])
         result = {"text": text} if len(text) <= job["characters"] else {"error": "its output is too long"}
     except Exception as error:
         result = {"error": f"{type(error).__name__}: {error}"[:300]}

@@ -28,10 +28,27 @@ def test_it_has_an_entry_for_each_matrix_of_each_layer(saved):
     assert {name: values.size for name, values in mean_squares(saved).items()} == widths
 
 
-def test_it_helps(saved, tmp_path):
-    plain = written(DEMO, tmp_path / "plain.gguf", outtype="q3_k_m")
-    weighted = written(DEMO, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=saved)
-    assert divergence(DEMO, weighted) < divergence(DEMO, plain)
+def test_it_lowers_the_error_that_it_weighs(saved, tmp_path):
+    plain = ggmlkit.load(written(DEMO, tmp_path / "plain.gguf", outtype="q3_k_m"))
+    weighted = ggmlkit.load(written(DEMO, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=saved))
+    original = ggmlkit.load(DEMO).tensors
+    for name, importance in mean_squares(saved).items():
+        before, after = (np.square(each.tensors[name].numpy() - original[name].numpy()) for each in (plain, weighted))
+        assert (after * importance).sum() < (before * importance).sum(), name
+
+
+def test_it_helps_where_channels_differ_in_size(tmp_path):
+    """As they do in large models, and hardly in the demo. So gains are moved from its matrices to its norms."""
+    source, random, tensors = ggmlkit.load(DEMO), np.random.default_rng(0), {}
+    for name, tensor in source.tensors.items():
+        if name.endswith("ffn_norm.weight"):
+            tensors[name] = tensor.numpy() * np.where(random.random(tensor.size) < 0.05, 3, 0.7)
+    uneven = source.replace(tensors=tensors)
+    options = {"outtype": "q3_k_m", "calibration_tokens": 1024, "save_imatrix": tmp_path / "imatrix.gguf"}
+    ggmlkit.convert(uneven, tmp_path / "m.gguf", calibrate="auto", **options)
+    plain = written(uneven, tmp_path / "plain.gguf", outtype="q3_k_m")
+    weighted = written(uneven, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.gguf")
+    assert divergence(uneven, weighted) < divergence(uneven, plain)
 
 
 def test_the_older_dat_file_gives_the_same(saved, tmp_path):

@@ -6,28 +6,14 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from support import FAMILIES, PIECES, llama, patch_bytes, whisper, with_vocabulary, written
+from support import FAMILIES, PIECES, by_another, llama, patch_bytes, whisper, with_vocabulary, written
 
 import ggmlkit
-from ggmlkit.formats.gguf.container import write_contents
-from ggmlkit.formats.writing.publish import prepare, publish
 from ggmlkit.registry import TokenType, Vocabulary
 
 
 def key_of(path, key):
     return gguf.GGUFReader(path).fields[key].contents()
-
-
-def by_another(path, **keys):
-    """The same GGUF with keys that we would not write."""
-    source, other = ggmlkit.load(path), path.with_name("other.gguf")
-    publish(
-        prepare([write_contents(other, {**source.metadata, **keys}, source.tensors)], "", ()),
-        1,
-        lambda *_: None,
-        force=True,
-    )
-    return other
 
 
 def test_repeated_tokens_and_an_odd_alignment_are_found_and_mended(out):

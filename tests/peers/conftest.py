@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pytest
 from support import ROOT, SMOLLM
@@ -25,6 +26,16 @@ def peer():
         return out, err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def loads_in_llama_cpp(peer):
+    def loads(path):
+        with suppress(AssertionError):
+            return bool(peer("llama-debug", "-m", path, "-p", "a", "-c", 256, "-t", 1))
+        return False
+
+    return loads
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """transformers makes each sample and says what is right. It and llama.cpp then judge what we write of it."""
 
 import json
+import re
 
 import gguf
 import make_families
@@ -9,10 +10,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import AWKWARD_TEXT, HELDOUT, bpe_tokenizer, formats_of, gpt2_tokenizer, written
+from support import AWKWARD_TEXT, HELDOUT, bpe_tokenizer, by_another, formats_of, gpt2_tokenizer, written
 
 import ggmlkit
 from ggmlkit.calibration import imatrix
+from ggmlkit.inspection.loadability import verdict
 from ggmlkit.text import splits
 
 IN_GGUF = [sample for sample in make_families.SAMPLES if "gguf" in formats_of(sample)]
@@ -163,3 +165,41 @@ def test_a_real_model_keeps_its_perplexity_and_its_ids_in_every_format(name, out
         assert ggmlkit.perplexity(model, text, context=256, chunks=2).perplexity == pytest.approx(wanted, rel=0.001)
         assert model.tokenizer.encode(text + AWKWARD_TEXT) == tokenizer.encode(text + AWKWARD_TEXT)
     assert their_perplexity(back, tokenizer.encode(text), 256, 2) == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize("sample", make_families.SAMPLES)
+def test_hidden_states_and_scores_are_transformers(sample, made):
+    folder, tokens, outputs = made(sample, head_count=4), list(range(5, 45)), []
+    theirs, ours = make_families.pretrained(folder), ggmlkit.Model(ggmlkit.load(folder))
+    stacks = (each for name, each in theirs.named_modules() if re.search(r"\.(layers|h|blocks)$", name))
+    for layer in next(each for each in stacks if len(each) == ours.checkpoint.config["layer_count"]):
+        layer.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
+    logs = torch.tensor(make_families.logits(theirs, tokens)).log_softmax(-1)
+    wanted = torch.cat(outputs).numpy()
+    np.testing.assert_allclose(ours.hidden_states(tokens), wanted, atol=1e-4 * np.abs(wanted).max())
+    assert ours.score(tokens[:30], [tokens[30:]]) == [pytest.approx(logs[range(29, 39), tokens[30:]].sum(), abs=1e-3)]
+
+
+@pytest.mark.parametrize("sample", IN_GGUF)
+def test_the_memory_estimate_is_what_llama_cpp_allocates(sample, made, peer, out):
+    path, context = written(for_conda(sample, made(sample, head_count=16)), out.with_suffix(".gguf")), 30000
+    _, log = peer("llama-debug", "-m", path, "-p", "a", "-c", context, "-v", "-t", 1)
+    last_context = log.rpartition("constructing llama_context")[2]
+    allocated = sum(map(float, re.findall(r"(?:KV|RS) buffer size = +(\S+) MiB", last_context)))
+    memory = ggmlkit.inspect(path, memory=True, context=context)["memory"]
+    assert memory["kv_cache"] / 2**20 == pytest.approx(allocated, abs=0.011)
+    assert memory["weights"] / 2**20 == pytest.approx(
+        float(re.findall(r"Mapped model buffer size = +(\S+)", log)[-1]), abs=0.02
+    )
+
+
+@pytest.mark.parametrize("sample", ["qwen3", "gpt-oss", "gptneox", "granite"])
+def test_verify_knows_which_keys_llama_cpp_cannot_do_without(sample, made, loads_in_llama_cpp, out):
+    path = written(made(sample, head_count=4), out.with_suffix(".gguf"))
+    for key in (key for key in ggmlkit.load(path).metadata if not key.startswith("general.")):
+        without = by_another(path, **{key: None})
+        try:
+            said = verdict(ggmlkit.load(without))["loads"]
+        except ggmlkit.DamagedError:
+            said = False
+        assert said in (None, loads_in_llama_cpp(without)), key

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from support import (
     AWKWARD_TEXT,
+    CHATML,
     HELDOUT,
     LLAMA3_SCALING,
     META,
@@ -111,3 +114,18 @@ def test_a_cached_model_opens_offline(monkeypatch):
     assert ggmlkit.load(SMOLLM).files == online.files
     with pytest.raises(ggmlkit.Error, match="cannot fetch"):
         ggmlkit.load(f"{SMOLLM}@absent")
+
+
+def test_a_template_with_variables_and_tools_gives_transformers_ids(out, tmp_path):
+    templates = {
+        "default": CHATML,
+        "tool_use": "{{ tools | tojson }}{% if not enable_thinking %}Be quick.{% endif %}" + CHATML,
+    }
+    model = llama(tokenizer=bpe_tokenizer(tmp_path / "source"))
+    folder = written(replace(model, vocabulary=model.vocabulary.with_templates(templates)), out, "hf")
+    options = {"tools": [{"type": "function", "function": {"name": "é"}}], "enable_thinking": False}
+    theirs, messages = transformers.AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi"}]
+    text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+    ours = ggmlkit.Model(ggmlkit.load(folder), "numpy")
+    assert ggmlkit.Chat(ours, **options).prompt("Hi") == (text, theirs.encode(text))
+    assert ours.tokenizer.encode(text, special=True) == theirs.encode(text)

@@ -1,10 +1,12 @@
+import json
 import signal
 import threading
+from dataclasses import replace
 
 import pytest
 import sentencepiece
 import tokenizers
-from support import FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, expected, llama, with_vocabulary
+from support import CHATML, FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, expected, llama, with_vocabulary, written
 
 import ggmlkit
 from ggmlkit.text import conversation
@@ -112,3 +114,41 @@ def test_a_template_on_a_busy_machine_is_only_slower(monkeypatch):
     monkeypatch.setattr(conversation, "TEMPLATE_SECONDS", 1)
     monkeypatch.setattr(conversation.subprocess, "Popen", stopped)
     assert conversation.render("{{ 6 * 7 }}", {"messages": []}) == "42"
+
+
+THINKING = "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "says <|im_end|> é"}}]
+
+
+@pytest.fixture
+def several_templates(tmp_path):
+    templates = {"default": CHATML + THINKING, "tool_use": "{{ tools | tojson }}" + CHATML, "terse": "{{ mark }}"}
+    model = llama(tokenizer=bpe_tokenizer(tmp_path / "source"))
+    return written(replace(model, vocabulary=model.vocabulary.with_templates(templates)), tmp_path / "m.gguf")
+
+
+def test_variables_tools_and_named_templates(several_templates, cli, tmp_path):
+    def shown(*flags, status=0):
+        return cli("eval", several_templates, "--chat", "-i", "Hi", "--show-prompt", "--json", *flags, status=status)
+
+    plain = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert shown().json["prompt"] == plain
+    assert shown("--variable", "enable_thinking=False").json["prompt"] == plain + "<think></think>"
+    assert shown("--template", "terse", "--variable", "mark=a b").json["prompt"] == "a b"
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS), "utf-16")
+    with_tools = shown("--tools", tmp_path / "tools.json").json
+    assert with_tools["prompt"] == json.dumps(TOOLS, ensure_ascii=False) + plain
+    assert with_tools["prompt_tokens"].count(2) == 1  # the description stays text
+    assert "default, terse, tool_use" in shown("--template", "other", status=2).err
+    assert "makes no use of think" in shown("--variable", "think=1", status=2).err
+    cli("eval", several_templates, "--show-prompt", status=2)
+
+
+def test_the_shown_prompt_is_the_one_that_runs(several_templates, cli):
+    chat = ggmlkit.Chat(ggmlkit.Model(ggmlkit.load(several_templates), "numpy"), "Be brief.", enable_thinking=False)
+    text, ids = chat.prompt("Hi")
+    assert chat.say("Hi", max_tokens=1).prompt_tokens == ids
+    chat.reset()
+    assert chat.prompt("Hi") == (text, ids)
+    flags = ["--chat", "-i", "Hi", "-y", "Be brief.", "--variable", "enable_thinking=false", "--show-prompt"]
+    assert cli("eval", several_templates, *flags).out == f"{text}\n{','.join(map(str, ids))}\n"

@@ -75,6 +75,12 @@ class Architecture:
     hf_harmless: ClassVar[tuple[str, ...]] = ()  # globs for keys that cannot change the result
     gguf_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     gguf_harmless: ClassVar[tuple[str, ...]] = ()
+    # Globs for those of its keys that llama.cpp has no default for.
+    gguf_required: ClassVar[tuple[str, ...]] = (
+        "context_length", "*feed_forward_length", "attention.layer_norm*epsilon", "use_parallel_residual",
+        "logit_scale", "rope.dimension_sections", "ssm.*", "attention.*_length_swa", "embedding_length_per_layer_input",
+    )  # fmt: skip
+    gguf_defaulted: ClassVar[tuple[str, ...]] = ()  # those of them that it has one for in this family
 
     implied_specials: ClassVar[bool] = False  # see `Needs`
     tokenizer_folder: ClassVar[bool] = False

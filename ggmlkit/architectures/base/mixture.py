@@ -35,6 +35,7 @@ class Mixture(Decoder):
     hf_matrices: ClassVar[Mapping[str, str]] = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
     hf_aliases = {"num_local_experts": "num_experts"}
     hf_harmless: ClassVar[tuple[str, ...]] = ("router_aux_loss_coef", "router_jitter_noise")  # for training only
+    gguf_defaulted: ClassVar[tuple[str, ...]] = ("feed_forward_length",)
 
     expert_count: int = setting(gguf=True, hf="num_experts")
     expert_used_count: int = setting(gguf=True, hf="num_experts_per_tok")

@@ -30,6 +30,7 @@ from .meta_layout import (
     require_first_generation,
     sizes_from,
     split_shard,
+    stated_multiple,
     usual_hidden_width,
 )
 
@@ -81,7 +82,7 @@ def _read(preamble: Preamble) -> Checkpoint:
         notes=tuple(notes),
         files=tuple(path for part in preambles for path in part.file.paths),
         description=container.description + (", row-planar blocks" if planar else ""),
-        metadata={"multiple_of": header["multiple_of"]},
+        metadata=header,
         programs=(f"llama.cpp of {_CURRENT_IN[container.name]}, not today's",),
     )
 
@@ -124,7 +125,7 @@ def _multiple_of(llama: Llama, checkpoint: Checkpoint, request: Request) -> int:
     """Old loaders compute the hidden width from this number, so it must give the real one."""
     width, hidden = llama.embedding_length, llama.feed_forward_length
     stretch = 1.3 if llama.layer_count == 80 and llama.head_count == 8 * llama.kv_head_count else 1  # Llama 2 70B
-    for multiple in (checkpoint.metadata.get("multiple_of", 256), *range(256, 0, -1), hidden):
+    for multiple in (stated_multiple(checkpoint), *range(256, 0, -1), hidden):
         if type(multiple) is int and 0 < multiple < 2**31 and usual_hidden_width(width, multiple, stretch) == hidden:
             return multiple
     request.warn(

@@ -25,6 +25,7 @@ from .meta_layout import (
     require_first_generation,
     sizes_from,
     split_shard,
+    stated_multiple,
     usual_hidden_width,
 )
 from .meta_params import settings, usual_context
@@ -85,7 +86,7 @@ def _model(source: Checkpoint, shards: list[Checkpoint], params: Document) -> Ch
     is_tied = params.get("tied_embeddings", False)
     if OUTPUT not in tensors and not is_tied and META.theirs(OUTPUT) not in unwrapped(shards[0].tensors, ANCHOR):
         raise DamagedError(f"{source.name} lacks {META.theirs(OUTPUT)}. Download or save it again.")
-    metadata = {"multiple_of": params.get("multiple_of", 256)}
+    metadata = source.metadata if "model_args" in source.metadata else params.values
     found = replace(source, architecture="llama", config=llama.as_config(), tensors=tensors, metadata=metadata)
     programs = ("Meta's or llama2.c's PyTorch code",) if source.format == "torch" else ()
     return replace(found, programs=programs, unsupported=tuple(keys.unsupported)).noting(*keys.notes)
@@ -109,8 +110,8 @@ def _sizes(llama: Llama) -> dict[str, Any]:
 
 def _hidden_rule(llama: Llama, checkpoint: Checkpoint) -> dict[str, Any]:
     hidden, base = llama.feed_forward_length, usual_hidden_width(llama.embedding_length)
-    multiple = checkpoint.metadata.get("multiple_of", 256)
-    if type(multiple) is int and multiple > 0 and usual_hidden_width(llama.embedding_length, multiple) == hidden:
+    multiple = stated_multiple(checkpoint)
+    if usual_hidden_width(llama.embedding_length, multiple) == hidden:
         return {"multiple_of": multiple}
     return {"multiple_of": hidden} | ({"ffn_dim_multiplier": hidden / base} if hidden < base else {})
 

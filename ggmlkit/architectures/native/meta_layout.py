@@ -99,3 +99,10 @@ def require_first_generation(checkpoint: Checkpoint, request: Request) -> Llama:
     if not llama.has_usual_head_size:
         request.cannot_store(f"a head size (head_dim) of {llama.head_size}, which is not the width over the heads")
     return llama
+
+
+def stated_multiple(checkpoint: Checkpoint) -> int:
+    """What the source's header or arguments say that the hidden width is a multiple of."""
+    arguments = checkpoint.metadata.get("model_args")
+    multiple = (arguments if isinstance(arguments, dict) else checkpoint.metadata).get("multiple_of")
+    return multiple if type(multiple) is int and multiple > 0 else 256

@@ -66,7 +66,8 @@ def read(state: Checkpoint) -> Checkpoint | None:
     beside = path.with_name(path.stem.replace("model_", "meta_", 1) + ".json")
     if not beside.exists():
         return None
-    stated = Document.read(beside).section("model_config")
+    saved = Document.read(beside)
+    stated = saved.section("model_config")
     tensors = NAMES.adopt(unwrapped(state.tensors, ANCHOR))
     sizes: dict[str, Any] = {ours: stated.size(theirs) for theirs, ours in _SIZES.items()}
     dates, constants = _generation(tensors, sizes["training_length"])
@@ -97,7 +98,7 @@ def read(state: Checkpoint) -> Checkpoint | None:
         sampling=SAMPLING,
         programs=("nanochat",),
         unsupported=tuple(f"its model_config has the unknown key {key}" for key in unknown),
-        metadata={"step": int(step[1]) if (step := STEP.fullmatch(path.name)) else 0},
+        metadata={**saved.values, "step": int(step[1]) if (step := STEP.fullmatch(path.name)) else 0},
     )
     return found.noting(*notes)
 

@@ -1,6 +1,7 @@
 """GGUF, whose tensor names and arrangement are ours already. Only the keys need translating."""
 
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 
 from ...errors import DamagedError
@@ -15,6 +16,7 @@ from ..base.settings import Setting
 from . import tables
 
 _HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
+HEAD_SIZES = ("attention.key_length", "attention.value_length")
 _FIXED = {"attention.causal": (True,)}
 
 
@@ -66,7 +68,7 @@ def read(family: Family, listed: Checkpoint) -> Checkpoint:
     return tables.translated(replace(listed, programs=programs), config, tensors, keys.notes)
 
 
-def _stored_keys(config: Architecture) -> Values:
+def stored_keys(config: Architecture) -> Values:
     plain = {setting.gguf_key: getattr(config, name) for name, setting in config.settings.items() if setting.gguf_key}
     return {key: value for key, value in (plain | config.to_gguf()).items() if value is not None}
 
@@ -75,7 +77,7 @@ def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict
     """Of a GGUF source, the keys that must change. None removes one."""
     stored = gguf.own_keys(checkpoint.metadata, family.names.in_gguf)
     tensors = {**checkpoint.tensors, **extra}
-    before = _stored_keys(_config(family, _keys(family, stored, checkpoint.name), tensors, {}))
+    before = stored_keys(_config(family, _keys(family, stored, checkpoint.name), tensors, {}))
     changed = {key: wanted.get(key) for key in before | wanted if before.get(key) != wanted.get(key)}
     if "vocab_size" in checkpoint.overrides.keys() & stored.keys():  # the tensors tell it, so it seems unchanged
         changed["vocab_size"] = wanted["vocab_size"]
@@ -85,22 +87,38 @@ def _changes(family: Family, checkpoint: Checkpoint, wanted: Values, extra: dict
     return changed
 
 
-def require_whole(listed: Checkpoint) -> None:
-    """Whether a file's keys, as they were edited, agree with its tensors."""
+def whole_config(listed: Checkpoint) -> Architecture | None:
+    """What a file's keys mean, if a family knows. They must agree with its tensors."""
     if (family := family_of(listed)) is None or not listed.tensors:
-        return
-    keys, tensors = (
-        _keys(family, gguf.own_keys(listed.metadata, listed.architecture), listed.name),
-        dict(listed.tensors),
-    )
+        return None
+    keys = _keys(family, gguf.own_keys(listed.metadata, listed.architecture), listed.name)
+    tensors = dict(listed.tensors)
     config = _config(family, keys, tensors, {})
     if fault := "".join(config.extra_tensors(tensors)) or config.fault(tensors):
         raise DamagedError(f"{fault}.")
+    return config
+
+
+def meaning_of_keys(listed: Checkpoint) -> Values | None:
+    """For judging edits: the config, and which of the keys that llama.cpp needs are there."""
+    if (config := whole_config(listed)) is None:
+        return None
+    present = gguf.own_keys(listed.metadata, listed.architecture)
+    return config.as_config() | {"needed": [key for key in needed_keys(config) if key in present]}
+
+
+def needed_keys(config: Architecture) -> list[str]:
+    """llama.cpp does not load a file without one of these."""
+    stored = stored_keys(config)
+    needed = [key for key in stored if any(fnmatchcase(key, glob) for glob in config.gguf_required)]
+    needed = [key for key in needed if key not in config.gguf_defaulted]
+    usual_size = stored.get("embedding_length", 0) // stored.get("attention.head_count", 1)
+    return needed + [key for key in HEAD_SIZES if stored.get(key, usual_size) != usual_size]
 
 
 def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     config, from_gguf = family.of(checkpoint), checkpoint.format == "gguf"
-    wanted, extra = _stored_keys(config), config.gguf_tensors(checkpoint.tensors)
+    wanted, extra = stored_keys(config), config.gguf_tensors(checkpoint.tensors)
     tensors = {**checkpoint.tensors, **extra}
     listed = {key: list(value) if isinstance(value, tuple) else value for key, value in wanted.items()}
     restored = _config(family, _keys(family, listed, request.path), dict(tensors), {})
@@ -114,7 +132,7 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
         replace(checkpoint, tensors=tensors, architecture=family.names.in_gguf),
         {f"{family.names.in_gguf}.{key}": value for key, value in changes.items()},
         request,
-        check=require_whole,
+        meaning=meaning_of_keys,
         for_llama_cpp=family.names.llama_cpp,
     )
 

@@ -7,17 +7,21 @@ from ... import formats
 from ...errors import DamagedError, Error, UnsupportedError
 from ...formats.vocabularies.finding import Needs, fitted
 from ...formats.vocabularies.tokenizer_json import with_own_merges
-from ...registry import Checkpoint
+from ...registry import Checkpoint, File
 from .. import native
 from ..base.families import Family, families
-from . import ggml, gguf, hf
+from . import ggml, gguf, gguf_faults, hf
 
 _TRANSLATORS = {"gguf": gguf, "hf": hf, "ggml": ggml}
 
 
+def read_as_listed(path: Path) -> Checkpoint:
+    return native.recognised(formats.read(path, [*native.HEADERS, *ggml.headers(), native.REPLIT]))
+
+
 def read(path: Path) -> Checkpoint:
     """What `load` gives: the models of the first release in our terms, and all others in their file's."""
-    listed = native.recognised(formats.read(path, [*native.HEADERS, *ggml.headers(), native.REPLIT]))
+    listed = read_as_listed(path)
     if listed.canonical:
         return _checked(listed)
     family = _translatable(listed)
@@ -37,7 +41,15 @@ def _translatable(listed: Checkpoint) -> Family | None:
 
 
 def _translated(family: Family, listed: Checkpoint) -> Checkpoint:
-    return _checked(_TRANSLATORS[listed.format].read(family, listed))
+    try:
+        return _checked(_TRANSLATORS[listed.format].read(family, listed))
+    except DamagedError:
+        if listed.format == "gguf" and not listed.overrides and (fault := gguf_faults.wrong_counts(listed)):
+            raise DamagedError(
+                f"{listed.name} is damaged, and llama.cpp does not load it: {fault.cause}. "
+                f"Download it again, or mend it with: {fault.command(listed)}"
+            ) from None
+        raise
 
 
 def _checked(checkpoint: Checkpoint) -> Checkpoint:
@@ -48,7 +60,7 @@ def _checked(checkpoint: Checkpoint) -> Checkpoint:
     if extra := config.extra_tensors(checkpoint.tensors):
         return replace(checkpoint, unsupported=tuple(extra))
     if fault := config.fault(checkpoint.tensors):
-        size = checkpoint.files[0].stat().st_size
+        size = File.open(checkpoint.files[0]).size
         raise DamagedError(
             f"{checkpoint.name} ({size:,} bytes) is not a whole {checkpoint.architecture} model: {fault}. "
             "Download it again."

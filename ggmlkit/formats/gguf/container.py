@@ -157,6 +157,12 @@ def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
+def type_name(value: Any) -> str:
+    if isinstance(value, np.generic | np.ndarray):
+        return f"{value.dtype}[{value.size}]" if value.ndim else str(value.dtype)
+    return "string" if isinstance(value, str) else f"{'string' if isinstance(value, list) else 'array'}[{len(value)}]"
+
+
 def typed(value: Any) -> Any:
     """A Python value in the type that llama.cpp expects of such a key."""
     kinds = {bool: np.bool_, int: np.uint32, float: np.float32}

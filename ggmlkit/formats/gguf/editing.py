@@ -1,12 +1,14 @@
-"""`--meta`: keys from the command line."""
+"""`--meta` and `--remove-meta`: keys from the command line."""
 
 import json
 import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from ...errors import UsageError
+from ...errors import Error, UsageError
 from ...text.conversation import syntax_error
 from ..writing.target import Request
 from .container import typed
@@ -53,6 +55,13 @@ def _require_template(key: str, text: str) -> None:
         raise UsageError(f"{text!r:.60} would itself be the template. To read a file, give --meta {key}=@FILE.")
     if error := syntax_error(text):
         raise UsageError(f"that template does not compile ({error}). Correct it, or pass --lossy to write it anyway.")
+
+
+def removed(metadata: Mapping[str, Any], request: Request) -> list[str]:
+    for glob in request.remove_meta:
+        if not any(fnmatchcase(key, glob) for key in metadata):
+            raise Error(f"no key matches {glob}. `ggmlkit inspect --metadata` lists them.")
+    return [key for key in metadata if any(fnmatchcase(key, glob) for glob in request.remove_meta)]
 
 
 def edited(metadata: dict[str, Any], request: Request) -> dict[str, Any]:

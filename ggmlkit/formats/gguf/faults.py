@@ -1,15 +1,33 @@
-"""What llama.cpp would abort on or misread in a GGUF's keys, whoever wrote them."""
+"""What llama.cpp would refuse, abort on or misread in a GGUF's general and tokenizer keys, whoever wrote them."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from ...errors import listing
+from ...errors import UnsupportedError, listing
 from ...registry import Checkpoint, Vocabulary
-from ...registry.vocabulary import BYTE_PIECE
-from ...text.conversation import syntax_error
+from ...registry.vocabulary import BYTE_PIECE, DEFAULT_TEMPLATE
+from ...text.channels import HARMONY, has_markers
+from ...text.conversation import prompt_parts, syntax_error
+from ...text.endings import ending_ids
 from ..writing.file_types import FILE_TYPES, GUESSED, main_type
 from .container import alignment_of
+from .pretokenizers import NOT_COMPUTED, OF_PIECES, RULES
+
+_ORIGINAL_TOKENIZER = ("--tokenizer", "ORIGINAL_FOLDER")
+_ANSWER = "This is the answer"
+
+
+class Fault(NamedTuple):
+    cause: str
+    flags: tuple[str, ...]  # with which `ggmlkit convert` mends it. Words in capitals are for the user to fill in
+    fatal: bool = True  # llama.cpp does not load the file
+
+    def command(self, listed: Checkpoint) -> str:
+        return shlex.join(["ggmlkit", "convert", listed.name, "mended.gguf", *self.flags])
 
 
 def repeated_tokens(vocabulary: Vocabulary) -> list[str]:
@@ -28,27 +46,57 @@ def is_well_aligned(metadata: Mapping[str, Any]) -> bool:
     return (alignment_of(metadata) or 0).bit_count() == 1
 
 
-def faults(listed: Checkpoint) -> Iterator[str]:
-    """llama.cpp does not load a file that has one. Converting to GGUF again mends them."""
+def damage(listed: Checkpoint) -> Iterator[Fault]:
+    """What no sound GGUF has."""
     if listed.vocabulary and (tokens := repeated_tokens(listed.vocabulary)):
-        yield f"it holds the tokens {listing(map(repr, tokens))} more than once"
+        yield Fault(f"it holds the tokens {listing(map(repr, tokens))} more than once", ())
     if not is_well_aligned(listed.metadata):
-        yield "its general.alignment is no power of two"
+        yield Fault("its general.alignment is no power of two", ())
 
 
-def remarks(listed: Checkpoint) -> Iterator[str]:
-    if listed.vocabulary and (remark := missing_bytes(listed.vocabulary)):
-        yield remark
-    for name, template in listed.vocabulary.templates.items() if listed.vocabulary else ():
+def tokenizer_faults(listed: Checkpoint) -> Iterator[Fault]:
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in listed.metadata.items()}
+    model, rule = str(keys.get("model", "")), str(keys.get("pre", "default"))
+    needed = ["model", *([] if model in ("no_vocab", "none") else ["tokens"]), *(["merges"] if model == "gpt2" else [])]
+    if missing := [key for key in needed if key not in keys]:
+        yield Fault(f"it lacks the key tokenizer.ggml.{missing[0]}", _ORIGINAL_TOKENIZER)
+    elif model == "gpt2" and rule not in ("default", *RULES, *OF_PIECES, *NOT_COMPUTED):
+        yield Fault(f"llama.cpp knows no pre-tokenizer {rule:.40}, unless it is very new", _ORIGINAL_TOKENIZER)
+    elif model == "gpt2" and "pre" not in keys:
+        yield Fault("it names no pre-tokenizer, so text may be split wrongly", _ORIGINAL_TOKENIZER, fatal=False)
+
+
+def _end_of_turn(vocabulary: Vocabulary) -> int | None:
+    """The special token that the template puts straight after an answer."""
+    turns = [("user", "A question"), ("assistant", _ANSWER), ("user", "Another")]
+    try:
+        parts = prompt_parts(vocabulary, [{"role": role, "content": text} for role, text in turns])
+    except UnsupportedError:  # it may want other messages than these
+        return None
+    for part, following in pairwise(parts):
+        if isinstance(part, str) and re.search(rf"{_ANSWER}\s*\Z", part) and isinstance(following, int):
+            return following
+    return None
+
+
+def template_faults(vocabulary: Vocabulary) -> Iterator[Fault]:
+    for name, template in vocabulary.templates.items():
         if error := syntax_error(template):
-            yield f"the {name} chat template does not compile ({error}). Replace it with convert --meta."
+            key = "tokenizer.chat_template" + ("" if name == DEFAULT_TEMPLATE else f".{name}")
+            yield Fault(f"the {name} chat template does not compile ({error})", ("--meta", f"{key}=@FILE"), fatal=False)
+    end = _end_of_turn(vocabulary) if vocabulary.chat_template else None
+    if end is not None and end not in ending_ids(vocabulary) and not has_markers(vocabulary, HARMONY):
+        cause = (
+            f"the chat template ends a turn with {vocabulary.tokens[end]}, which is no stop token, so replies run on"
+        )
+        yield Fault(cause, ("--meta", f"tokenizer.ggml.eot_token_id={end}"), fatal=False)
+
+
+def file_type_faults(listed: Checkpoint) -> Iterator[Fault]:
+    """Mixes and their fallbacks vary, so only floats and codes can be told apart."""
     stated, main = listed.metadata.get("general.file_type"), main_type(listed.tensors.values())
     label = next((name for name, number in FILE_TYPES.items() if str(number) == str(stated) != str(GUESSED)), None)
-    matrices = [tensor for tensor in listed.tensors.values() if len(tensor.shape) > 1]
-    # Mixes and their fallbacks vary, so only floats and codes can be told apart.
-    if (
-        label
-        and matrices
-        and not any(tensor.storage.quantised == ("q" in label or "fp4" in label) for tensor in matrices)
-    ):
-        yield f"general.file_type says {label}, and most weights are {main}. Correct it with convert --meta."
+    kinds = {tensor.storage.quantised for tensor in listed.tensors.values() if len(tensor.shape) > 1}
+    if label and kinds and ("q" in label or "fp4" in label) not in kinds:
+        cause = f"general.file_type says {label}, and most weights are {main}"
+        yield Fault(cause, ("--remove-meta", "general.file_type"), fatal=False)

@@ -39,6 +39,7 @@ _KIMI_WORDS = _CASED_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
 _CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2)
 _ONE_BREAK = SPACES.replace(r"[\r\n]+", r"[\r\n]")
 
+NOT_COMPUTED = ("mmbert", "domyn-small", "whitespace", "soprano")  # llama.cpp knows these too
 DEFAULT = Rule((_PUNCTUATION + "]+", GPT2, DIGIT + "+", "[0-9][0-9][0-9]"))
 # Of the names for one rule, the first is written.
 _RULES = {

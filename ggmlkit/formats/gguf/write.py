@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...errors import Error, UsageError
+from ...errors import Error, UnsupportedError, UsageError, listing
 from ...quant import GGML_IDS, StorageType, ggml_type
 from ...registry import Checkpoint, Tensor
 from .. import hf
@@ -15,15 +16,21 @@ from ..writing.file_types import FILE_TYPES, label
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
 from .container import typed, write_contents
-from .editing import edited
+from .editing import edited, removed
 from .faults import is_well_aligned, missing_bytes, repeated_tokens
 from .model_card import card_keys
-from .model_keys import ARCHITECTURE, other_sampler_keys, sampling_keys, stored_key
+from .model_keys import ARCHITECTURE, other_sampler_keys, own_keys, sampling_keys, stored_key
 from .read import describe, shard_path
 from .vocabulary_keys import NAME, PREFIXES, vocabulary_keys
 
 VOCABULARY_ALONE = "llama"  # llama.cpp asks for an architecture even of a file without tensors
 Keys = Mapping[str, Any]
+# What an architecture's keys mean, or None if that is not known. It raises where they contradict the tensors.
+Meaning = Callable[[Checkpoint], object]
+
+
+def _unknown(listed: Checkpoint) -> None:
+    return None
 
 
 def _types(checkpoint: Checkpoint, request: Request) -> Mapping[str, StorageType]:
@@ -73,28 +80,51 @@ def _shards(metadata: Keys, tensors: Mapping[str, Tensor], request: Request) -> 
     return files
 
 
+def _behaviour(listed: Checkpoint, meaning: Meaning) -> object:
+    """All of a file's keys that bears on logits or ids."""
+    vocabulary = listed.vocabulary and replace(listed.vocabulary.with_templates({}), pad=None)
+    return listed.architecture, meaning(listed) or own_keys(listed.metadata, listed.architecture).keys(), vocabulary
+
+
+def _edited(metadata: Keys, tensors: Mapping[str, Tensor], request: Request, meaning: Meaning) -> dict[str, Any]:
+    def behaviour(keys: Keys, fault: type[Error], flags: str) -> object:
+        try:
+            return _behaviour(describe(keys, tensors, (request.path,)), meaning)
+        except Error as error:
+            raise fault(f"with those {flags} the result would not load: {error} Leave them out.") from None
+
+    gone = removed(metadata, request)
+    result = edited({key: value for key, value in metadata.items() if key not in gone}, request)
+    lost = {key: metadata[key] for key in gone if key not in result}
+    with_them = behaviour(result | lost, UsageError, "--meta values")
+    if lost and behaviour(result, UnsupportedError, "--remove-meta patterns") != with_them:
+        cause = f"without {listing(lost)} the model may not load, or may behave otherwise"
+        if not request.lossy:
+            raise UnsupportedError(f"{cause}. Narrow the pattern of --remove-meta, or pass --lossy.")
+        request.warn(f"{cause}.")
+    return result
+
+
 def write_model(
     checkpoint: Checkpoint,
     model_keys: Keys,
     request: Request,
     *,
-    check: Callable[[Checkpoint], object] = bool,
+    meaning: Meaning = _unknown,
     for_llama_cpp: bool = True,
 ) -> list[OutputFile]:
-    """`model_keys` are those that differ from a GGUF source's, and None removes one. `check` judges --meta."""
+    """`model_keys` are those that differ from a GGUF source's, and None removes one. `meaning` judges edits."""
     metadata = _metadata(checkpoint, model_keys, request, for_llama_cpp)
-    if request.meta:
-        metadata = edited(metadata, request)
-        try:
-            check(describe(metadata, checkpoint.tensors, (request.path,)))
-        except Error as error:
-            raise UsageError(f"with those --meta values the result would not load: {error} Leave them out.") from None
+    if request.edits_keys:
+        metadata = _edited(metadata, checkpoint.tensors, request, meaning)
     return _shards(metadata, checkpoint.tensors, request)
 
 
-def copy(checkpoint: Checkpoint, request: Request, check: Callable[[Checkpoint], object] = bool) -> list[OutputFile]:
+def copy(checkpoint: Checkpoint, request: Request, meaning: Meaning = _unknown) -> list[OutputFile]:
     changed = {f"{checkpoint.architecture}.{stored_key(name)}": value for name, value in checkpoint.overrides.items()}
-    return write_model(checkpoint, changed, request, check=check)
+    return write_model(checkpoint, changed, request, meaning=meaning)
 
 
-TARGET = Target(copy, _types, copies_from=frozenset({"gguf"}), options=frozenset({"parts", "meta"}), mixes="gguf")
+TARGET = Target(
+    copy, _types, copies_from=frozenset({"gguf"}), options=frozenset({"parts", "meta", "remove_meta"}), mixes="gguf"
+)

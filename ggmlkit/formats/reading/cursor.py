@@ -12,6 +12,7 @@ MAX_TENSORS = 1 << 18
 MAX_TOKENS = 1 << 22
 MAX_LAYERS = 4096
 MAX_HEADER_BYTES = 1 << 28
+READ_AHEAD = 1 << 12
 
 
 class Cursor:
@@ -48,6 +49,12 @@ class Cursor:
     def align(self, boundary: int) -> None:
         self.position += -self.position % boundary
 
+    def _ahead(self, size: int) -> bytes:
+        """At least that many of the next bytes, and about as many again for what will be asked next."""
+        self.file.require(self.position + size, self.what)
+        self.limited(size, MAX_HEADER_BYTES, "bytes of strings")
+        return self.file.array(self.position, min(2 * size + READ_AHEAD, self.file.size - self.position)).tobytes()
+
     def strings(
         self, count: int, *, length: str = "I", before: int = 0, after: int = 0, longest: int = MAX_HEADER_BYTES
     ) -> tuple[list[bytes], bytes]:
@@ -57,18 +64,17 @@ class Cursor:
         """
         prefix = struct.Struct(f"<{before}x{length}")
         self.file.require(self.position + count * (prefix.size + after), self.what)
-        view = self.file.array(self.position, min(self.file.size - self.position, MAX_HEADER_BYTES)).data
-        read, skip, last = prefix.unpack_from, prefix.size, len(view)
+        read, skip = prefix.unpack_from, prefix.size
         data, strings, extras, end, copied = b"", [], [], 0, 0
         for _ in range(count):
             start = end + skip
-            size = read(view, end)[0] if start <= last else 0
+            if start > copied:
+                copied = len(data := self._ahead(start))
+            (size,) = read(data, end)
             end = start + size + after
             if end > copied or size > longest:
                 self.limited(size, longest, "bytes in one string")
-                self.file.require(self.position + end, self.what)
-                self.limited(end, MAX_HEADER_BYTES, "bytes of strings")
-                copied = len(data := view[: 2 * end].tobytes())  # bytes are much quicker to slice
+                copied = len(data := self._ahead(end))
             strings.append(data[start : start + size])
             if before or after:
                 extras.append(data[end - after : end] if after else data[start - skip : start - skip + before])

@@ -11,7 +11,7 @@ from ...registry import Checkpoint, Tensor, Vocabulary
 from .output import OutputFile, balanced
 
 StoredOutput = Literal["optional", "always", "never"]  # whether the output matrix stands apart from the embedding
-OPTIONS = ("parts", "group_size", "meta", "quantisation_version")
+OPTIONS = ("parts", "group_size", "meta", "remove_meta", "quantisation_version")
 
 
 @dataclass
@@ -25,9 +25,14 @@ class Request:
     lossy: bool = False
     quantisation_version: int | None = None
     chose_types: bool = False  # they were chosen one by one, so no --outtype names them
+    remove_meta: tuple[str, ...] = ()  # globs
     warnings: list[str] = field(default_factory=list)
     # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
     leftovers: str = ""
+
+    @property
+    def edits_keys(self) -> bool:
+        return bool(self.meta or self.remove_meta)
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
