@@ -1,15 +1,19 @@
 # Every target sets up what it needs, inside .venv/, .peers/ and build/.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 # In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
 EDITABLE := --config-settings editable_mode=compat -e
 KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
+# Emulation takes a quarter of a minute for each type. ARM_TYPES=products_match takes them all.
+ARM_TYPES ?= q4_0-] or q8_0-] or q4_k or q6_k or iq4_xs or [f16
+ARM_TESTS := tests/kernels/test_products.py tests/kernels/test_low_rank.py -k "not (products_match or grids) or $(ARM_TYPES)"
+ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
 LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
 FIRST_RELEASE := 2baa38d
 
-.PHONY: demo test lint kernels peers packaging fuzz bench clean
+.PHONY: demo test lint kernels neon-dotprod neon-i8mm peers packaging fuzz bench clean
 
 demo: .venv/installed
 	$(BIN)/ggmlkit eval fixtures/demo-q4_0.bin -i "ROMEO:" -t 0.7 --seed 1
@@ -23,17 +27,26 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The kernel tests again, as x86 processors with fewer instructions would run them.
-kernels: .venv/dev
+# The kernel tests again, as x86 processors with fewer instructions would run them, and as Arm's do under emulation.
+kernels: .venv/dev .peers/arm/installed
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS)
+	$(MAKE) -j2 --output-sync neon-dotprod neon-i8mm
+
+neon-dotprod: FEATURES = +dotprod
+neon-i8mm: FEATURES = +dotprod,+i8mm
+neon-dotprod neon-i8mm: .peers/arm/installed
+	NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=$(FEATURES) EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
+		qemu-aarch64 -cpu max,sve=off,pauth=off -L .peers/arm .peers/arm/usr/bin/python3.11 \
+		-m pytest -q -p no:cacheprovider $(ARM_TESTS)
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
-	OMP_NUM_THREADS=1 .peers/python/bin/pytest -q -n auto --dist worksteal tests/peers
+	$(ONE_THREAD) .peers/python/bin/pytest -q -n auto --dist worksteal tests/peers --ignore tests/peers/test_manual.py
+	.peers/python/bin/pytest -q tests/peers/test_manual.py
 
 packaging: .venv/dev
-	$(BIN)/pytest -q tests/packaging
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q tests/packaging
 
 fuzz: .venv/dev
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/formats/test_mutations.py
@@ -58,6 +71,16 @@ clean:
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
 	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0
+	touch $@
+
+# Debian's Python for Arm, and our dependencies for it.
+.peers/arm/installed: pyproject.toml | .venv/dev
+	@command -v qemu-aarch64 >/dev/null || { echo "Install qemu-user and mmdebstrap first."; exit 1; }
+	rm -rf $(@D) && mkdir -p .peers
+	mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3.11,libstdc++6 bookworm $(@D)
+	$(BIN)/pip install -q --target $(@D)/site --python-version 3.11 --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 . pytest
+	rm -rf $(@D)/site/ggmlkit*
 	touch $@
 
 # They bring different versions of libggml, so each has an environment of its own.

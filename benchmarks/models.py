@@ -120,7 +120,7 @@ def adapter(folder: Path, shape: str, rank: int) -> Path:
 
 
 def folder_with_tokenizer(folder: Path, shape: str, outtype: str | None = None) -> Path:
-    """A Hugging Face folder with a tokenizer of the shape's size: SentencePiece for Llama and Gemma, and otherwise BPE."""
+    """A folder with a tokenizer of the shape's size: SentencePiece for Llama and Gemma, and otherwise BPE."""
     path, checkpoint = folder / f"{shape}-hf", random_checkpoint(*SHAPES[shape])
     if not path.exists():
         vocabulary = invented_vocabulary(checkpoint.config["vocab_size"], scored=not shape.startswith("qwen"))

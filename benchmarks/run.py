@@ -6,6 +6,7 @@ from pathlib import Path
 
 import calibration
 import commands
+import instructions
 import machine
 import memory
 import models
@@ -20,7 +21,7 @@ TABLES = {
     table.__name__: table
     for table in (
         speed.running, speed.avx2, speed.long_context, speed.together, speed.crowding, speed.scaling, speed.families,
-        speed.mixtures, speed.layouts,
+        speed.mixtures, speed.layouts, instructions.instructions,
         commands.converting, commands.from_folder, commands.perplexity, commands.starting, commands.merging,
         memory.memory, memory.folders, memory.experts,
         calibration.calibration, calibration.calibrating,

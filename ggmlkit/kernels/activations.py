@@ -1,14 +1,15 @@
 """Activations as int8, for a product with quantised weights.
 
-A row is    | `width` codes | a scale for each group | an offset for each group |
+A weight is scale * code + minimum, so a group's products are scale * (codes . x) + minimum * sum(x). That sum is
+the group's offset. Where the minimum is only the codes' bias, a tile gets a whole number in its place,
+-bias * sum(codes of x), with which its integer sums can start for nothing.
 
-A weight is scale * code + minimum, so a group's products are scale * (codes . x) + minimum * sum(x). The offset
-is that sum. Where the minimum is only the codes' bias, a tile gets a whole number in its place, -bias * sum(codes
-of x), with which its integer sums can start for nothing.
+For `tiles`, each group is              | codes | scale | offset |
+For `dots`, each 256 activations are    | first halves of the groups | second halves | 32 scales | offsets |
 
-For `dots` the codes lie in two runs, each with one half of every group. Both halves then add up in the same
-lanes, so scales are applied half as often, and the two nibbles of a byte come from one load. The eight
-activations that meet in a lane have a scale of their own, which costs almost nothing and rounds them more finely.
+Both halves of a group then add up in the same lanes, so scales are applied half as often, and the two nibbles of
+a byte come from one load. The eight activations that meet in a lane have a scale of their own, which costs almost
+nothing and rounds them more finely.
 """
 
 from collections.abc import Callable
@@ -18,18 +19,25 @@ from math import lcm
 from typing import NamedTuple
 
 from .arrays import Lanes, Matrix
-from .control import loop
+from .control import ceil_div, loop
 from .isa import InstructionSet
 from .unpacking import Span, Weights
 from .vectors import F32, I8, I32, Value
 from .work import Work
 
+RECORD, RECORD_BYTES = 256, 448
 # The runs into which the indices of a group are dealt.
 ORDERS: dict[str, Callable[[range], list[range]]] = {
     "natural": lambda group: [group],
     "halves": lambda group: [group[: len(group) // 2], group[len(group) // 2 :]],
     "even_odd": lambda group: [group[::2], group[1::2]],
 }
+
+
+class Places(NamedTuple):
+    runs: list[Value]
+    scales: Value
+    offsets: Value
 
 
 class Form(NamedTuple):
@@ -41,6 +49,16 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.group}_{self.order}_{self.bias}"
+
+    def places(self, row: Value, number: Value) -> "Places":
+        """Of the activations from a group on."""
+        if self.order == "natural":
+            codes = row + number * (self.group + 8)
+            return Places([codes], codes + self.group, codes + self.group + 4)
+        groups, run = RECORD // self.group, RECORD // 2
+        record, inside = row + number // groups * RECORD_BYTES, number % groups
+        first = record + inside * (self.group // 2)
+        return Places([first, first + run], first + 2 * run, record + 3 * run + inside * 4)
 
 
 @dataclass(frozen=True)
@@ -90,8 +108,8 @@ def span_sizes(weights: Weights) -> list[int]:
 
 
 def row_bytes(width: int) -> int:
-    """Room for the finest scales, and no power of two."""
-    return 2 * width + 64
+    """Room for any form, and no power of two."""
+    return ceil_div(width, RECORD) * RECORD_BYTES
 
 
 def _shared_maximum(magnitudes: Value, count: int) -> Value:
@@ -101,21 +119,20 @@ def _shared_maximum(magnitudes: Value, count: int) -> Value:
     return magnitudes
 
 
-def _quantise_group(form: Form, out: Value, width: Value, column: Value, values: Value) -> None:
+def _quantise_group(form: Form, out: Places, values: Value) -> None:
     parts = [values.pick(run) for run in ORDERS[form.order](range(form.group))]
     sharing = form.group if len(parts) == 1 else 4  # codes of each run that share a scale
-    per_scale = sharing * len(parts)
     # As integers NaN is the largest magnitude of all, so it reaches the scale and is not lost.
     magnitudes = reduce(lambda a, b: a.apply("smax", b), (part.apply("fabs").view(I32) for part in parts))
     largest = _shared_maximum(magnitudes, sharing).view(F32)
     usable, scales = (largest > 1e-30) & (largest < float("inf")), largest * (1 / 127)
     codes = [usable.select((part * (127 / largest)).apply("rint"), 0) for part in parts]
-    for n, part in enumerate(codes):
-        (out + (width * n + column) // len(parts)).store(part.to(I32).to(I8))
-    (out + width + column // per_scale * 4).store(scales.pick(range(0, scales.lanes, sharing)))
+    for run, part in zip(out.runs, codes):
+        run.store(part.to(I32).to(I8))
+    out.scales.store(scales.pick(range(0, scales.lanes, sharing)))
     total = reduce(Value.__add__, codes)
     offset = (total * scales).sum() if form.bias is None else total.to(I32).sum() * -form.bias
-    (out + width + (width // per_scale + column // form.group) * 4).store(offset)
+    out.offsets.store(offset)
 
 
 def quantise(work: Work, form: Form, out: Matrix, x: Matrix, start: Value, width: Value, slots: Value) -> None:
@@ -124,4 +141,6 @@ def quantise(work: Work, form: Form, out: Matrix, x: Matrix, start: Value, width
         for slot in loop(slots):
             result, source = out.row(token).address + slot * (out.stride // slots), start + slot * width
             for column in loop(width, form.group):
-                _quantise_group(form, result, width, column, x[token, Lanes(source + column, form.group)])
+                _quantise_group(
+                    form, form.places(result, column // form.group), x[token, Lanes(source + column, form.group)]
+                )

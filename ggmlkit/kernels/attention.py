@@ -100,7 +100,7 @@ def _score(scores: Matrix, queries: Matrix, part: _Part, oldest: Value, tile: Va
     size, zero = queries.width, oldest.like(0)
     for start in loop(scores.width, part.lanes):
         out, panel = scores.address + 4 * start, part.keys + (oldest + start) % part.slots * size * part.item
-        call(tile, out, scores.stride, panel, queries.address, queries.stride, queries.rows, zero, zero, size)
+        call(tile, out, scores.stride, panel, queries.address, queries.stride, queries.rows, zero, size)
 
 
 def _adjust(work: Work, scores: Vector, cap: Value, slope: Value, distance: Value) -> None:
@@ -133,7 +133,7 @@ def _weigh(mixed: Matrix, odds: Matrix, part: _Part, oldest: Value, length: Valu
             slot = (oldest + done.value) % part.slots
             run = (length - done.value).at_most(part.slots - slot)
             panel = part.values + (start * part.slots + slot * part.lanes) * part.item
-            call(tile, out, mixed.stride, panel, odds.address, odds.stride, odds.rows, length, done.value, run)
+            call(tile, out, mixed.stride, panel, odds.address, odds.stride, odds.rows, done.value, run)
             done.value += run
 
 

@@ -7,7 +7,7 @@ has the same terms in the same order whatever it is taken with, so a token's res
 from collections.abc import Iterator
 from itertools import chain
 
-from .activations import ORDERS, Int8, span_sizes
+from .activations import ORDERS, Int8, Places, span_sizes
 from .control import loop, round_up, sweep
 from .isa import InstructionSet
 from .unpacking import Row, Span, Weights, float_span_sizes
@@ -39,28 +39,24 @@ def _add_minimums(isa: InstructionSet, sums: Sums, minimums: Value, offsets: lis
             total.add_product(left, right)
 
 
-def _add_int8(
-    spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Value], width: Value, column: Value
-) -> None:
+def _add_int8(spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Places]) -> None:
     isa, int8, count = spans[0].isa, Int8.of(spans[0].isa, weights), spans[0].count
     factors = [int8.factors(span, weights) for span in spans]
     if int8.has_minimums or int8.bias:
-        offsets = [x + width + width // 2 + column // int8.group * 4 for x in xs]
         for totals, (_, minimums) in zip(sums, factors):
-            _add_minimums(isa, totals, minimums, offsets)
+            _add_minimums(isa, totals, minimums, [x.offsets for x in xs])
     groups = (range(start, start + int8.group) for start in range(0, count, int8.group))
     runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.halves], groups))]
     for start in range(0, count // 2, isa.width):
         wanted = [run[start : start + isa.width] for run in runs]
         lane_groups = [index // int8.group for index in wanted[0][::4]]
-        codes = [[(span.codes_at(half) ^ int8.flip).padded(isa.width) for half in wanted] for span in spans]
+        codes = [[span.codes_at(half, int8.flip).padded(isa.width) for half in wanted] for span in spans]
         scales = [row_scales.pick(lane_groups) for row_scales, _ in factors]
         for token, x in enumerate(xs):
-            place = x + column // 2 + start
-            halves = [(place + width // 2 * half).load(I8, len(wanted[0])).padded(isa.width) for half in range(2)]
-            x_scales = (place + width).load(F32, len(lane_groups))
+            halves = [(run + start).load(I8, len(wanted[0])).padded(isa.width) for run in x.runs]
+            x_scales = (x.scales + start).load(F32, len(lane_groups))
             for row, totals in enumerate(sums):
-                products = isa.byte_sum(zeros(x, I32, isa.lanes), int8.largest)
+                products = isa.byte_sum(zeros(x_scales, I32, isa.lanes), int8.largest)
                 for half in range(2):
                     products.add(codes[row][half], halves[half])
                 totals[token].add_product(products.total().to(F32), (scales[row] * x_scales).padded(isa.lanes))
@@ -70,13 +66,15 @@ def dot_int8(
     isa: InstructionSet, weights: Weights, several: bool, out: Value, out_stride: Value, planes: Value,
     first: Value, rows: Value, x: Value, x_stride: Value, tokens: Value, width: Value,
 ) -> None:  # fmt: skip
-    matrix = Row(isa, weights, planes)
+    matrix, form = Row(isa, weights, planes), Int8.of(isa, weights).for_dots
     for some_rows, some_tokens, sums in _blocks(isa, several, out, out_stride, rows, tokens):
         for column, count in sweep(width, span_sizes(weights)):
             spans = [matrix.span(first + row, column, count) for row in some_rows]
             for span in spans:
                 span.prefetch()
-            _add_int8(spans, weights, sums, [x + token * x_stride for token in some_tokens], width, column)
+            _add_int8(
+                spans, weights, sums, [form.places(x + token * x_stride, column // form.group) for token in some_tokens]
+            )
 
 
 def dot_float(

@@ -39,6 +39,12 @@ class _Neon(ByteSum):
         self._sums = self._sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights, x)
 
 
+def _pinned(value: Value) -> Value:
+    """It is computed here. Left alone, LLVM would put all of a tile's additions after its products, and spill those."""
+    kind = ir.FunctionType(value.raw.type, [value.raw.type])
+    return Value(value.builder, value.builder.asm(kind, "", "=x,0", [value.raw], side_effect=True))
+
+
 class _Avx2(ByteSum):
     """Its instruction gives pairs of products in 16 bits. They are widened only when one more could overflow."""
 
@@ -49,8 +55,7 @@ class _Avx2(ByteSum):
         if self._largest is None:  # the instruction wants one side unsigned, so the signs move to the other
             weights, x = (side.call("llvm.x86.avx2.psign.b", weights) for side in (weights, x))
         pairs = weights.call("llvm.x86.avx2.pmadd.ub.sw", x, returns=ir.VectorType(I16, 16))
-        # The sum never saturates. Unlike a plain addition, LLVM leaves this one in its place, which saves registers.
-        self._pairs = pairs if self._pairs is None else self._pairs.apply("sadd.sat", pairs)
+        self._pairs = _pinned(pairs if self._pairs is None else self._pairs + pairs)
         self._count += 1
         if (self._count + 1) * 2 * (self._largest or 128) * 127 >= 1 << 15:
             self.total()
@@ -58,6 +63,7 @@ class _Avx2(ByteSum):
     def total(self) -> Value:
         if (pairs := self._pairs) is not None:
             self._sums += pairs.call("llvm.x86.avx2.pmadd.wd", pairs.like(1), returns=self._sums.raw.type)
+            self._sums = _pinned(self._sums)
         self._pairs, self._count = None, 0
         return self._sums
 
@@ -73,6 +79,7 @@ class InstructionSet:
     halves: bool = True  # it converts float16 itself
     shuffles: Mapping[int, str] = field(default_factory=dict, compare=False)  # table look-ups, by their bytes
     permutes: bool = False  # one instruction picks any lanes of two vectors
+    has_squares: bool = False  # one instruction multiplies two rows by two tokens, eight bytes deep
 
     @property
     def lanes(self) -> int:
@@ -104,6 +111,16 @@ class InstructionSet:
         half = (rest < 113 << 23).select(tiny, (rest < 143 << 23).select(normal, special))
         return (half | bits >> 16 & 0x8000).to(I16)
 
+    def four_in_every_lane(self, address: Value, offset: int) -> Value:
+        """The four bytes at an offset. NEON's product takes them from any lane of a register, and x86 from memory."""
+        if self.byte_sum is _Neon:
+            return (address + offset // 16 * 16).load(I32, 4).pick([offset // 4 % 4] * 4).view(I8)
+        return (address + offset).load(I32).splat(self.lanes).view(I8)
+
+    def add_square(self, sums: Value, two_tokens: Value, two_rows: Value) -> Value:
+        """The lanes are the first token by each row, and then the second."""
+        return sums.call("llvm.aarch64.neon.smmla.v4i32.v16i8", two_tokens, two_rows)
+
     def look_up(self, indices: Value, table: Sequence[int]) -> Value:
         """For each byte, which is below 16, that entry of a table of bytes."""
         if indices.lanes > self.width:
@@ -132,13 +149,15 @@ class InstructionSet:
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}
 _PSHUFB = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
+_TBL = {16: "llvm.aarch64.neon.tbl1.v16i8"}
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in [
         InstructionSet("avx512-vnni", _AVX512, 64, 32, _Vnni, True, shuffles=_PSHUFB, permutes=True),
         InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _Vnni, True, shuffles=_PSHUFB),
         InstructionSet("avx2", _AVX2, 32, 16, _Avx2, shuffles=_PSHUFB),
-        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _Neon, shuffles={16: "llvm.aarch64.neon.tbl1.v16i8"}),
+        InstructionSet("neon-i8mm", {"dotprod", "i8mm"}, 16, 32, _Neon, shuffles=_TBL, has_squares=True),
+        InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _Neon, shuffles=_TBL),
         InstructionSet("portable", set(), 16, 16, ByteSum, halves=False),
     ]
 }

@@ -34,12 +34,13 @@ class Arithmetic(NamedTuple):
             dot = kernel(dots.dot_int8 if int8 else dots.dot_float, weights, tokens > 1)
             return cls(multiply_few, min(rows, MOST_ROWS), (dot,), int8.for_dots if int8 else None)
         if int8:
-            stage, tile = tiles.stage_int8, kernel(tiles.tile_int8, int8.for_tiles, int8.largest)
+            emit, unit = (tiles.tile_int8_squares, 8) if host().has_squares else (tiles.tile_int8, 4)
+            stage, tile = tiles.stage_int8, kernel(emit, int8.for_tiles, int8.largest)
             row_bytes, depth = tiles.staged_int8_bytes(int8.for_tiles), tiles.DEPTH
         else:
-            stage, tile = tiles.stage_float, kernel(tiles.tile_float, "f32")
+            stage, tile, unit = tiles.stage_float, kernel(tiles.tile_float, "f32"), 4
             row_bytes, depth = tiles.DEPTH, tiles.DEPTH // 4 - tiles.DEPTH // 4 % weights.storage.block
-        kernels = (kernel(stage, weights), kernel(tiles.transpose), tile, row_bytes, depth)
+        kernels = (kernel(stage, weights), kernel(tiles.transpose, unit), tile, row_bytes, depth)
         rows = tiles.tile_shape(host(), int8=bool(int8))[0] * host().lanes
         return cls(multiply_many, rows, kernels, int8.for_tiles if int8 else None)
 
@@ -90,8 +91,8 @@ def panel_sums(
         columns = (rows.width - start).at_most(depth)
         for row in loop(rows.count, lanes):
             call(stage, staged, rows.planes, rows.first + row, (rows.count - row).at_most(lanes), start, columns)
-            call(transpose, panel + 4 * row, staged, per_piece, staged_bytes)
-        call(tile, sums.address, sums.stride, panel, x, x_stride, tokens, rows.width, start, columns)
+            call(transpose, panel, staged, row, per_piece, staged_bytes)
+        call(tile, sums.address, sums.stride, panel, x, x_stride, tokens, start, columns)
     return sums
 
 

@@ -6,11 +6,11 @@ panel by several tokens at once. A staged int8 row is DEPTH codes, then scales, 
 
 from collections.abc import Iterator
 
-from .activations import Form, Int8, span_sizes
-from .control import loop, sweep
+from .activations import Form, Int8, Places, span_sizes
+from .control import ceil_div, loop, sweep
 from .isa import InstructionSet
 from .unpacking import Row, Weights, float_span_sizes, load_floats
-from .vectors import F32, I8, I32, Element, Value, Variable, transposed, zeros
+from .vectors import F32, I8, I32, I64, Element, Value, Variable, join, size_of, transposed, zeros
 
 DEPTH = 1024  # bytes of each row that are staged at a time, so that a panel stays in the first-level cache
 Sums = dict[tuple[int, int], Variable]  # by token, and by vector of rows
@@ -40,8 +40,8 @@ def stage_int8(
         staged = out + row * staged_int8_bytes(int8.for_tiles)
         for column, count in sweep(depth, span_sizes(weights)):
             span = matrix.span(first + row, start + column, count)
-            for wanted, codes in span.codes(min(count, isa.width)):
-                (staged + column + wanted.start).store(codes ^ int8.flip)
+            for wanted, codes in span.codes(min(count, isa.width), int8.flip):
+                (staged + column + wanted.start).store(codes)
             for n, factor in enumerate(int8.factors(span, weights)[: _factor_count(int8.for_tiles)]):
                 (staged + DEPTH + (column + n * DEPTH) // int8.group * 4).store(factor)
 
@@ -57,12 +57,16 @@ def stage_float(
                 (out + row * DEPTH + (column + offset) * 4).store(values)
 
 
-def transpose(isa: InstructionSet, panel: Value, staged: Value, rows: Value, row_bytes: Value) -> None:
-    """One vector's worth of rows into a panel of `rows`. Four bytes move as one, be they a float or four codes."""
+def transpose(
+    isa: InstructionSet, unit: int, panel: Value, staged: Value, first: Value, rows: Value, row_bytes: Value
+) -> None:
+    """`isa.lanes` rows become those from `first` on of a panel of `rows`. `unit` bytes move as one."""
+    side = isa.width // unit
     for offset in loop(row_bytes, isa.width):
-        square = [(staged + row_bytes * n + offset).load(I32, isa.lanes) for n in range(isa.lanes)]
-        for n, vector in enumerate(transposed(square)):
-            (panel + (offset + 4 * n) * rows).store(vector)
+        for top in range(0, isa.lanes, side):
+            places = (staged + row_bytes * (top + n) + offset for n in range(side))
+            for n, vector in enumerate(transposed([place.load(I32 if unit == 4 else I64, side) for place in places])):
+                (panel + (offset + unit * n) * rows + (first + top) * unit).store(vector)
 
 
 def _tiles(
@@ -77,40 +81,86 @@ def _tiles(
             place.store(sums[key].value)
 
 
+def _panel_rows(isa: InstructionSet, panel: Value, unit: int, offset: Value, element: Element) -> list[Value]:
+    """What all the rows have at one offset. A vector has `unit` bytes of each of some rows."""
+    size = unit * tile_shape(isa, int8=True)[0] * isa.lanes
+    start = panel + offset // unit * size + offset % unit
+    return [(start + n).load(element, isa.width // size_of(element)) for n in range(0, size, isa.width)]
+
+
+def _panel_factors(isa: InstructionSet, panel: Value, unit: int, form: Form, number: Value) -> list[list[Value]]:
+    """A group's scales, and any minimums."""
+    offsets = (DEPTH + (n * DEPTH // form.group + number) * 4 for n in range(_factor_count(form)))
+    return [_panel_rows(isa, panel, unit, offset, F32) for offset in offsets]
+
+
+def _groups(form: Form, rows: list[Value], start: Value, depth: Value) -> Iterator[tuple[Value, list[Places]]]:
+    """Each group's number in the panel, and where each token has it."""
+    for number in loop(depth // form.group):
+        yield number, [form.places(row, start // form.group + number) for row in rows]
+
+
 def tile_int8(
     isa: InstructionSet, form: Form, largest: int | None, out: Value, out_stride: Value, panel: Value,
-    x: Value, x_stride: Value, tokens: Value, width: Value, start: Value, depth: Value,
+    x: Value, x_stride: Value, tokens: Value, start: Value, depth: Value,
 ) -> None:  # fmt: skip
     """out[token, row] += panel . x[token, start : start + depth]"""
-    (vectors, most), group = tile_shape(isa, int8=True), form.group
-
-    def panel_row(offset: Value, element: Element) -> list[Value]:
-        place = panel + offset * (vectors * isa.lanes)
-        return [(place + v * isa.width).load(element, isa.lanes) for v in range(vectors)]
-
+    vectors, most = tile_shape(isa, int8=True)
     for some_tokens, sums in _tiles(isa, vectors, (most, 2, 1), out, out_stride, tokens, start):
-        rows = [x + token * x_stride for token in some_tokens]
-        for column in loop(depth, group):
-            x_scales = [row + width + (start + column) // group * 4 for row in rows]
-            offsets = [place + width // group * 4 for place in x_scales]
-            initial = [place.load(I32).splat(isa.lanes) if form.bias else zeros(x, I32, isa.lanes) for place in offsets]
-            products = {(t, v): isa.byte_sum(initial[t], largest) for t, v in sums}
-            for offset in range(0, group, 4):
-                codes = panel_row(column + offset, I32)
-                for t, row in enumerate(rows):
-                    four = (row + start + column + offset).load(I32).splat(isa.lanes).view(I8)
+        for number, xs in _groups(form, [x + token * x_stride for token in some_tokens], start, depth):
+            initial = [each.offsets.load(I32) if form.bias else zeros(x, I32, 0) for each in xs]
+            products = {(t, v): isa.byte_sum(initial[t].splat(isa.lanes), largest) for t, v in sums}
+            for offset in range(0, form.group, 4):
+                codes = _panel_rows(isa, panel, 4, number * form.group + offset, I8)
+                for t, each in enumerate(xs):
+                    four = isa.four_in_every_lane(each.runs[0], offset)
                     for v in range(vectors):
-                        products[t, v].add(codes[v].view(I8), four)
-            factors = [panel_row(DEPTH + (column + n * DEPTH) // group * 4, F32) for n in range(_factor_count(form))]
+                        products[t, v].add(codes[v], four)
+            scales, *minimums = _panel_factors(isa, panel, 4, form, number)
             for (t, v), total in sums.items():
-                total.add_product(products[t, v].total().to(F32), factors[0][v] * x_scales[t].load(F32))
-                if form.bias is None:
-                    total.add_product(factors[1][v], offsets[t].load(F32))
+                total.add_product(products[t, v].total().to(F32), scales[v] * xs[t].scales.load(F32))
+                for of_rows in minimums:
+                    total.add_product(of_rows[v], xs[t].offsets.load(F32))
+
+
+def _of_two_tokens(first: Value, second: Value, element: Element) -> Value:
+    return join([first.load(element), second.load(element)]).pick([0, 0, 1, 1])
+
+
+def tile_int8_squares(
+    isa: InstructionSet, form: Form, _largest: int | None, out: Value, out_stride: Value, panel: Value,
+    x: Value, x_stride: Value, tokens: Value, start: Value, depth: Value,
+) -> None:  # fmt: skip
+    """The same where a register holds a square of two tokens by two rows. An odd token is taken twice."""
+    vectors, most = tile_shape(isa, int8=True)
+    for some_tokens, sums in _tiles(isa, vectors, (most, 2, 1), out, out_stride, tokens, start):
+        rows = [x + token * x_stride for token in (*some_tokens, some_tokens[-1])]
+        token_pairs, row_pairs = range(ceil_div(len(some_tokens), 2)), range(2 * vectors)
+        squares = {(t, r): Variable(zeros(x, F32, 4)) for t in token_pairs for r in row_pairs}
+        for number, xs in _groups(form, rows, start, depth):
+            pairs = list(zip(xs[::2], xs[1::2]))
+            initial = [_of_two_tokens(a.offsets, b.offsets, I32) if form.bias else zeros(x, I32, 4) for a, b in pairs]
+            products = {(t, r): initial[t] for t, r in squares}
+            for offset in range(0, form.group, 8):
+                codes = _panel_rows(isa, panel, 8, number * form.group + offset, I8)
+                for t, pair in enumerate(pairs):
+                    two_tokens = join([(each.runs[0] + offset).load(I8, 8) for each in pair])
+                    for r in row_pairs:
+                        products[t, r] = isa.add_square(products[t, r], two_tokens, codes[r])
+            factors = _panel_factors(isa, panel, 8, form, number)
+            for (t, r), total in squares.items():
+                (a, b), (scales, *minimums) = pairs[t], (factor[r].pick([0, 2, 0, 2]) for factor in factors)
+                total.add_product(products[t, r].to(F32), scales * _of_two_tokens(a.scales, b.scales, F32))
+                for of_rows in minimums:
+                    total.add_product(of_rows, _of_two_tokens(a.offsets, b.offsets, F32))
+        for (t, v), total in sums.items():
+            own = [2 * (t % 2) + lane for lane in (0, 1, 4, 5)]
+            total.value += squares[t // 2, 2 * v].value.pick(own, squares[t // 2, 2 * v + 1].value)
 
 
 def tile_float(
     isa: InstructionSet, element: str, out: Value, out_stride: Value, panel: Value,
-    x: Value, x_stride: Value, tokens: Value, _width: Value, start: Value, depth: Value,
+    x: Value, x_stride: Value, tokens: Value, start: Value, depth: Value,
 ) -> None:  # fmt: skip
     """The same for a panel of f32, or of f16 as the key/value cache may be."""
     (vectors, most), size = tile_shape(isa, int8=False), 4 if element == "f32" else 2

@@ -158,39 +158,43 @@ class Span:
         values = (self.isa.widen(values) if size == 2 else values).pick(np.arange(self.blocks).repeat(groups))
         if field is None:
             return values
+        if values.lanes == groups == 8:
+            return values * (self._by_words([field]) - field.bias).to(F32)
         return values * (self._field(field, groups, range(values.lanes)) - field.bias).to(F32)
 
-    def _scales_and_mins(self) -> list[Value]:
-        """Both factors of a block's groups in one pass, where the 16 numbers fill a vector of 32-bit lanes.
+    def _by_words(self, fields: Sequence[Field]) -> Value:
+        """Each field's number for each group of one block, in 32-bit lanes, as they are needed.
 
         Each lane takes the word that holds some bits of its number, and shifts and masks it. That is done once for
         the low bits of all the numbers, and once for the high bits of those that have any.
         """
-        layout, groups = self.layout, self.layout.block // self.layout.group
-        assert layout.scales and layout.mins
-        start, offset, _ = self._place(layout.scales.parts[0].area)
-        pieces = [field.pieces(number, groups) for field in (layout.scales, layout.mins) for number in range(groups)]
+        groups, start = self.layout.block // self.layout.group, self.starts[""]
+        pieces = [self.layout.pieces(field, number) for field in fields for number in range(groups)]
         numbers = zeros(start, I32, len(pieces))
         for layer in zip_longest(*pieces, fillvalue=Piece(0, 0, 0)):
-            words = self._gather(start + offset, (layout.size - offset) // 4, [at.bit // 32 for at in layer], I32)
+            words = self._gather(start, self.layout.size // 4, [at.bit // 32 for at in layer], I32)
             numbers |= words >> [at.bit % 32 - at.low for at in layer] & [at.mask << at.low for at in layer]
-        units = self.isa.widen((start + layout.offsets["d"]).load(I16, 2))  # d, then m
-        return (numbers.to(F32) * units.pick([0] * groups + [1] * groups)).split(groups)
+        return numbers
 
-    def codes_at(self, wanted: Sequence[int]) -> Value:
-        """As they are stored, with their bias; or else as a codebook's signed bytes."""
-        codes = self._field(self.layout.codes, self.layout.block, wanted)
-        return self.isa.look_up(codes, self.layout.codebook.values) if self.layout.codebook else codes
+    def _scales_and_mins(self, scales: Field, mins: Field) -> list[Value]:
+        """Both factors of a block's eight groups in one pass."""
+        units = self.isa.widen((self.starts[""] + self.layout.offsets["d"]).load(I16, 2))  # d, then m
+        return (self._by_words([scales, mins]).to(F32) * units.pick([0] * 8 + [1] * 8)).split(8)
 
-    def codes(self, lanes: int) -> Iterator[tuple[range, Value]]:
+    def codes_at(self, wanted: Sequence[int], flip: int) -> Value:
+        """As they are stored, with their bias, or else as a codebook's signed bytes; and with these bits flipped."""
+        codes, codebook = self._field(self.layout.codes, self.layout.block, wanted), self.layout.codebook
+        return self.isa.look_up(codes, [value ^ flip for value in codebook.values]) if codebook else codes ^ flip
+
+    def codes(self, lanes: int, flip: int = 0) -> Iterator[tuple[range, Value]]:
         """The stored codes in their natural order, and which weights each vector is for."""
         for first in range(0, self.count, lanes):
-            yield range(first, first + lanes), self.codes_at(range(first, first + lanes))
+            yield range(first, first + lanes), self.codes_at(range(first, first + lanes), flip)
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         """Each group's scale and minimum, such that weight = scale * (code + bias) + minimum."""
-        if self.layout.mins and self.count // self.layout.group == 8:
-            scales, minimums = self._scales_and_mins()
+        if self.layout.scales and self.layout.mins and self.count // self.layout.group == 8:
+            scales, minimums = self._scales_and_mins(self.layout.scales, self.layout.mins)
             return scales, minimums * -1
         scales = self._factor("d", self.layout.scales)
         if "m" not in self.layout.areas:
@@ -221,8 +225,8 @@ class ExpandedSpan(Span):
         self.blocks, self._expansion = 1, EXPANSIONS[self.storage.name]
         self._codes = self._expansion.codes(self.starts[""])
 
-    def codes_at(self, wanted: Sequence[int]) -> Value:
-        return self._codes.pick(wanted)
+    def codes_at(self, wanted: Sequence[int], flip: int) -> Value:
+        return self._codes.pick(wanted) ^ flip
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         scales = self._expansion.scales(self.isa, self.starts[""])

@@ -67,7 +67,7 @@ class Bits:
 class Piece(NamedTuple):
     """Some bits of one number."""
 
-    bit: int  # where they start in their area
+    bit: int  # where they start in the block
     mask: int
     low: int  # where they belong in the number
 
@@ -81,11 +81,6 @@ class Field(NamedTuple):
     @property
     def width(self) -> int:
         return max(bits.low + bits.width for bits in self.parts)
-
-    def pieces(self, number: int, count: int) -> list[Piece]:
-        """Where one of a block's `count` numbers lies, low bits first."""
-        places = ((bits, bits.place(number)) for bits in self.parts if number in range(count)[bits.only])
-        return [Piece(8 * byte + shift, bits.mask, bits.low) for bits, (byte, shift) in places]
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +147,14 @@ class Layout:
 
     def with_indices(self, blocks: Blocks) -> Blocks:
         return blocks._replace(codes=self.codebook.index(blocks.codes * 1.0)) if self.codebook else blocks
+
+    def pieces(self, field: Field, group: int) -> list[Piece]:
+        """Where a group's scale or min lies, low bits first."""
+        groups = range(self.block // self.group)
+        places = ((bits, *bits.place(group)) for bits in field.parts if group in groups[bits.only])
+        return [
+            Piece(8 * (self.offsets[bits.area] + byte) + shift, bits.mask, bits.low) for bits, byte, shift in places
+        ]
 
     def nearest_codes(self, x: Array) -> Array:
         if self.codebook:

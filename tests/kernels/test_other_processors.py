@@ -1,4 +1,4 @@
-"""Kernels for instruction sets that this machine cannot run are at least compiled to their assembly."""
+"""Kernels for other processors compile to the instructions that they are meant to use. `make kernels` runs NEON's."""
 
 import pytest
 
@@ -10,6 +10,7 @@ from ggmlkit.quant import IQ4, LAYOUTS, MXFP4, ggml_type
 
 MACHINES = {
     "neon-dotprod": ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
+    "neon-i8mm": ("aarch64-unknown-linux-gnu", "neoverse-v1", "sdot"),
     "avx-vnni": ("x86_64-unknown-linux-gnu", "alderlake", "vpdpbusd"),
 }
 TODAY = {name: Weights(kind) for name, kind in (LAYOUTS["ggjt3"] | IQ4 | {"mxfp4": MXFP4}).items()}
@@ -27,11 +28,12 @@ def assembly(name, emit, *settings):
 
 
 @pytest.mark.parametrize("name", MACHINES)
-@pytest.mark.parametrize("kind", [name for name in TODAY if "q" in name])
+@pytest.mark.parametrize("kind", ["q4_0", "q8_0", "q4_k", "q6_k", "iq4_xs", "iq3_s"])
 def test_int8_kernels_use_the_dot_product_instruction(name, kind):
     int8 = activations.Int8.of(INSTRUCTION_SETS[name], TODAY[kind])
     assert MACHINES[name][2] in assembly(name, dots.dot_int8, TODAY[kind], False)
-    assert MACHINES[name][2] in assembly(name, tiles.tile_int8, int8.for_tiles, int8.largest)
+    tile, instruction = (tiles.tile_int8_squares, "smmla") if "i8mm" in name else (tiles.tile_int8, MACHINES[name][2])
+    assert instruction in assembly(name, tile, int8.for_tiles, int8.largest)
     assert "stage_int8" in assembly(name, tiles.stage_int8, TODAY[kind])
 
 
@@ -45,7 +47,7 @@ def test_float_kernels_use_neons_conversions_and_fused_multiply():
 @pytest.mark.parametrize("name", MACHINES)
 def test_the_other_kernels_compile(name):
     others = [(activations.quantise, activations.Form(32, order)) for order in activations.ORDERS]
-    others += [(tiles.transpose,), (tiles.stage_float, TODAY["f16"]), (dots.dot_float, TODAY["q4_0"], True)]
+    others += [(tiles.transpose, 4), (tiles.stage_float, TODAY["f16"]), (dots.dot_float, TODAY["q4_0"], True)]
     others += [(encoders.encode_blocks, TODAY["q4_0"], "f16"), (encoders.encode_floats, TODAY["f16"], "bf16")]
     others += [(low_rank.add_product, "f16")]
     assert all(routine[0].__name__ in assembly(name, *routine) for routine in others)

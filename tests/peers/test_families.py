@@ -177,7 +177,9 @@ def test_hidden_states_and_scores_are_transformers(sample, made):
     logs = torch.tensor(make_families.logits(theirs, tokens)).log_softmax(-1)
     wanted = torch.cat(outputs).numpy()
     np.testing.assert_allclose(ours.hidden_states(tokens), wanted, atol=1e-4 * np.abs(wanted).max())
-    assert ours.score(tokens[:30], [tokens[30:]]) == [pytest.approx(logs[range(29, 39), tokens[30:]].sum(), abs=1e-3)]
+    assert ours.score(tokens[:30], [tokens[30:]]) == [
+        pytest.approx(logs[range(29, 39), tokens[30:]].sum().item(), abs=1e-3)
+    ]
 
 
 @pytest.mark.parametrize("sample", IN_GGUF)

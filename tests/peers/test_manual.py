@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, ROOT
+from support import FIXTURES, ROOT, lora_pairs, peft_folder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -17,6 +17,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.fixture(autouse=True)
 def clone(tmp_path, monkeypatch):
     (tmp_path / "fixtures").symlink_to(FIXTURES)
+    queries = {f"model.layers.{layer}.self_attn.q_proj": (576, 576) for layer in range(30)}
+    peft_folder(tmp_path / "my-adapter", lora_pairs(queries))  # for SmolLM2
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
