@@ -43,7 +43,7 @@ def instructions(bench: Bench | None = None) -> Iterator[Row]:
         for isa in map(INSTRUCTION_SETS.get, PROCESSORS):
             int8, (vectors, tokens) = Int8.of(isa, weights), tiles.tile_shape(isa, int8=True)
             tile = kernel(tiles.tile_int8_squares if isa.has_squares else tiles.tile_int8, int8.for_tiles, int8.largest)
-            decoding.append(_cell(kernel(dots.dot_int8, weights, False), isa, dots.ROWS * 256 // 32))
+            decoding.append(_cell(kernel(dots.dot_int8, weights, False), isa, 256 // 32))
             prompt.append(_cell(tile, isa, vectors * isa.lanes * tokens * int8.group // 32))
         yield f"{name} decode", *decoding
         yield f"{name} prompt", *prompt

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-import regex
-
 from ..errors import DamagedError, UnsupportedError, listing
 from ..formats import adapter_files
 from ..formats.reading.documents import Document
@@ -71,6 +69,8 @@ class _ByModule:
     """A setting that patterns of module names override. The first that matches counts."""
 
     def __init__(self, config: Document, key: str, patterns_key: str) -> None:
+        import regex  # which a run without adapters can do without
+
         self._config, self._key, self._overrides = config, patterns_key, config.section(patterns_key)
         self.usual = config.need(key, float)
         try:

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from ..graph import ops, reference
 from ..graph.backend import Batch, Stretch
-from ..graph.cache import Cache, States
+from ..graph.cache import Cache, RecurrentStates
 from ..quant import Array
 from ..registry import Tensor
 from ..workers import Workers
@@ -47,7 +47,7 @@ class Activations:
         nodes = [node for node in stage.nodes if node not in self._stored]
         kept = {node: self._scratch.borrow((self._sequences.size, node.width)) for node in nodes if node in stage.live}
         length = self._sequences.shape[1]
-        no_cache = Cache([], length, lambda layer, slots: [], np.zeros, States([]))
+        no_cache = Cache([], length, lambda layer, slots: [], np.zeros, RecurrentStates([]))
 
         def run(number: int) -> None:
             tokens = self._sequences[number].tolist()

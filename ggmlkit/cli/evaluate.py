@@ -163,7 +163,8 @@ def _save_logits(model: Model, options: argparse.Namespace, console: Console) ->
 
 def _refuse_stray_flags(options: argparse.Namespace, task: str) -> None:
     for flag, (tasks, words) in _GOES_WITH.items():
-        if getattr(options, flag) not in (None, False, []) and task not in tasks:
+        is_given = getattr(options, flag) or type(getattr(options, flag)) is int
+        if is_given and task not in tasks:
             raise UsageError(f"--{flag.replace('_', '-')} goes with {words}.")
 
 
@@ -178,6 +179,8 @@ def run(options: argparse.Namespace, console: Console) -> None:
         console.tell(
             "warning", [f"-t {options.temperature:g} is a very high temperature. For threads, give --threads."]
         )
+    if options.system and not options.chat:
+        console.tell("warning", ["--system is ignored without --chat."])
     if options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)

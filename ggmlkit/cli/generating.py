@@ -64,8 +64,6 @@ def result_of(generation: Generation, options: argparse.Namespace) -> dict[str, 
 
 
 def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
-    if options.system:
-        console.tell("warning", ["--system is ignored without --chat."])
     prompt = options.tokens or options.prompt or ""
     generation = model.generate(prompt, special=options.special, **limits(options), **sampling(options))
     stream(generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens))

@@ -24,7 +24,7 @@ from .files import saving
 from .options import open_model, positive
 
 _READING_WEIGHTS = ("stats", "tensor", "verify", "diff", "graph", "plot", "hash", "lora")  # so hf: downloads them
-_LISTING = ("vocab", "metadata", "memory")
+_LISTING = ("vocab", "metadata", "memory", "ctx")
 EXAMPLES = """\
 ggmlkit inspect model.gguf --verify
 ggmlkit inspect hf:HuggingFaceTB/SmolLM2-360M-Instruct --memory -c 4096
@@ -61,11 +61,11 @@ def run(options: argparse.Namespace, console: Console) -> None:
     reading = [flag for flag in _READING_WEIGHTS if getattr(options, flag) not in (None, False, [])]
     if options.key is not None and (others := [flag for flag in (*reading, *_LISTING) if getattr(options, flag)]):
         raise UsageError(f"--key prints one value alone. Leave out --{others[0]}.")
-    with nullcontext(hub.Listed(options.model)) if reading else hub.headers_only(options.model) as listed:
+    with nullcontext(hub.Located(options.model)) if reading else hub.headers_only(options.model) as located:
         for_keys = options.metadata or options.key is not None
-        checkpoint = open_model(options, listed.path, canonical=options.canonical, for_keys=for_keys)
+        checkpoint = open_model(options, located.path, canonical=options.canonical, for_keys=for_keys)
         if options.key is None:
-            _report(checkpoint, listed.renamed, options, console)
+            _report(checkpoint, located.renamed, options, console)
         else:
             reports.print_value(metadata.value_of(checkpoint, options.key), as_json=options.json)
 
@@ -83,7 +83,7 @@ def _report(
         report["tensors"] = [
             entry | statistics(chosen[entry["name"]]) for entry in report["tensors"] if entry["name"] in chosen
         ]
-    if not options.json and not chosen:
+    if not options.json and (options.hash or options.memory or not chosen):
         reports.print_summary(report)  # before any verdict, since it says what the file is
     if options.verify:
         with console.progress("tensor") as progress:

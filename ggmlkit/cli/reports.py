@@ -83,13 +83,14 @@ def print_summary(report: Report) -> None:
 def _print_verification(report: Report) -> None:
     """A command stays on one line, so that it can be copied."""
     judged = report.get("llama_cpp")
-    has_faults = judged and judged["faults"]
-    print_fields([("verified", "every byte was read, and " + ("it is whole" if has_faults else "no fault was found"))])
+    commands = [fault["mend"] for fault in judged["faults"]] if judged else []
+    print_fields([("verified", "every byte was read, and " + ("it is whole" if commands else "no fault was found"))])
     print_fields([("llama.cpp", _VERDICTS[judged["loads"]])] if judged else [])
     for remark in report["remarks"]:
-        words, mending, command = remark.rpartition(" Mend it with: ")
-        print_fields([("note", words + mending.rstrip() if mending else remark)])
-        print(f"{'':<16}{printable(command)}\n" if mending else "", end="")
+        command = next(filter(remark.endswith, commands), "")
+        print_fields([("note", remark.removesuffix(command))])
+        if command:
+            print(f"{'':<16}{printable(command)}")
 
 
 def _shortened(value: Any) -> str:
@@ -125,6 +126,8 @@ def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) 
     elif table and report["tensors"]:
         print()
         _print_tensors(report["tensors"])
+    if "sha256" in report and report["tensors"]:
+        print_table(("sha256", "tensor"), [(entry["sha256"], entry["name"]) for entry in report["tensors"]], left=2)
     if "vocabulary" in report:
         print()
         rows = [
@@ -141,9 +144,7 @@ def _print_tensors(entries: list[dict[str, Any]]) -> None:
     if "mean" in entries[0]:
         rows = [(e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries]
         print_table(("tensor", *_FIGURES, "NaN/inf"), rows, left=1)
-    elif "sha256" in entries[0]:
-        print_table(("sha256", "tensor"), [(e["sha256"], e["name"]) for e in entries], left=2)
-    else:
+    elif "sha256" not in entries[0]:
         rows = [(e["name"], shape_text(e["shape"]), e["type"], f"{e['bytes']:,}") for e in entries]
         print_table(("tensor", "shape", "type", "bytes"), rows, left=3)
 

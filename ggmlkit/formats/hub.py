@@ -11,16 +11,12 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from ..errors import Error, UsageError, listing
+from ..errors import Error, UsageError
 from ..registry.files import standing_in
 from ..workers import Workers
-from . import adapter_files, trainer
-from .hf.read import INDEXES, WEIGHTS
+from .hub_files import choose, is_weights, needed
 from .hub_ranges import RemoteBytes
 from .reading.documents import Document
-from .torch.folders import STEP, latest_step
-from .vocabularies import side_files
-from .vocabularies.write import FILE_NAMES
 
 T = TypeVar("T")
 PREFIX = "hf:"
@@ -28,11 +24,6 @@ TIMEOUT_SECONDS = 10
 CONNECTIONS = 8
 PAUSES = (1, 3)  # seconds, before each further try
 _NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<file>.+?))?/?")
-_COMPANIONS = re.compile(
-    rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md|\w*processor_config\.json|LICENSE"
-)
-_WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
-_PART_MARK = re.compile(r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)")
 
 
 class _Repository:
@@ -92,23 +83,23 @@ def fetch(name: str, *, adapter: bool = False) -> Path:
     return repository.download(repository.with_shards(entry)) / entry
 
 
-class Listed(NamedTuple):
+class Located(NamedTuple):
     path: str | os.PathLike[str]
     renamed: Callable[[str], str] = str  # gives the hub's names for the paths in a text
 
 
 @contextmanager
-def headers_only(model: str | os.PathLike[str]) -> Iterator[Listed]:
+def headers_only(model: str | os.PathLike[str]) -> Iterator[Located]:
     """A model on the hub as a folder in which empty files stand for the weights. Any other model, as it is."""
     if not (isinstance(model, str) and model.startswith(PREFIX)):
-        yield Listed(model)
+        yield Located(model)
         return
     repository = _Repository(model)
     entry = choose(model, repository.files, repository.wanted)
     names = repository.with_shards(entry)
-    large = [file for file in dict.fromkeys(names) if _is_weights(file)]
+    large = [file for file in dict.fromkeys(names) if is_weights(file)]
     if repository.offline or all(map(repository.is_cached, large)):
-        yield Listed(repository.download(names) / entry)
+        yield Located(repository.download(names) / entry)
         return
     if unsafe := [file for file in names if ".." in PureWindowsPath(file).parts or PureWindowsPath(file).anchor]:
         raise Error(f"{model} names {unsafe[0]!r:.80}, which is no file of a folder. Do not trust it.")
@@ -123,13 +114,9 @@ def headers_only(model: str | os.PathLike[str]) -> Iterator[Listed]:
             (folder / file).write_bytes(b"" if file in large else (repository.download([file]) / file).read_bytes())
         with standing_in(dict(zip((folder / file for file in large), pool.map(repository.remote_bytes, large)))):
             try:
-                yield Listed(folder / entry, renamed)
+                yield Located(folder / entry, renamed)
             except Error as error:
                 raise type(error)(renamed(str(error))) from None
-
-
-def _is_weights(file: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(file)) and not _COMPANIONS.fullmatch(PurePosixPath(file).name)
 
 
 def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
@@ -186,51 +173,3 @@ def _explained(repo: str, revision: str | None, error: Exception) -> Error:
     other = f"{cause}. Try again later" if _status(error) else f"there is no connection ({cause}). Check the network"
     found = next((words for kind, words in known if isinstance(error, kind)), other)
     return Error(f"cannot fetch {repo} from Hugging Face: {found}.")
-
-
-def _model_of(file: str) -> str:
-    """What the pieces of one model have in common."""
-    path = PurePosixPath(file)
-    return str(path.parent / _PART_MARK.sub("", path.name).removesuffix(".json").removesuffix(".pt"))
-
-
-def choose(name: str, files: list[str], wanted: str, *, adapter: bool = False) -> str:
-    """The file to open, given a file, a folder or nothing."""
-    if wanted in files:
-        return wanted
-    inside = [file for file in files if file.startswith(f"{wanted}/" if wanted else "")]
-    saves = trainer.by_step({PurePosixPath(file).parent.name for file in inside})
-    standards = (*adapter_files.WEIGHTS, *WEIGHTS) if adapter else (*WEIGHTS, *adapter_files.WEIGHTS)
-    has_gguf = any(file.endswith(".gguf") for file in inside)
-    for folder in ["", *([] if has_gguf else reversed(saves))]:
-        for standard in standards:
-            if (path := str(PurePosixPath(wanted, folder, standard))) in inside:
-                return path
-    weights = list(filter(_is_weights, inside))
-    weights = [file for file in weights if file.endswith(".gguf")] or weights
-    models = list({_model_of(file): file for file in reversed(weights)}.values())[::-1]
-    if len(models) == 1:
-        return models[0]
-    paths = [PurePosixPath(file) for file in models]
-    if all(path.parent == paths[0].parent and STEP.fullmatch(path.name) for path in paths) and (
-        latest := latest_step(path.name for path in paths)
-    ):
-        return str(paths[0].with_name(latest))
-    if models:
-        raise Error(f"{name} holds several models: {listing(models, 40)}. Name one, as {name}/{models[0]}")
-    raise Error(f"{name} names no model weights. Name one of its files: {listing(files, 20)}.")
-
-
-def needed(files: list[str], entry: str) -> list[str]:
-    """The entry's other pieces and, unless it is a GGUF, which holds everything, its config and tokenizer."""
-    folder = PurePosixPath(entry).parent
-    companions = [
-        file
-        for file, path in zip(files, map(PurePosixPath, files))
-        if (path.parent in (folder, folder.parent) and _COMPANIONS.fullmatch(path.name))
-        or (path.parent == folder and path.name in INDEXES)
-        or path.parent == folder / side_files.TEMPLATES
-    ]
-    if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
-        companions = [file for file in companions if PurePosixPath(file).name not in ("vocab.json", "merges.txt")]
-    return [file for file in files if _model_of(file) == _model_of(entry)] + ([] if ".gguf" in entry else companions)

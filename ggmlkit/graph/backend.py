@@ -28,7 +28,7 @@ class Batch:
 
 class Backend(Protocol):
     name: str
-    together: int  # the most sequences that one batch can take, and give each the very logits that it gets alone
+    most_sequences: int  # that one batch can take, and still give each the very logits that it gets alone
 
     def new_cache(self) -> Cache: ...
 

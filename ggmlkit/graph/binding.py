@@ -50,7 +50,7 @@ _STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
 }
 
 
-def _has_kernels(node: ops.Node) -> bool:
+def has_kernels(node: ops.Node) -> bool:
     return isinstance(node, ops.Product) and Weights(node.weight.storage).has_kernels
 
 
@@ -64,7 +64,7 @@ class Sizes(NamedTuple):
     rows: int
     outputs: int  # whose logits are wanted
     batch: int  # in any binding of this backend
-    together: bool  # each token is of another sequence
+    several_sequences: bool  # with one token each
 
 
 class _Product(NamedTuple):
@@ -93,7 +93,7 @@ class Binding:
         self.outputs_only: set[ops.Node] = set()
         self._free: dict[int, list[Array]] = defaultdict(list)
         ordered = sorted(graph.nodes, key=lambda node: bool(node.inputs))  # inputs first, to leave one program
-        for _, nodes in groupby(ordered, lambda node: node.inputs if _has_kernels(node) else node):
+        for _, nodes in groupby(ordered, lambda node: node.inputs if has_kernels(node) else node):
             self._bind(*nodes)
 
     def _buffer(self, width: int) -> Array:
@@ -105,9 +105,9 @@ class Binding:
         if isinstance(node, ops.Outputs) or self.outputs_only.intersection(node.inputs):
             self.outputs_only.update(nodes)
         self.buffers |= {each: self._buffer(each.width) for each in nodes}
-        if _has_kernels(node) and isinstance(node, ops.ExpertMatMul):
+        if has_kernels(node) and isinstance(node, ops.ExpertMatMul):
             self._expert_products([each for each in nodes if isinstance(each, ops.ExpertMatMul)], *inputs)
-        elif _has_kernels(node):
+        elif has_kernels(node):
             self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
         elif isinstance(node, ops.Attention):
             self._attention(node, self.buffers[node], *inputs)
@@ -154,7 +154,7 @@ class Binding:
         node, patch, way = product
         table, rows = _plane_table(patch), len(patch.planes[0])
         self._add(
-            node, way.step, self.buffers[node], patch.row, patch.places, patch.column > 0, table.ctypes.data, rows,
+            node, way.step, self.buffers[node], patch.row, patch.row_order, patch.column > 0, table.ctypes.data, rows,
             way.rows_per_piece, x.ctypes.data, x.strides[0], patch.width, *way.kernels,
             pieces=ceil_div(rows, way.rows_per_piece), beside=beside,
         )  # fmt: skip
@@ -193,7 +193,8 @@ class Binding:
         if isinstance(node, ops.Convolution):
             pieces = ceil_div(node.width, recurrence.COLUMNS)
             self._add(node, recurrence.convolve, *buffers, node.taps, state, pieces=pieces)
-        elif isinstance(node, ops.DeltaRule):
+        else:
+            assert isinstance(node, ops.DeltaRule), "each recurrent op needs a step"
             fields = node.rates, node.key_heads, node.key_size
             self._add(node, recurrence.delta_rule, *buffers, *fields, state, pieces=len(node.rates))
 
@@ -207,8 +208,8 @@ class Binding:
         scoring = heads // node.kv_heads, node.scale, abs(node.cap or 0), slopes, sinks
         partials, pieces = self._buffer(heads * parts * (node.head_size + 2)), node.kv_heads * parts
         # A task is of one sequence. Where it has all its new tokens, it goes straight on from storing to attending.
-        if self.sizes.together or few:
-            writing = reading = 1 if self.sizes.together else matmul.FEW
+        if self.sizes.several_sequences or few:
+            writing = reading = 1 if self.sizes.several_sequences else matmul.FEW
         else:
             writing, reading = attention.panel_lanes(host()), attention.QUERIES
         writes = node in self.graph.cache_writers
@@ -216,7 +217,7 @@ class Binding:
             self._add(node, attention.remember, k, v, *cache, pieces=pieces, tokens_per_task=writing)
         self._add(
             node, attention.attend, partials, q, *cache, *scoring, kernel(tiles.tile_float, self.cache_type),
-            pieces=pieces, tokens_per_task=reading, after=writes and (self.sizes.together or few),
+            pieces=pieces, tokens_per_task=reading, after=writes and (self.sizes.several_sequences or few),
         )  # fmt: skip
         self._add(node, attention.merge, out, partials, *extent)
         self._release(partials)

@@ -20,7 +20,7 @@ def ring_size(layer: Attention, batch: int) -> int:
     return needed + -needed % GRANULE
 
 
-class States:
+class RecurrentStates:
     """The recurrent nodes' states. They cannot go back, so one earlier copy of them is kept."""
 
     def __init__(self, nodes: Iterable[Recurrent]) -> None:
@@ -57,7 +57,7 @@ class Cache:
         batch: int,
         shapes: Callable[[Attention, int], list[Shape]],
         allocate: Callable[[Shape], Array],
-        states: States,
+        states: RecurrentStates,
     ) -> None:
         self.states = states
         self._rings = {layer: ring_size(layer, batch) for layer in layers}

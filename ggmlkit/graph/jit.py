@@ -14,8 +14,8 @@ from ..kernels.work import Place
 from ..quant import Array, Floats
 from . import ops, reference
 from .backend import Batch
-from .binding import Binding, Sizes
-from .cache import Cache, States
+from .binding import Binding, Sizes, has_kernels
+from .cache import Cache, RecurrentStates
 from .placement import patches
 from .structure import Graph
 
@@ -33,9 +33,10 @@ class JitBackend:
 
     def __init__(self, graph: Graph, threads: int, batch: int) -> None:
         self._graph, self._batch = graph, batch
-        self.together = matmul.FEW
+        products = [node for node in graph.nodes if isinstance(node, ops.Product)]
+        self.most_sequences = matmul.FEW if all(map(has_kernels, products)) else 1  # NumPy multiplies the others
         # Beside int8 activations a float16 cache loses nothing. Float models keep all their precision.
-        quantised = any(isinstance(node, ops.Product) and node.weight.storage.quantised for node in graph.nodes)
+        quantised = any(node.weight.storage.quantised for node in products)
         self._cache_type = "f16" if quantised else "f32"
         self._head_size = max((node.head_size for node in graph.layers), default=0)
         self._expert_width = max((n.weight.width for n in graph.nodes if isinstance(n, ops.ExpertMatMul)), default=0)
@@ -50,7 +51,7 @@ class JitBackend:
             return attention.cache_shapes(layer.kv_heads, layer.head_size, self._lanes, slots)
 
         allocate = partial(aligned_zeros, dtype=np.float32 if self._cache_type == "f32" else np.float16)
-        return Cache(self._graph.cache_writers, self._batch, shapes, allocate, States(self._graph.states))
+        return Cache(self._graph.cache_writers, self._batch, shapes, allocate, RecurrentStates(self._graph.states))
 
     def _sizes(self, batch: Batch) -> Sizes:
         limits = (1, matmul.FEW, self._batch)

@@ -12,7 +12,7 @@ from ..registry import Tensor
 from ..registry.stacks import matrix_of
 from . import ops
 from .backend import Batch, Stretch
-from .cache import Cache, States
+from .cache import Cache, RecurrentStates
 from .structure import Graph
 
 
@@ -265,7 +265,7 @@ OPS: dict[type[ops.Node], Callable[..., Any]] = {
 
 class NumPyBackend:
     name = "numpy"
-    together = 1  # BLAS adds up a row in another order when there are several
+    most_sequences = 1  # BLAS adds up a row in another order when there are several
 
     def __init__(self, graph: Graph, batch: int) -> None:
         self._graph, self._batch = graph, batch
@@ -277,7 +277,7 @@ class NumPyBackend:
         def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
             return [(layer.kv_heads, slots, layer.head_size)] * 2
 
-        states = States(self._graph.states)
+        states = RecurrentStates(self._graph.states)
         return Cache(self._graph.cache_writers, self._batch, shapes, partial(np.zeros, dtype=np.float32), states)
 
     def run(self, batch: Batch) -> Floats:

@@ -42,6 +42,8 @@ def verdict(listed: Checkpoint) -> dict[str, Any] | None:
         return None
     ours = canonical_if_sound(listed)
     family, found = family_of(ours), list(_faults(listed, ours))
-    refused = any(fault.fatal for fault in found) or (family and not family.names.llama_cpp)
+    loads = family.names.llama_cpp if family else None
+    if any(fault.fatal for fault in found):
+        loads = False
     entries = [{"cause": fault.cause, "fatal": fault.fatal, "mend": fault.command(listed)} for fault in found]
-    return {"loads": False if refused else True if family else None, "faults": entries}
+    return {"loads": loads, "faults": entries}

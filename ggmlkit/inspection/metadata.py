@@ -39,10 +39,13 @@ def _flat(values: Mapping[Any, Any], origin: str) -> Iterator[tuple[str, Entry]]
 
     def walk(section: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Entry]]:
         for key, value in section.items():
-            if is_plain(key, depth) and isinstance(value, dict) and depth < MAX_DEPTH:
+            if is_plain(key, depth) and isinstance(value, dict) and value and depth < MAX_DEPTH:
                 yield from walk(value, f"{prefix}{key}/", depth + 1)
             elif is_plain(value, depth):
-                yield f"{prefix}{key}", Entry(_SCALARS.get(type(value)) or f"list[{len(value)}]", value)
+                yield (
+                    f"{prefix}{key}",
+                    Entry(_SCALARS.get(type(value)) or f"{type(value).__name__}[{len(value)}]", value),
+                )
 
     return walk(values, "", 0)
 
@@ -52,7 +55,7 @@ def entries(checkpoint: Checkpoint) -> dict[str, Entry]:
     if checkpoint.format == "gguf":
         return {key: Entry(type_name(value), _of_gguf(value)) for key, value in stored.items()}
     main = next((name for name in _DOCUMENTS if isinstance(stored.get(name), dict)), None)
-    others = {name: values for name, values in stored.items() if name != main}
+    others = {name: values for name, values in stored.items() if name != main and (values or not main)}
     return dict(_flat({**(stored[main] if main else {}), **others}, checkpoint.name))
 
 

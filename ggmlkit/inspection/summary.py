@@ -80,11 +80,11 @@ def inspect(
     if isinstance(model, Checkpoint) or stats or hash:
         checkpoint = as_checkpoint(model, for_keys=metadata)
     else:
-        with hub.headers_only(model) as listed:
+        with hub.headers_only(model) as located:
             found = inspect(
-                as_checkpoint(listed.path, for_keys=metadata), metadata=metadata, memory=memory, context=context
+                as_checkpoint(located.path, for_keys=metadata), metadata=metadata, memory=memory, context=context
             )
-            return with_names(found, listed.renamed)
+            return with_names(found, located.renamed)
     ours = canonical_if_sound(checkpoint)
     report = _summary(checkpoint, ours, stats)
     if metadata:

@@ -34,7 +34,7 @@ ORDERS: dict[str, Callable[[range], list[range]]] = {
 }
 
 
-class Places(NamedTuple):
+class Addresses(NamedTuple):
     runs: list[Value]
     scales: Value
     offsets: Value
@@ -50,15 +50,15 @@ class Form(NamedTuple):
     def __str__(self) -> str:
         return f"{self.group}_{self.order}_{self.bias}"
 
-    def places(self, row: Value, number: Value) -> "Places":
+    def addresses(self, row: Value, number: Value) -> "Addresses":
         """Of the activations from a group on."""
         if self.order == "natural":
             codes = row + number * (self.group + 8)
-            return Places([codes], codes + self.group, codes + self.group + 4)
+            return Addresses([codes], codes + self.group, codes + self.group + 4)
         groups, run = RECORD // self.group, RECORD // 2
         record, inside = row + number // groups * RECORD_BYTES, number % groups
         first = record + inside * (self.group // 2)
-        return Places([first, first + run], first + 2 * run, record + 3 * run + inside * 4)
+        return Addresses([first, first + run], first + 2 * run, record + 3 * run + inside * 4)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Int8:
     flip: int  # 128 if signed codes are made unsigned
     bias: int
     has_minimums: bool  # other than the bias
-    halves: str  # the order in which `dots` take a group
+    dot_order: str  # in which `dots` take a group
 
     @classmethod
     def of(cls, isa: InstructionSet, weights: Weights) -> "Int8":
@@ -90,7 +90,7 @@ class Int8:
 
     @property
     def for_dots(self) -> Form:
-        return Form(self.group, self.halves)
+        return Form(self.group, self.dot_order)
 
     @property
     def for_tiles(self) -> Form:
@@ -119,7 +119,7 @@ def _shared_maximum(magnitudes: Value, count: int) -> Value:
     return magnitudes
 
 
-def _quantise_group(form: Form, out: Places, values: Value) -> None:
+def _quantise_group(form: Form, out: Addresses, values: Value) -> None:
     parts = [values.pick(run) for run in ORDERS[form.order](range(form.group))]
     sharing = form.group if len(parts) == 1 else 4  # codes of each run that share a scale
     # As integers NaN is the largest magnitude of all, so it reaches the scale and is not lost.
@@ -142,5 +142,5 @@ def quantise(work: Work, form: Form, out: Matrix, x: Matrix, start: Value, width
             result, source = out.row(token).address + slot * (out.stride // slots), start + slot * width
             for column in loop(width, form.group):
                 _quantise_group(
-                    form, form.places(result, column // form.group), x[token, Lanes(source + column, form.group)]
+                    form, form.addresses(result, column // form.group), x[token, Lanes(source + column, form.group)]
                 )

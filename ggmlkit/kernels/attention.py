@@ -79,7 +79,7 @@ class _Part:
 def remember(
     work: Work, k: Matrix, v: Matrix, element: str, layer: Value, ring: Value, size: Value, window: Value, parts: Value
 ) -> None:
-    """A part stores the keys and values of its own positions, which no other reads."""
+    """A part stores those of its own positions. Another may pass over their slots, but gives them no weight."""
     part = _Part.of(work, element, layer, ring, size, window, parts)
     lanes, stored = part.lanes, work.isa.narrow if element == "f16" else lambda value: value
     for token in work.tokens():

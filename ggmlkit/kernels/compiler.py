@@ -4,7 +4,7 @@ Every routine has one C signature, `void (int64 *arguments, int64 *task)`, so ro
 A step is then compiled once, and not once for every storage type that it may meet.
 
 A parameter's annotation says when it is known. Those of `_READERS` are read from `arguments` as the routine runs.
-`InstructionSet` and `Work` are supplied. Any other is a setting: each value of it has a routine of its own.
+`InstructionSet` and `Work` are supplied. Any other is a constant: each value of it has a routine of its own.
 """
 
 import ctypes
@@ -35,11 +35,11 @@ Emitter = Callable[..., None]
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [I64, I64])
 _CALLABLE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _READERS: dict[object, Callable[[Iterator[Value]], object]] = {
-    Value: lambda places: next(places).load(I64),
-    Float: lambda places: next(places).load(F32),
-    Vector: lambda places: Vector(*(next(places).load(I64) for _ in range(2))),
-    Integers: lambda places: Integers(*(next(places).load(I64) for _ in range(2))),
-    Matrix: lambda places: Matrix(*(next(places).load(I64) for _ in range(3))),
+    Value: lambda addresses: next(addresses).load(I64),
+    Float: lambda addresses: next(addresses).load(F32),
+    Vector: lambda addresses: Vector(*(next(addresses).load(I64) for _ in range(2))),
+    Integers: lambda addresses: Integers(*(next(addresses).load(I64) for _ in range(2))),
+    Matrix: lambda addresses: Matrix(*(next(addresses).load(I64) for _ in range(3))),
 }
 _addresses: dict[str, int] = {}  # of the code that has been loaded
 _linking = threading.RLock()
@@ -55,9 +55,9 @@ def _annotations(emit: Emitter) -> list[Any]:
 class Routine:
     """Callers know the address of its `entry`, which `link` fills. So all that a model needs is compiled at once."""
 
-    def __init__(self, emit: Emitter, settings: Sequence[object]) -> None:
-        self._emit, self._settings = emit, settings
-        self.name = re.sub(r"\W+", "_", "_".join(map(str, (emit.__module__, emit.__name__, *settings))))
+    def __init__(self, emit: Emitter, constants: Sequence[object]) -> None:
+        self._emit, self._constants = emit, constants
+        self.name = re.sub(r"\W+", "_", "_".join(map(str, (emit.__module__, emit.__name__, *constants))))
         self.entry = ctypes.c_int64(0)
 
     def source(self, isa: InstructionSet, triple: str) -> str:
@@ -67,10 +67,12 @@ class Routine:
         function.attributes.add("nounwind")
         builder = ir.IRBuilder(function.append_basic_block())
         table, task = (Value(builder, argument) for argument in function.args)
-        places, settings = (table + 8 * index for index in count()), iter(self._settings)
+        addresses, constants = (table + 8 * index for index in count()), iter(self._constants)
         supplied = {InstructionSet: lambda _: isa, Work: lambda _: Work(isa, task)}
         readers = _READERS | supplied
-        self._emit(*(readers[kind](places) if kind in readers else next(settings) for kind in _annotations(self._emit)))
+        self._emit(
+            *(readers[kind](addresses) if kind in readers else next(constants) for kind in _annotations(self._emit))
+        )
         builder.ret_void()
         return str(module)
 
@@ -81,18 +83,18 @@ class Routine:
 
 
 @cache
-def kernel(emit: Emitter, *settings: Any) -> Routine:
-    """Settings that differ must have different `str`s."""
-    return Routine(emit, settings)
+def kernel(emit: Emitter, *constants: Any) -> Routine:
+    """Constants that differ must have different `str`s."""
+    return Routine(emit, constants)
 
 
 def bound(emit: Emitter, arguments: Sequence[Any]) -> tuple[Routine, Array]:
-    """The routine for the settings among the arguments, and the rest as it reads them."""
+    """The routine for the constants among the arguments, and the rest as it reads them."""
     kinds = [kind for kind in _annotations(emit) if kind not in (InstructionSet, Work)]
     pairs = list(zip(kinds, arguments, strict=True))
-    settings = [argument for kind, argument in pairs if kind not in _READERS]
+    constants = [argument for kind, argument in pairs if kind not in _READERS]
     others = [float(argument) if kind is Float else argument for kind, argument in pairs if kind in _READERS]
-    return kernel(emit, *settings), words(*others)
+    return kernel(emit, *constants), words(*others)
 
 
 def words(*arguments: Array | Routine | float) -> Array:

@@ -1,28 +1,28 @@
 """A product with few tokens, which is bound by memory: each row of weights streams past once, and is not stored.
 
-Two rows and up to four tokens are taken together, so that they share their loads and their unpacking. Each sum
+Several tokens are taken four at a time with two rows, so that they share their loads and their unpacking. Each sum
 has the same terms in the same order whatever it is taken with, so a token's result does not depend on the others.
 """
 
 from collections.abc import Iterator
 from itertools import chain
 
-from .activations import ORDERS, Int8, Places, span_sizes
+from .activations import ORDERS, Addresses, Int8, span_sizes
 from .control import loop, round_up, sweep
 from .isa import InstructionSet
-from .unpacking import Row, Span, Weights, float_span_sizes
+from .unpacking import Span, StoredMatrix, Weights, float_span_sizes
 from .vectors import F32, I8, I32, Value, Variable, zeros
 
-ROWS = 2
 Sums = list[Variable]  # of one row, for each token
 
 
-def _blocks(
+def _rows_and_tokens(
     isa: InstructionSet, several: bool, out: Value, out_stride: Value, rows: Value, tokens: Value
 ) -> Iterator[tuple[list[Value], list[Value], list[Sums]]]:
     """Some rows, some tokens, and their sums, which are then stored. An odd row is taken twice."""
-    for first in loop(rows, ROWS):
-        some_rows = [(first + n).at_most(rows - 1) for n in range(ROWS)]
+    height = 2 if several else 1
+    for first in loop(rows, height):
+        some_rows = [(first + n).at_most(rows - 1) for n in range(height)]
         for token, count in sweep(tokens, (4, 1)) if several else [(tokens.like(0), 1)]:
             sums = [[Variable(zeros(out, F32, isa.lanes)) for _ in range(count)] for _ in some_rows]
             yield some_rows, [token + n for n in range(count)], sums
@@ -39,14 +39,14 @@ def _add_minimums(isa: InstructionSet, sums: Sums, minimums: Value, offsets: lis
             total.add_product(left, right)
 
 
-def _add_int8(spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Places]) -> None:
+def _add_int8(spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Addresses]) -> None:
     isa, int8, count = spans[0].isa, Int8.of(spans[0].isa, weights), spans[0].count
     factors = [int8.factors(span, weights) for span in spans]
     if int8.has_minimums or int8.bias:
         for totals, (_, minimums) in zip(sums, factors):
             _add_minimums(isa, totals, minimums, [x.offsets for x in xs])
     groups = (range(start, start + int8.group) for start in range(0, count, int8.group))
-    runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.halves], groups))]
+    runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.dot_order], groups))]
     for start in range(0, count // 2, isa.width):
         wanted = [run[start : start + isa.width] for run in runs]
         lane_groups = [index // int8.group for index in wanted[0][::4]]
@@ -66,14 +66,17 @@ def dot_int8(
     isa: InstructionSet, weights: Weights, several: bool, out: Value, out_stride: Value, planes: Value,
     first: Value, rows: Value, x: Value, x_stride: Value, tokens: Value, width: Value,
 ) -> None:  # fmt: skip
-    matrix, form = Row(isa, weights, planes), Int8.of(isa, weights).for_dots
-    for some_rows, some_tokens, sums in _blocks(isa, several, out, out_stride, rows, tokens):
+    matrix, form = StoredMatrix(isa, weights, planes), Int8.of(isa, weights).for_dots
+    for some_rows, some_tokens, sums in _rows_and_tokens(isa, several, out, out_stride, rows, tokens):
         for column, count in sweep(width, span_sizes(weights)):
             spans = [matrix.span(first + row, column, count) for row in some_rows]
             for span in spans:
                 span.prefetch()
             _add_int8(
-                spans, weights, sums, [form.places(x + token * x_stride, column // form.group) for token in some_tokens]
+                spans,
+                weights,
+                sums,
+                [form.addresses(x + token * x_stride, column // form.group) for token in some_tokens],
             )
 
 
@@ -81,8 +84,8 @@ def dot_float(
     isa: InstructionSet, weights: Weights, several: bool, out: Value, out_stride: Value, planes: Value,
     first: Value, rows: Value, x: Value, x_stride: Value, tokens: Value, width: Value,
 ) -> None:  # fmt: skip
-    matrix = Row(isa, weights, planes)
-    for some_rows, some_tokens, sums in _blocks(isa, several, out, out_stride, rows, tokens):
+    matrix = StoredMatrix(isa, weights, planes)
+    for some_rows, some_tokens, sums in _rows_and_tokens(isa, several, out, out_stride, rows, tokens):
         for column, count in sweep(width, float_span_sizes(isa, weights)):
             for row, totals in zip(some_rows, sums):
                 span = matrix.span(first + row, column, count)

@@ -97,11 +97,11 @@ def multiply_gathered(
     pieces = ceil_div(rows, ROWS)
     expert, start = work.piece // pieces, work.piece % pieces * ROWS
     gathered = Matrix(work.scratch + 2 * STAGING_BYTES + 4 * work.stop * per_piece, work.stop, x.width // slots)
-    places = _gather(work, gathered, expert, routes, x, slots)
-    with when(places.length > 0):
+    slots_out = _gather(work, gathered, expert, routes, x, slots)
+    with when(slots_out.length > 0):
         for first in loop(rows.at_most(start + ROWS), per_piece, start):
             panel = Rows(planes[expert], first, (rows - first).at_most(per_piece), width)
-            inputs, kernels = (gathered.address, gathered.stride, places.length), (stage, transpose, tile)
+            inputs, kernels = (gathered.address, gathered.stride, slots_out.length), (stage, transpose, tile)
             sums = panel_sums(work, panel, per_piece, *inputs, *kernels, staged_bytes, depth)
-            for n in loop(places.length):
-                out.row(0).part(places[n] * rows + first, panel.count).copy_from(work.isa, sums.row(n))
+            for n in loop(slots_out.length):
+                out.row(0).part(slots_out[n] * rows + first, panel.count).copy_from(work.isa, sums.row(n))

@@ -76,7 +76,7 @@ class InstructionSet:
     registers: int
     byte_sum: type[ByteSum]
     offset_bytes: bool = False  # `byte_sum` takes no signed weights, so 8-bit codes get 128 added
-    halves: bool = True  # it converts float16 itself
+    has_f16: bool = True  # it converts float16 itself
     shuffles: Mapping[int, str] = field(default_factory=dict, compare=False)  # table look-ups, by their bytes
     permutes: bool = False  # one instruction picks any lanes of two vectors
     has_squares: bool = False  # one instruction multiplies two rows by two tokens, eight bytes deep
@@ -89,7 +89,7 @@ class InstructionSet:
         """float16 bits to float32."""
         if bits.lanes == 1:  # LLVM 20 and earlier crash on a vector of one float16 for aarch64
             return self.widen(bits.lane(0)).splat(1)
-        if self.halves:
+        if self.has_f16:
             return bits.view(F16).to(F32)
         wide = bits.to(I32, signed=False)
         rest = (wide & 0x7FFF) << 13
@@ -101,7 +101,7 @@ class InstructionSet:
         """float32 to float16 bits, ties to even."""
         if values.lanes == 1:
             return self.narrow(values.lane(0)).splat(1)
-        if self.halves:
+        if self.has_f16:
             return values.to(F16).view(I16)
         bits = values.view(I32)
         rest = bits & 0x7FFFFFFF
@@ -158,7 +158,7 @@ INSTRUCTION_SETS = {
         InstructionSet("avx2", _AVX2, 32, 16, _Avx2, shuffles=_PSHUFB),
         InstructionSet("neon-i8mm", {"dotprod", "i8mm"}, 16, 32, _Neon, shuffles=_TBL, has_squares=True),
         InstructionSet("neon-dotprod", {"dotprod"}, 16, 32, _Neon, shuffles=_TBL),
-        InstructionSet("portable", set(), 16, 16, ByteSum, halves=False),
+        InstructionSet("portable", set(), 16, 16, ByteSum, has_f16=False),
     ]
 }
 _CORES_WITH_DOTPROD = ("apple-m", "neoverse-")  # for systems that do not tell LLVM their features
@@ -175,5 +175,8 @@ def host() -> InstructionSet:
 
 def relax(beside: Value) -> None:
     """Tell the processor that this loop is only waiting."""
-    if beside.builder.module.triple.startswith("x86_64"):
+    triple = beside.builder.module.triple
+    if triple.startswith("x86_64"):
         beside.builder.call(declared(beside, "llvm.x86.sse2.pause", ir.FunctionType(ir.VoidType(), [])), [])
+    elif triple.startswith(("aarch64", "arm64")):  # its `yield` takes no time, and this about as long as a pause
+        beside.builder.call(declared(beside, "llvm.aarch64.isb", ir.FunctionType(ir.VoidType(), [I32])), [I32(15)])

@@ -58,26 +58,26 @@ def scratch_bytes(tokens: int, lanes: int) -> int:
     return 2 * STAGING_BYTES + 4 * tokens * lanes
 
 
-def _deliver(work: Work, out: Vector, sums: Vector, places: Integers, first: Value, add: bool) -> None:
-    """Sums go to the columns from `first` on, or to the `places` of those if rows are stored in another order."""
-    with when(places.length > 0):
+def _deliver(work: Work, out: Vector, sums: Vector, row_order: Integers, first: Value, add: bool) -> None:
+    """Sums go to the columns from `first` on, unless the rows are stored in another order."""
+    with when(row_order.length > 0):
         for n in loop(sums.length):
-            place = places[first + n]
+            place = row_order[first + n]
             out[place] = sums[n] + out[place] if add else sums[n]
-    with when(places.length.equals(0)):
+    with when(row_order.length.equals(0)):
         for lanes in work.across(sums.length):
             out[lanes + first] = sums[lanes] + out[lanes + first] if add else sums[lanes]
 
 
 def multiply_few(
-    work: Work, out: Matrix, column: Value, places: Integers, add: bool, planes: Value, rows: Value,
+    work: Work, out: Matrix, column: Value, row_order: Integers, add: bool, planes: Value, rows: Value,
     per_piece: Value, x: Value, x_stride: Value, width: Value, dot: Value,
 ) -> None:  # fmt: skip
     first = work.piece * per_piece
     sums = Matrix(work.scratch, work.stop, (rows - first).at_most(per_piece))
     call(dot, sums.address, sums.stride, planes, first, sums.width, x, x_stride, sums.rows, width)
     for token in work.tokens():
-        _deliver(work, out.row(token), sums.row(token), places, column + first, add)
+        _deliver(work, out.row(token), sums.row(token), row_order, column + first, add)
 
 
 def panel_sums(
@@ -97,7 +97,7 @@ def panel_sums(
 
 
 def multiply_many(
-    work: Work, out: Matrix, column: Value, places: Integers, add: bool, planes: Value, rows: Value,
+    work: Work, out: Matrix, column: Value, row_order: Integers, add: bool, planes: Value, rows: Value,
     per_piece: Value, x: Value, x_stride: Value, width: Value,
     stage: Value, transpose: Value, tile: Value, staged_bytes: Value, depth: Value,
 ) -> None:  # fmt: skip
@@ -105,4 +105,4 @@ def multiply_many(
     panel = Rows(planes, first, (rows - first).at_most(per_piece), width)
     sums = panel_sums(work, panel, per_piece, x, x_stride, work.stop, stage, transpose, tile, staged_bytes, depth)
     for token in work.tokens():
-        _deliver(work, out.row(token), sums.row(token).part(0, panel.count), places, column + first, add)
+        _deliver(work, out.row(token), sums.row(token).part(0, panel.count), row_order, column + first, add)

@@ -9,6 +9,7 @@ import ctypes
 import os
 import sys
 from collections import deque
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from ..quant import Array
 from ..workers import Workers
 from .arrays import record
-from .compiler import call, call_with, kernel, link, words
+from .compiler import Routine, call, call_with, kernel, link, words
 from .control import as_long_as, ceil_div, loop, when
 from .isa import relax
 from .program import Phase, Program, Step, aligned_zeros
@@ -27,7 +28,6 @@ LINE = 8  # integers in a cache line. Each counter has one to itself
 LINE_BYTES = 8 * LINE
 SPINS_PER_YIELD = 1024
 LINGERING, FOR_EVER = 200_000, 1 << 62  # spins; the first is a few milliseconds
-ASLEEP = 1 << 62
 
 
 class Job(NamedTuple):
@@ -85,7 +85,10 @@ def _run_phase(job: Job, index: Value, thread: Value, threads: Value, yield_core
     slices = ceil_div(tokens, phase.tokens_per_task)
     tasks, done = phase.pieces * slices, Variable(index.like(0))
     finished = job.counters + index * (threads + 1) * LINE_BYTES
-    shares = (tasks > 1).select(threads, (1 - thread).at_least(0))  # a lone task's data stays on the first core
+    lone_shares = thread.equals(0).select(
+        thread.like(1), 0
+    )  # a lone task is the caller's, so its data stay on one core
+    shares = (tasks > 1).select(threads, lone_shares)
     for turn in loop(shares):
         owner = (thread + turn) % threads
         first, stop = ceil_div(tasks * owner, threads), ceil_div(tasks * (owner + 1), threads)
@@ -124,8 +127,6 @@ def take_part(board: Value, own_job: Value, thread: Value, threads: Value, yield
         last.value = job.number
         with when(~is_caller):
             _poke(left, job.number)
-    with when(~is_caller):
-        _poke(left, left.like(ASLEEP))
 
 
 def _yield_core() -> ctypes.c_void_p:
@@ -144,19 +145,22 @@ class ThreadPool:
     def _start(self) -> None:
         self._process, self._helpers = os.getpid(), Workers(self._threads - 1)
         self._board = aligned_zeros((self._threads, LINE), np.int64)
-        self._board[1:, 0] = ASLEEP
+        self._shifts: dict[int, Future[None]] = {}  # of each helper, from waking to sleeping
         self._jobs: deque[tuple[int, object]] = deque()  # that a helper may still look at, with their memory
 
     def _arguments(self, job: int, thread: int) -> Array:
         return words(self._board.ctypes.data, job, thread, self._threads, ctypes.addressof(self._yield_core))
 
     def _wake_helpers(self) -> None:
-        last, left = int(self._board[0, 0]), self._board[1:, 0].tolist()
-        for thread in (thread for thread, number in enumerate(left, 1) if number == ASLEEP):
-            self._board[thread, 0] = last
-            alive = self._board, self._jobs, self._yield_core
-            self._helpers.submit(_help, self._routine, self._arguments(0, thread), alive)
-        while self._jobs and self._jobs[0][0] <= min([last, *left]):
+        """One that is just falling asleep misses this job, and is woken for the next."""
+        last = int(self._board[0, 0])
+        for thread in range(1, self._threads):
+            if thread not in self._shifts or self._shifts[thread].done():
+                self._board[thread, 0] = last
+                alive = self._board, self._jobs, self._yield_core
+                self._shifts[thread] = self._helpers.submit(_help, self._routine, self._arguments(0, thread), alive)
+        oldest_left = self._board[:, 0].min()
+        while self._jobs and self._jobs[0][0] <= oldest_left:
             self._jobs.popleft()
 
     def run(self, program: Program, places: Array, outputs: int, scratch_bytes: int) -> None:
@@ -169,11 +173,16 @@ class ThreadPool:
         self._wake_helpers()
         number, phases = int(self._board[0, 0]) + 1, len(program.phases)
         counters = np.zeros(phases * (self._threads + 1) * LINE, np.int64)
-        batch, scratch = (len(places), outputs, places.ctypes.data), (self._scratch.ctypes.data, self._scratch.shape[1])
-        job = np.array(Job(number, *program.addresses, phases, counters.ctypes.data, *batch, *scratch), np.int64)
+        phase_table, step_table = program.addresses
+        fields = Job(
+            number, phase_table, step_table, phase_count=phases, counters=counters.ctypes.data, tokens=len(places),
+            outputs=outputs, places=places.ctypes.data, scratch=self._scratch.ctypes.data,
+            scratch_bytes=self._scratch.shape[1],
+        )  # fmt: skip
+        job = np.array(fields, np.int64)
         self._jobs.append((number, (job, program, counters)))
         self._routine(self._arguments(job.ctypes.data, 0))
 
 
-def _help(routine: Any, arguments: Array, _alive: object) -> None:
+def _help(routine: Routine, arguments: Array, _alive: object) -> None:
     routine(arguments)

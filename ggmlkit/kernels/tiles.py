@@ -6,10 +6,10 @@ panel by several tokens at once. A staged int8 row is DEPTH codes, then scales, 
 
 from collections.abc import Iterator
 
-from .activations import Form, Int8, Places, span_sizes
+from .activations import Addresses, Form, Int8, span_sizes
 from .control import ceil_div, loop, sweep
 from .isa import InstructionSet
-from .unpacking import Row, Weights, float_span_sizes, load_floats
+from .unpacking import StoredMatrix, Weights, float_span_sizes, load_floats
 from .vectors import F32, I8, I32, I64, Element, Value, Variable, join, size_of, transposed, zeros
 
 DEPTH = 1024  # bytes of each row that are staged at a time, so that a panel stays in the first-level cache
@@ -35,7 +35,7 @@ def stage_int8(
     isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value,
     start: Value, depth: Value,
 ) -> None:  # fmt: skip
-    matrix, int8 = Row(isa, weights, planes), Int8.of(isa, weights)
+    matrix, int8 = StoredMatrix(isa, weights, planes), Int8.of(isa, weights)
     for row in loop(rows):
         staged = out + row * staged_int8_bytes(int8.for_tiles)
         for column, count in sweep(depth, span_sizes(weights)):
@@ -50,7 +50,7 @@ def stage_float(
     isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value,
     start: Value, depth: Value,
 ) -> None:  # fmt: skip
-    matrix = Row(isa, weights, planes)
+    matrix = StoredMatrix(isa, weights, planes)
     for row in loop(rows):
         for column, count in sweep(depth, float_span_sizes(isa, weights)):
             for offset, values in matrix.span(first + row, start + column, count).floats():
@@ -94,10 +94,10 @@ def _panel_factors(isa: InstructionSet, panel: Value, unit: int, form: Form, num
     return [_panel_rows(isa, panel, unit, offset, F32) for offset in offsets]
 
 
-def _groups(form: Form, rows: list[Value], start: Value, depth: Value) -> Iterator[tuple[Value, list[Places]]]:
+def _groups(form: Form, rows: list[Value], start: Value, depth: Value) -> Iterator[tuple[Value, list[Addresses]]]:
     """Each group's number in the panel, and where each token has it."""
     for number in loop(depth // form.group):
-        yield number, [form.places(row, start // form.group + number) for row in rows]
+        yield number, [form.addresses(row, start // form.group + number) for row in rows]
 
 
 def tile_int8(

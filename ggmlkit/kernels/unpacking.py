@@ -56,8 +56,8 @@ def float_span_sizes(isa: InstructionSet, weights: Weights) -> list[int]:
     return sorted({max(1, size // block) * block for size in (4 * isa.lanes, isa.lanes, 1)}, reverse=True)
 
 
-class Row:
-    """A row of a matrix. `planes` is the address of an (address, row stride) pair for each plane."""
+class StoredMatrix:
+    """`planes` is the address of an (address, row stride) pair for each plane."""
 
     def __init__(self, isa: InstructionSet, weights: Weights, planes: Value) -> None:
         self.isa, self.weights, self.storage = isa, weights, weights.storage

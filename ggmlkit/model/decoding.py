@@ -1,4 +1,4 @@
-"""Drawing the tokens that follow a prompt, alone or in a group."""
+"""Drawing the tokens that follow a prompt, alone or in company."""
 
 from collections import deque
 from collections.abc import Container, Iterator
@@ -28,7 +28,7 @@ def _logprobs(logits: Floats, token: int, count: int, tokenizer: Tokenizer) -> d
 
 
 class Decoding:
-    """One sequence's part. In a group it may draw tokens before they are asked for."""
+    """One sequence's part. In company it may draw tokens before they are asked for."""
 
     def __init__(
         self, state: State, prompt: list[int], sampler: Sampler, stop_ids: Container[int], limit: int | None,
@@ -40,7 +40,7 @@ class Decoding:
         if limit != 0:
             state._model._require_room(len(prompt))
         self.model, self.prompt = state._model, prompt
-        self.group: deque[Decoding] = deque()  # the unfinished ones that it is decoded with, itself included
+        self.company: deque[Decoding] = deque()  # the unfinished ones that it is decoded with, itself included
         self.stopped_by: str | None = None
         self._state, self._sampler, self._stop_ids = state, sampler, stop_ids
         self._left, self._logprobs = limit, logprobs
@@ -52,14 +52,14 @@ class Decoding:
             if self._drawn:
                 yield self._drawn.popleft()
             else:
-                self._step_group()
+                self._step_company()
 
     def stop(self, cause: str) -> None:
         """It lets go of its cache."""
         if not self.stopped_by:
             self.stopped_by, self._state = cause, State(self.model)
-            if self.group:
-                self.group.remove(self)
+            if self.company:
+                self.company.remove(self)
 
     def _begin(self) -> None:
         """What the cache already holds of the prompt is kept. The last token runs again, for its logits."""
@@ -80,14 +80,14 @@ class Decoding:
         if token in self._stop_ids:
             self.stop("stop_token")
             return
-        odds = None if self._logprobs is None else _logprobs(logits, token, self._logprobs, self.model.tokenizer)
-        self._drawn.append(Drawn(token, odds))
+        logprobs = None if self._logprobs is None else _logprobs(logits, token, self._logprobs, self.model.tokenizer)
+        self._drawn.append(Drawn(token, logprobs))
         self._waiting, self._left = [token], None if self._left is None else self._left - 1
         self._check_limits()
 
-    def _step_group(self) -> None:
+    def _step_company(self) -> None:
         """A token for each of its first members. Prompts are fed one by one, as they would be alone."""
-        members = list(islice(self.group, self.model._backend.together)) or [self]
+        members = list(islice(self.company, self.model._backend.most_sequences)) or [self]
         for member in members:
             if not member._waiting:
                 member._begin()

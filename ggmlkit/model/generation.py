@@ -35,10 +35,14 @@ class Generation(Iterator[str]):
         self._pieces: Iterator[str] = self._stop.cut(model.tokenizer.stream(ids, at_start=at_start))
 
     def _ids(self) -> Iterator[int]:
-        for token, logprobs in self._decoding:
-            self.tokens.append(token)
-            self.logprobs += [logprobs] if logprobs else []
-            yield token
+        try:
+            for token, logprobs in self._decoding:
+                self.tokens.append(token)
+                self.logprobs += [logprobs] if logprobs else []
+                yield token
+        except (Exception, KeyboardInterrupt):
+            self.stopped_by = "interrupted"
+            raise
         self.stopped_by = self._decoding.stopped_by
 
     @property
@@ -85,9 +89,9 @@ class Generation(Iterator[str]):
 
 def complete_together(generations: Sequence[Generation], together: int) -> None:
     """Their texts are read in turn as they come, so that one which meets its stop text makes room for the next."""
-    group = deque(generation._decoding for generation in generations)
-    for decoding in group:
-        decoding.group = group
+    company = deque(generation._decoding for generation in generations)
+    for decoding in company:
+        decoding.company = company
     waiting, reading = deque(generation._ahead() for generation in generations), list[Iterator[str]]()
     while waiting or reading:
         reading += [waiting.popleft() for _ in range(min(len(waiting), together - len(reading)))]

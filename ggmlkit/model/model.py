@@ -104,7 +104,7 @@ class Model(Runner):
         if len(seeds) != len(prompts):
             raise UsageError(f"there are {len(seeds)} seeds for {len(prompts)} prompts. Give one, or one for each.")
         generations = [self.generate(prompt, seed=own, **options) for prompt, own in zip(prompts, seeds)]
-        complete_together(generations, self._backend.together)
+        complete_together(generations, self._backend.most_sequences)
         return generations
 
     @checked

@@ -31,7 +31,7 @@ def scores(state: State, prompt: list[int], continuations: Sequence[list[int]]) 
     first = log_softmax(state.feed(prompt))
     state._cache.states.save()
     totals = [float(first[ids[0]]) if ids else 0.0 for ids in continuations]
-    size = max(1, min(state._model._backend.together, FORK_BYTES // max(1, state._cache.nbytes)))
+    size = max(1, min(state._model._backend.most_sequences, FORK_BYTES // max(1, state._cache.nbytes)))
     longer = sorted((n for n, ids in enumerate(continuations) if len(ids) > 1), key=lambda n: len(continuations[n]))
     for start in range(0, len(longer), size):
         numbers = longer[start : start + size]

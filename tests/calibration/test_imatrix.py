@@ -38,7 +38,7 @@ def test_it_lowers_the_error_that_it_weighs(saved, tmp_path):
 
 
 def test_it_helps_where_channels_differ_in_size(tmp_path):
-    """As they do in large models, and hardly in the demo. So gains are moved from its matrices to its norms."""
+    """As they do in large models, and hardly in the demo, whose norms are therefore made uneven."""
     source, random, tensors = ggmlkit.load(DEMO), np.random.default_rng(0), {}
     for name, tensor in source.tensors.items():
         if name.endswith("ffn_norm.weight"):

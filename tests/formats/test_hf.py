@@ -7,7 +7,7 @@ import pytest
 from support import HF, LLAMA3_SCALING, META, copied, edit_json, llama, logit_error, logits_of, written
 
 import ggmlkit
-from ggmlkit.formats import hub
+from ggmlkit.formats import hub_files
 
 INDEX = "model.safetensors.index.json"
 SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -132,12 +132,12 @@ QUANTS = ["a-q4.gguf", "a-q8-00001-of-00002.gguf", "a-q8-00002-of-00002.gguf", "
     ],
 )
 def test_only_the_needed_files_of_a_repository_are_fetched(files, wanted, fetched):
-    assert set(hub.needed(files, hub.choose("hf:a/b", files, wanted))) == fetched
+    assert set(hub_files.needed(files, hub_files.choose("hf:a/b", files, wanted))) == fetched
 
 
 def test_several_ggufs_are_listed_for_a_choice():
     with pytest.raises(ggmlkit.Error, match=r"a-q4\.gguf, a-q8-00001"):
-        hub.choose("hf:a/b", QUANTS, "")
+        hub_files.choose("hf:a/b", QUANTS, "")
 
 
 def test_layers_are_listed_in_their_own_order_whatever_the_files(out):
@@ -155,7 +155,7 @@ def test_absent_keys_get_transformers_defaults(folder):
 
 def test_the_latest_nanochat_step_of_a_repository_is_chosen():
     files = ["meta_000050.json", "meta_000650.json", "model_000050.pt", "model_000650.pt", "tokenizer.pkl"]
-    assert set(hub.needed(files, hub.choose("hf:a/b", files, ""))) == {*files[1::2], files[4]}
+    assert set(hub_files.needed(files, hub_files.choose("hf:a/b", files, ""))) == {*files[1::2], files[4]}
 
 
 @pytest.mark.parametrize(

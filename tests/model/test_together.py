@@ -80,7 +80,7 @@ def test_they_share_their_passes_and_one_that_stops_makes_room(monkeypatch):
     run = model._backend.run
     monkeypatch.setattr(model._backend, "run", lambda batch: sizes.append(len(batch.stretches)) or run(batch))
     many = model.generate_many([[5]] * 40, seed=range(1, 41), max_tokens=50, stop=" ")
-    assert max(sizes) == model._backend.together
+    assert max(sizes) == model._backend.most_sequences
     assert sum(sizes) < 2 * sum(len(generation.tokens) for generation in many) < 40 * 50 / 2
 
 
@@ -102,3 +102,12 @@ def test_threads_that_share_a_model_get_their_own_results():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(1, 9))) == list(map(work, range(1, 9)))
+
+
+def test_a_generation_that_fails_does_not_claim_to_have_ended(monkeypatch):
+    generation = demo().generate("ROMEO:", max_tokens=9, temperature=0)
+    next(generation)
+    monkeypatch.setattr(demo()._backend, "run", lambda batch: np.full((1, 1024), np.nan))
+    with pytest.raises(ggmlkit.Error, match="NaN"):
+        next(generation)
+    assert (list(generation), generation.stopped_by) == ([], "interrupted")

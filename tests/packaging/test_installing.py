@@ -56,4 +56,6 @@ def test_the_tests_pass_on_the_oldest_allowed_dependencies(wheel, tmp_path):
     for name in ("tests", "fixtures", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    assert " passed" in run(programs / "pytest", "-q", "-n", "auto", "--dist", "worksteal", "--basetemp", "scratch", cwd=tmp_path)
+    assert " passed" in run(
+        programs / "pytest", "-q", "-n", "auto", "--dist", "worksteal", "--basetemp", "scratch", cwd=tmp_path
+    )

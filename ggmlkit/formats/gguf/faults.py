@@ -94,9 +94,12 @@ def template_faults(vocabulary: Vocabulary) -> Iterator[Fault]:
 
 def file_type_faults(listed: Checkpoint) -> Iterator[Fault]:
     """Mixes and their fallbacks vary, so only floats and codes can be told apart."""
-    stated, main = listed.metadata.get("general.file_type"), main_type(listed.tensors.values())
-    label = next((name for name, number in FILE_TYPES.items() if str(number) == str(stated) != str(GUESSED)), None)
-    kinds = {tensor.storage.quantised for tensor in listed.tensors.values() if len(tensor.shape) > 1}
-    if label and kinds and ("q" in label or "fp4" in label) not in kinds:
-        cause = f"general.file_type says {label}, and most weights are {main}"
+    stated = str(listed.metadata.get("general.file_type"))
+    label = next((name for name, number in FILE_TYPES.items() if str(number) == stated), None)
+    matrices = [tensor for tensor in listed.tensors.values() if len(tensor.shape) > 1]
+    if label is None or stated == str(GUESSED) or not matrices:
+        return
+    says_quantised = "q" in label or "fp4" in label
+    if all(tensor.storage.quantised != says_quantised for tensor in matrices):
+        cause = f"general.file_type says {label}, and most weights are {main_type(listed.tensors.values())}"
         yield Fault(cause, ("--remove-meta", "general.file_type"), fatal=False)
