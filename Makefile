@@ -5,12 +5,14 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 # In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
 EDITABLE := --config-settings editable_mode=compat -e
 KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
-# Emulation takes a quarter of a minute for each type. ARM_TYPES=products_match takes them all.
-ARM_TYPES ?= q4_0-] or q8_0-] or q4_k or q6_k or iq4_xs or [f16
-ARM_TESTS := tests/kernels/test_products.py tests/kernels/test_low_rank.py -k "not (products_match or grids) or $(ARM_TYPES)"
+# Emulation takes a quarter of a minute for each type. SOME_TYPES=products_match takes them all.
+SOME_TYPES ?= q4_0-] or q8_0-] or q4_k or q6_k or iq4_xs or [f16
+SOME_KERNEL_TESTS := tests/kernels/test_products.py tests/kernels/test_low_rank.py -k "not (products_match or grids) or $(SOME_TYPES)"
+AVX2 := +avx2,+fma,+f16c
 ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
 LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
+LIBRARY_ONLY := -DLLAVA_BUILD=OFF
 FIRST_RELEASE := 2baa38d
 
 .PHONY: demo test lint kernels neon-dotprod neon-i8mm peers packaging fuzz bench clean
@@ -29,7 +31,9 @@ lint: .venv/dev
 
 # The kernel tests again, as x86 processors with fewer instructions would run them, and as Arm's do under emulation.
 kernels: .venv/dev .peers/arm/installed
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
+	! grep -q avx512bw /proc/cpuinfo || NUMBA_CPU_NAME=skylake-avx512 NUMBA_CPU_FEATURES=$(AVX2),+avx512f,+avx512bw,+avx512vl \
+		EXPECTED_ISA=avx512 $(PYTEST) $(SOME_KERNEL_TESTS)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(AVX2) EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS)
 	$(MAKE) -j2 --output-sync neon-dotprod neon-i8mm
 
@@ -38,7 +42,7 @@ neon-i8mm: FEATURES = +dotprod,+i8mm
 neon-dotprod neon-i8mm: .peers/arm/installed
 	NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=$(FEATURES) EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
 		qemu-aarch64 -cpu max,sve=off,pauth=off -L .peers/arm .peers/arm/usr/bin/python3.11 \
-		-m pytest -q -p no:cacheprovider $(ARM_TESTS)
+		-m pytest -q -p no:cacheprovider $(SOME_KERNEL_TESTS)
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
@@ -97,12 +101,12 @@ clean:
 .peers/bench/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/bench
 	.peers/bench/bin/pip install -q torch==2.13.0
-	.peers/bench/bin/pip install -q . transformers==5.27.1 $(LLAMA_CPP)
+	CMAKE_ARGS="$(LIBRARY_ONLY)" .peers/bench/bin/pip install -q . transformers==5.27.1 $(LLAMA_CPP)
 	touch $@
 
 # And once more, as a processor without AVX-512 and VNNI would have it.
 .peers/avx2: | .peers/bench/installed
-	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" \
+	CMAKE_ARGS="$(LIBRARY_ONLY) -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" \
 		.peers/bench/bin/pip install -q --no-deps --no-cache-dir --target $@ $(LLAMA_CPP)
 
 # Its sources hold its converter.

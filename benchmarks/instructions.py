@@ -14,8 +14,8 @@ from ggmlkit.quant import GGML_IDS, ggml_type
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 PROCESSORS = {
-    "avx512-vnni": (X86, "znver4"), "avx-vnni": (X86, "alderlake"), "avx2": (X86, "haswell"),
-    "neon-dotprod": (ARM, "neoverse-n1"), "neon-i8mm": (ARM, "neoverse-v1"),
+    "avx512-vnni": (X86, "znver4"), "avx512": (X86, "skylake-avx512"), "avx-vnni": (X86, "alderlake"),
+    "avx2": (X86, "haswell"), "neon-dotprod": (ARM, "neoverse-n1"), "neon-i8mm": (ARM, "neoverse-v1"),
 }  # fmt: skip
 _PRODUCT = re.compile(r"vpdpbusd|vpmaddubsw|sdot|smmla")
 _STACK = re.compile(r"%rsp|\[sp\b")

@@ -42,19 +42,23 @@ class _Neon(ByteSum):
 def _pinned(value: Value) -> Value:
     """It is computed here. Left alone, LLVM would put all of a tile's additions after its products, and spill those."""
     kind = ir.FunctionType(value.raw.type, [value.raw.type])
-    return Value(value.builder, value.builder.asm(kind, "", "=x,0", [value.raw], side_effect=True))
+    return Value(value.builder, value.builder.asm(kind, "", "=v,0", [value.raw], side_effect=True))
 
 
 class _Avx2(ByteSum):
     """Its instruction gives pairs of products in 16 bits. They are widened only when one more could overflow."""
 
+    _BYTE_PAIRS, _WORD_PAIRS = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
     _pairs: Value | None = None
     _count = 0
 
+    def _with_signs_of(self, weights: Value, values: Value) -> Value:
+        return values.call("llvm.x86.avx2.psign.b", weights)
+
     def add(self, weights: Value, x: Value) -> None:
         if self._largest is None:  # the instruction wants one side unsigned, so the signs move to the other
-            weights, x = (side.call("llvm.x86.avx2.psign.b", weights) for side in (weights, x))
-        pairs = weights.call("llvm.x86.avx2.pmadd.ub.sw", x, returns=ir.VectorType(I16, 16))
+            weights, x = (self._with_signs_of(weights, side) for side in (weights, x))
+        pairs = weights.call(self._BYTE_PAIRS, x, returns=ir.VectorType(I16, x.lanes // 2))
         self._pairs = _pinned(pairs if self._pairs is None else self._pairs + pairs)
         self._count += 1
         if (self._count + 1) * 2 * (self._largest or 128) * 127 >= 1 << 15:
@@ -62,10 +66,17 @@ class _Avx2(ByteSum):
 
     def total(self) -> Value:
         if (pairs := self._pairs) is not None:
-            self._sums += pairs.call("llvm.x86.avx2.pmadd.wd", pairs.like(1), returns=self._sums.raw.type)
+            self._sums += pairs.call(self._WORD_PAIRS, pairs.like(1), returns=self._sums.raw.type)
             self._sums = _pinned(self._sums)
         self._pairs, self._count = None, 0
         return self._sums
+
+
+class _Avx512(_Avx2):
+    _BYTE_PAIRS, _WORD_PAIRS = "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"
+
+    def _with_signs_of(self, weights: Value, values: Value) -> Value:
+        return (weights < 0).select(0 - values, values)
 
 
 @dataclass(frozen=True)
@@ -147,13 +158,14 @@ class InstructionSet:
 
 
 _AVX2 = {"avx2", "fma", "f16c"}
-_AVX512 = _AVX2 | {"avx512bw", "avx512vl", "avx512vnni"}
+_AVX512 = _AVX2 | {"avx512bw", "avx512vl"}
 _PSHUFB = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
 _TBL = {16: "llvm.aarch64.neon.tbl1.v16i8"}
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in [
-        InstructionSet("avx512-vnni", _AVX512, 64, 32, _Vnni, True, shuffles=_PSHUFB, permutes=True),
+        InstructionSet("avx512-vnni", _AVX512 | {"avx512vnni"}, 64, 32, _Vnni, True, shuffles=_PSHUFB, permutes=True),
+        InstructionSet("avx512", _AVX512, 64, 32, _Avx512, shuffles=_PSHUFB, permutes=True),
         InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 32, 16, _Vnni, True, shuffles=_PSHUFB),
         InstructionSet("avx2", _AVX2, 32, 16, _Avx2, shuffles=_PSHUFB),
         InstructionSet("neon-i8mm", {"dotprod", "i8mm"}, 16, 32, _Neon, shuffles=_TBL, has_squares=True),

@@ -12,6 +12,8 @@ MACHINES = {
     "neon-dotprod": ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
     "neon-i8mm": ("aarch64-unknown-linux-gnu", "neoverse-v1", "sdot"),
     "avx-vnni": ("x86_64-unknown-linux-gnu", "alderlake", "vpdpbusd"),
+    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", "vpmaddubsw"),
+    "avx512-vnni": ("x86_64-unknown-linux-gnu", "znver4", "vpdpbusd"),
 }
 TODAY = {name: Weights(kind) for name, kind in (LAYOUTS["ggjt3"] | IQ4 | {"mxfp4": MXFP4}).items()}
 TODAY["iq3_s"] = Weights(ggml_type(21))
