@@ -1,6 +1,7 @@
 """How likely some continuations of one prompt are."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from ..text.sampling import log_softmax
 from .state import State, feed_together
@@ -26,7 +27,13 @@ def _together(prompt: State, continuations: Sequence[list[int]]) -> list[float]:
     return list(totals.values())
 
 
-def scores(state: State, prompt: list[int], continuations: Sequence[list[int]]) -> list[float]:
+def _with_prompt(state: State, prompt: list[int], ids: list[int]) -> float:
+    state.rewind(0)
+    rows = (row for batch in state._advance(prompt + ids[:-1], skip=len(prompt) - 1) for row in batch)
+    return float(sum(log_softmax(row)[token] for token, row in zip(ids, rows)))
+
+
+def _after_prompt(state: State, prompt: list[int], continuations: Sequence[list[int]]) -> list[float]:
     """A pass over the weights serves a token of each of several continuations, or all of one, whichever is more."""
     first = log_softmax(state.feed(prompt))
     state._cache.states.save()
@@ -40,3 +47,13 @@ def scores(state: State, prompt: list[int], continuations: Sequence[list[int]]) 
         for number, rest in zip(numbers, rests):
             totals[number] += rest
     return totals
+
+
+def scores(state: State, prompt: list[int], continuations: Sequence[list[int]]) -> list[float]:
+    """With LongRoPE, a continuation that makes the text long changes how the prompt is read, and cannot share it."""
+    is_long = state._model._graph.is_long
+    shares = [is_long(len(prompt + ids[:-1])) == is_long(len(prompt)) for ids in continuations]
+    shared = iter(_after_prompt(state, prompt, list(compress(continuations, shares))))
+    return [
+        next(shared) if sharing else _with_prompt(state, prompt, ids) for ids, sharing in zip(continuations, shares)
+    ]

@@ -31,6 +31,17 @@ def test_a_score_is_the_sum_of_the_log_probabilities(sample, backend, lengths, m
     assert sum(counts) == len(prompt) + sum(max(0, length - 1) for length in lengths)
 
 
+@each_backend
+@pytest.mark.parametrize("length", [29, 32, 33])
+def test_a_score_across_the_length_at_which_the_rope_changes(backend, length):
+    model = ggmlkit.Model(ggmlkit.load(FAMILIES / "phi3"), backend)
+    prompt, *continuations = (some_tokens(count, 48) for count in [length, 1, 3, 4, 2, 9, 0, 3])
+    wanted = [
+        log_probabilities(model, prompt + ids[:-1])[length - 1 :][range(len(ids)), ids].sum() for ids in continuations
+    ]
+    np.testing.assert_allclose(model.score(prompt, continuations), wanted, atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["sentencepiece", "bpe"])
 def test_a_text_is_scored_as_it_stands_after_the_prompt(kind, tmp_path):
     model = ggmlkit.Model(llama(tokenizer=bpe_tokenizer(tmp_path)) if kind == "bpe" else llama(), "numpy")
