@@ -48,11 +48,13 @@ class Gemma4(Gemma, Mixture):
     hf_experts, hf_router = "experts", "router.proj"
     hf_aliases = {"expert_intermediate_size": "moe_intermediate_size"}
     hf_harmless = ("hidden_act", "vocab_size_per_layer_input")
+    gguf_required = (*Mixture.gguf_required, "attention.sliding_window", "rope.dimension_count_swa")
     hf_defaults = Gemma.hf_defaults | {
         "num_hidden_layers": 30, "max_position_embeddings": 131072, "sliding_window": 512,
         "hidden_size_per_layer_input": 256,
     }  # fmt: skip
 
+    sliding_window: int | None = setting(default=512, noted=True)
     # This and kv_head_count are the sizes in layers with a window.
     head_size: int = setting(gguf="attention.key_length_swa")
     query_scalar: float = setting(hf=None, default=1.0)

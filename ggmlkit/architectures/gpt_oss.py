@@ -109,6 +109,7 @@ class GptOss(Mixture):
         "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "num_local_experts": 128, "num_experts_per_tok": 4,
     }  # fmt: skip
 
+    sliding_window: int | None = setting(default=128, noted=True)
     expert_count: int = setting(hf="num_local_experts")
     expert_feed_forward_length: int = setting(hf=None)
     # llama.cpp has these two fixed.

@@ -63,3 +63,12 @@ def test_the_verdict_in_words(sound, cli):
     assert re.search(r"(?m)^ +ggmlkit convert .* ORIGINAL_FOLDER$", shown.out)
     assert "does not know all" in cli("inspect", by_another(sound, **{"general.architecture": "new"}), "--verify").prose
     assert "does not load" in cli("inspect", FIXTURES / "nanochat-v1.gguf", "--verify").prose
+
+
+@pytest.mark.parametrize(("sample", "usual"), [("gpt-oss", 128), ("gemma4", 512)])
+def test_a_window_that_the_family_cannot_lack_is_assumed_aloud(sample, usual, tmp_path):
+    path = written(like(sample, bpe_tokenizer(tmp_path / "tokenizer")), tmp_path / "m.gguf")
+    broken = by_another(path, **{f"{sample}.attention.sliding_window": None})
+    assert ggmlkit.load(broken, canonical=True).config["sliding_window"] == usual
+    assert "sliding_window" in " ".join(ggmlkit.load(broken, canonical=True).notes)
+    assert re.search("does not load.*lacks the key .*sliding_window", "\n".join(ggmlkit.verify(broken)))

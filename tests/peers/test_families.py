@@ -195,7 +195,7 @@ def test_the_memory_estimate_is_what_llama_cpp_allocates(sample, made, peer, out
     )
 
 
-@pytest.mark.parametrize("sample", ["qwen3", "gpt-oss", "gptneox", "granite"])
+@pytest.mark.parametrize("sample", ["qwen3", "gpt-oss", "gptneox", "granite", "gemma4"])
 def test_verify_knows_which_keys_llama_cpp_cannot_do_without(sample, made, loads_in_llama_cpp, out):
     path = written(made(sample, head_count=4), out.with_suffix(".gguf"))
     for key in (key for key in ggmlkit.load(path).metadata if not key.startswith("general.")):
