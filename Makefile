@@ -8,6 +8,10 @@ KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
 # Emulation takes a quarter of a minute for each type. SOME_TYPES=products_match takes them all.
 SOME_TYPES ?= q4_0-] or q8_0-] or q4_k or q6_k or iq4_xs or [f16
 SOME_KERNEL_TESTS := tests/kernels/test_products.py tests/kernels/test_low_rank.py -k "not (products_match or grids) or $(SOME_TYPES)"
+# For SSE2, the encoders that search take up to a minute to compile.
+QUICK_ENCODERS ?= not (encoder and (iq4 or _k))
+# The parts that lean on our dependencies. OLDEST_TESTS=tests takes them all.
+OLDEST_TESTS ?= tests/cli tests/text tests/quant tests/test_processes.py tests/kernels/test_low_rank.py
 AVX2 := +avx2,+fma,+f16c
 ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
@@ -33,8 +37,9 @@ lint: .venv/dev
 kernels: .venv/dev .peers/arm/installed
 	! grep -q avx512bw /proc/cpuinfo || NUMBA_CPU_NAME=skylake-avx512 NUMBA_CPU_FEATURES=$(AVX2),+avx512f,+avx512bw,+avx512vl \
 		EXPECTED_ISA=avx512 $(PYTEST) $(SOME_KERNEL_TESTS)
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(AVX2) EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
-	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS)
+	! grep -qE 'avx512bw|avx_vnni' /proc/cpuinfo || NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(AVX2) \
+		EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS) -k "$(QUICK_ENCODERS)"
 	$(MAKE) -j2 --output-sync neon-dotprod neon-i8mm
 
 neon-dotprod: FEATURES = +dotprod
@@ -50,7 +55,7 @@ peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/
 	.peers/python/bin/pytest -q tests/peers/test_manual.py
 
 packaging: .venv/dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q tests/packaging
+	OLDEST_TESTS="$(OLDEST_TESTS)" $(PYTEST) tests/packaging
 
 fuzz: .venv/dev
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/formats/test_mutations.py

@@ -1,6 +1,7 @@
 """Installing as a user would, into clean environments outside the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -56,6 +57,7 @@ def test_the_tests_pass_on_the_oldest_allowed_dependencies(wheel, tmp_path):
     for name in ("tests", "fixtures", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    tests = os.environ.get("OLDEST_TESTS", "tests").split()
     assert " passed" in run(
-        programs / "pytest", "-q", "-n", "auto", "--dist", "worksteal", "--basetemp", "scratch", cwd=tmp_path
+        programs / "pytest", "-q", "-n", "auto", "--dist", "worksteal", "--basetemp", "scratch", *tests, cwd=tmp_path
     )
