@@ -18,6 +18,7 @@ from ...quant import GGML_IDS, UnknownType, ggml_type, unknown_type
 from ...registry import File, Tensor
 from ..reading.cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
 from ..writing.output import OutputFile
+from .strings import read_strings
 
 MAGIC = b"GGUF"
 MAX_KEYS = 1 << 16
@@ -53,9 +54,6 @@ class _Reader:
     def count(self, most: int, things: str) -> int:
         return self.cursor.limited(self.cursor.integer(self.length), most, things)
 
-    def strings(self, count: int) -> list[str]:
-        return [data.decode("utf-8", "surrogateescape") for data in self.cursor.strings(count, length=self.length)[0]]
-
     def string(self) -> str:
         return self.cursor.take(self.cursor.integer(self.length)).decode(errors="surrogateescape")
 
@@ -74,7 +72,7 @@ class _Reader:
             self.arrays_left -= count
             return tuple(self.value(ARRAY, depth + 1) for _ in range(count))
         if kind == STRING:
-            return self.strings(self.count(MAX_TOKENS, "strings"))
+            return read_strings(self.cursor, self.count(MAX_TOKENS, "strings"), self.length)
         return self.numbers(kind, self.cursor.integer(self.length))
 
 

@@ -60,7 +60,7 @@ class Cursor:
     ) -> tuple[list[bytes], bytes]:
         """Length-prefixed strings, and the bytes that stand before or after each, joined.
 
-        Vocabularies make this the one hot loop of opening a file, so it works on the buffer directly.
+        Vocabularies make this a hot loop of opening a file, so it works on the buffer directly.
         """
         prefix = struct.Struct(f"<{before}x{length}")
         self.file.require(self.position + count * (prefix.size + after), self.what)
