@@ -48,7 +48,11 @@ def check_result(source: Checkpoint, result: Checkpoint, *, quantised: bool, tho
     """A `thorough` check adds passages of several kinds, for figures that are fit to publish."""
     source, result = canonical_if_sound(source), canonical_if_sound(result)
     vocabularies = [each.vocabulary for each in (source, result) if each.vocabulary and each.vocabulary.kind != "other"]
-    encodings = [Tokenizer(each).encode(TEXT, bos=True) for each in vocabularies if each.splits or each.scores]
+    encodings = [
+        Tokenizer(each).encode(TEXT, bos=True)
+        for each in vocabularies
+        if each.splits or each.scores or each.drops_spaces
+    ]
     same_tokens = all(ids == encodings[0] for ids in encodings)
     if not (runs(source) and runs(result)):
         return Check(same_tokens, same_tokens)

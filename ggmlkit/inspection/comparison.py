@@ -12,7 +12,19 @@ from ..loading import Location, as_checkpoint
 from ..registry import Checkpoint, Tensor, Vocabulary
 from ..registry.names import EMBEDDING, OUTPUT
 
-_SETTINGS = ("kind", "bos", "eos", "stops", "add_bos", "add_space", "splits", "nfc", "chat_template")
+_SETTINGS = (
+    "kind",
+    "bos",
+    "eos",
+    "stops",
+    "add_bos",
+    "add_space",
+    "splits",
+    "nfc",
+    "normalisers",
+    "drops_spaces",
+    "chat_template",
+)
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> dict[str, Any]:

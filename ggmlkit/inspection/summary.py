@@ -16,7 +16,13 @@ from .memory import memory_needed
 from .metadata import entries
 from .statistics import statistics
 
-_TOKENIZERS = {"sentencepiece": "SentencePiece", "bpe": "byte-level BPE", "ranks": "tiktoken", "other": "token list"}
+_TOKENIZERS = {
+    "sentencepiece": "SentencePiece",
+    "bpe": "byte-level BPE",
+    "characters": "character-level BPE",
+    "ranks": "tiktoken",
+    "other": "token list",
+}
 
 
 def _programs(ours: Checkpoint) -> list[str]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+Kind = Literal["sentencepiece", "bpe", "characters", "ranks", "other"]
 SPACE = "\u2581"  # how SentencePiece spells a space
 ROLES = ("bos", "eos", "unk", "pad")
 DEFAULT_TEMPLATE = "default"
@@ -47,10 +48,11 @@ class Vocabulary:
     """Tokens are spelled as in GGUF: SentencePiece's pieces, or bytes in GPT-2's visible characters.
 
     sentencepiece merges by `scores`, bpe by the order of `merges`, and ranks (tiktoken) by the lowest id.
-    Gemma 4's pieces have both, and the merges decide. Any other kind can be listed and copied, but cannot encode.
+    Gemma 4's pieces have both, and the merges decide. characters is bpe whose tokens are plain text.
+    Any other kind can be listed and copied, but cannot encode.
     """
 
-    kind: Literal["sentencepiece", "bpe", "ranks", "other"]
+    kind: Kind
     tokens: tuple[str, ...] = field(repr=False)
     types: tuple[int, ...] = field(repr=False)
     scores: tuple[float, ...] = field(default=(), repr=False)
@@ -83,6 +85,9 @@ class Vocabulary:
     # User-defined pieces that SentencePiece finds by itself, and so with no space after them.
     symbols: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
     as_llama_cpp: bool = field(default=False, compare=False)  # where that and the tokenizers library differ
+    normalisers: tuple[str, ...] = ()  # changes to the text before it is split, as named in text/normalisers.py
+    drops_spaces: bool = False  # white space parts words, and gets no token
+    rule_name: str = field(default="", compare=False)  # what its GGUF calls the way in which it splits
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -118,7 +123,7 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         if self.kind == "sentencepiece":
             token = token.replace(SPACE, " ")
-        elif kind == TokenType.NORMAL and self.kind != "other":
+        elif kind == TokenType.NORMAL and self.kind in ("bpe", "ranks"):
             return unspell(token)
         return token.encode(errors="surrogateescape")
 
@@ -159,7 +164,7 @@ class Vocabulary:
 
     def merge_list(self) -> tuple[str, ...]:
         """Merges that give the same ids as the scores or ranks do: every way to make a token, best first."""
-        if self.kind == "bpe" or self.merges:
+        if self.kind in ("bpe", "characters") or self.merges:
             return self.merges
         normal = self.of_type(TokenType.NORMAL)
         order = sorted(normal.values(), key=lambda index: -self.scores[index] if self.scores else index)

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import DamagedError, UnsupportedError
 from ..registry import TokenType, Vocabulary
 from ..registry.vocabulary import SPACE
+from .normalisers import STEPS
 from .splits import GPT2
 
 ORIGINAL = "tokenizer.json"
@@ -27,6 +28,23 @@ def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
     return {"type": "Sequence", key: list(steps)}
 
 
+def _normalisers(vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    return [{"type": "NFC"}] * vocabulary.nfc + [step for name in vocabulary.normalisers for step in STEPS[name]]
+
+
+def _splits(vocabulary: Vocabulary, patterns: Sequence[str]) -> list[dict[str, Any]]:
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    return [{"type": "WhitespaceSplit"}] * vocabulary.drops_spaces + splits
+
+
+def _stages(
+    normalisers: list[dict[str, Any]], pre_tokenizers: list[dict[str, Any]], decoder: dict[str, Any]
+) -> dict[str, Any]:
+    stages = {"normalizer": _sequence("normalizers", *normalisers)} if normalisers else {}
+    stages |= {"pre_tokenizer": _sequence("pretokenizers", *pre_tokenizers)} if pre_tokenizers else {}
+    return stages | {"decoder": decoder}
+
+
 def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     prefix = [{"type": "Prepend", "prepend": SPACE}] * vocabulary.add_space
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
@@ -36,16 +54,22 @@ def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
         scheme = "always" if vocabulary.space_after_special else "first"
         metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
         return {"pre_tokenizer": metaspace, "decoder": decoder}
-    return {"normalizer": _sequence("normalizers", *prefix, hide), "decoder": decoder}
+    return _stages([*prefix, hide, *_normalisers(vocabulary)], _splits(vocabulary, vocabulary.splits), decoder)
 
 
 def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     built_in = vocabulary.splits[-1:] == (GPT2,)
     patterns = vocabulary.splits[:-1] if built_in else vocabulary.splits
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": built_in}
-    normaliser = {"normalizer": {"type": "NFC"}} if vocabulary.nfc else {}
-    return {**normaliser, "pre_tokenizer": _sequence("pretokenizers", *splits, byte_level), "decoder": byte_level}
+    return _stages(_normalisers(vocabulary), [*_splits(vocabulary, patterns), byte_level], byte_level)
+
+
+def _character_stages(vocabulary: Vocabulary) -> dict[str, Any]:
+    decoder = _sequence("decoders", {"type": "ByteFallback"}, {"type": "Fuse"})
+    return _stages(_normalisers(vocabulary), _splits(vocabulary, vocabulary.splits), decoder)
+
+
+_STAGES = {"sentencepiece": _sentencepiece_stages, "characters": _character_stages}
 
 
 def _post_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
@@ -72,18 +96,18 @@ def serialise(vocabulary: Vocabulary) -> bytes:
             f"text cannot be encoded with this tokenizer's {what}. Give the original with --tokenizer."
         )
     vocabulary = vocabulary.as_matched()
-    scored, unk = vocabulary.kind == "sentencepiece", vocabulary.unk
+    scored, is_bytes, unk = vocabulary.kind == "sentencepiece", vocabulary.kind not in _STAGES, vocabulary.unk
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     document = {
         "version": "1.0",
         "added_tokens": [{"id": index, **added_token(vocabulary, index)} for index in added.values()],
-        **(_sentencepiece_stages if scored else _byte_level_stages)(vocabulary),
+        **_STAGES.get(vocabulary.kind, _byte_level_stages)(vocabulary),
         "post_processor": _post_processor(vocabulary),
         "model": {
             "type": "BPE",
-            "unk_token": vocabulary.tokens[unk] if scored and unk is not None else None,
+            "unk_token": None if is_bytes or unk is None else vocabulary.tokens[unk],
             "fuse_unk": scored,
-            "byte_fallback": scored,
+            "byte_fallback": scored or (not is_bytes and TokenType.BYTE in vocabulary.types),
             "ignore_merges": vocabulary.whole_words,
             "vocab": dict(sorted(vocabulary.ids.items(), key=lambda item: item[1])),
             "merges": [merge.split(" ", 1) for merge in vocabulary.merge_list()],

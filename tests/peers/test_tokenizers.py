@@ -12,7 +12,7 @@ import transformers
 from support import AWKWARD_TEXT, HF, PIECES, copied, edit_json, llama, ranks, with_vocabulary, written
 
 import ggmlkit
-from ggmlkit.formats.gguf.vocabulary_keys import PRE
+from ggmlkit.formats.gguf.split_keys import PRE
 from ggmlkit.registry import TokenType
 from ggmlkit.text import splits
 

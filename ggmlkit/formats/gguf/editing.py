@@ -13,7 +13,8 @@ from ...text.conversation import syntax_error
 from ..writing.target import Request
 from .container import typed
 from .faults import is_well_aligned
-from .vocabulary_keys import STOPS, TEMPLATE, warn_of_unknown_rule
+from .split_keys import warn_of_unknown_rule
+from .vocabulary_keys import STOPS, TEMPLATE
 
 _TEXT_KEYS = re.compile(
     r".*(chat_template(\..*)?|\.pre|\.model)"

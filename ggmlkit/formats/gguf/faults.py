@@ -15,7 +15,7 @@ from ...text.conversation import prompt_parts, syntax_error
 from ...text.endings import ending_ids
 from ..writing.file_types import FILE_TYPES, GUESSED, main_type
 from .container import alignment_of
-from .pretokenizers import NOT_COMPUTED, OF_PIECES, RULES
+from .pretokenizers import RULES
 
 _ORIGINAL_TOKENIZER = ("--tokenizer", "ORIGINAL_FOLDER")
 _ANSWER = "This is the answer"
@@ -60,7 +60,7 @@ def tokenizer_faults(listed: Checkpoint) -> Iterator[Fault]:
     needed = ["model", *([] if model in ("no_vocab", "none") else ["tokens"]), *(["merges"] if model == "gpt2" else [])]
     if missing := [key for key in needed if key not in keys]:
         yield Fault(f"it lacks the key tokenizer.ggml.{missing[0]}", _ORIGINAL_TOKENIZER)
-    elif model == "gpt2" and rule not in ("default", *RULES, *OF_PIECES, *NOT_COMPUTED):
+    elif model == "gpt2" and rule not in ("default", *RULES):
         yield Fault(f"llama.cpp knows no pre-tokenizer {rule:.40}, unless it is very new", _ORIGINAL_TOKENIZER)
     elif model == "gpt2" and "pre" not in keys:
         yield Fault("it names no pre-tokenizer, so text may be split wrongly", _ORIGINAL_TOKENIZER, fatal=False)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ...registry.vocabulary import SPACE, Kind
+from ...text.normalisers import LOWERCASE, NO_JOINERS, SINGLE_SPACES, SPACED_LINES
 from ...text.splits import CONTRACTIONS, DIGIT, GPT2, GPT4O, LEAD, LLAMA3, LOWER, QWEN2, QWEN35, SPACES, TEKKEN, UPPER
 
 
@@ -9,6 +11,8 @@ class Rule(NamedTuple):
     splits: tuple[str, ...]
     whole_words: bool = False  # a word that is a token is taken whole
     add_bos: bool = False  # where no key says
+    kind: Kind = "bpe"
+    normalisers: tuple[str, ...] = ()
 
 
 _SYMBOLS, _THREE_DIGITS = r" ?[^\s\p{L}\p{N}]+", r"\p{N}{1,3}"
@@ -23,8 +27,14 @@ _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 _ASCII_PUNCTUATION = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~]"""
 _DEEPSEEK3_WORDS = _ASCII_PUNCTUATION + r"[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
 _DEEPSEEK3 = _DEEPSEEK3_WORDS + r"[\r\n]*|" + SPACES
+# DeepSeek's first rule lists its letters: those that have case, but for these.
+_UNLISTED = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\ua7ff\uab30-\uab6f"
+    "\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff"
+)
+_LISTED = rf"[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]"
 _DEEPSEEK = (
-    r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"[\r\n]", rf"\s?{_LISTED}+", "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$", _HAN_AND_HANGUL, DIGIT + "+",
 )  # fmt: skip
 _LAST_SPACES = "|".join(rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2")) + r"|\s"
@@ -37,9 +47,10 @@ _YOUTU_SCRIPTS = (
 )
 _KIMI_WORDS = _CASED_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
 _CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2)
+_WORDS = r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"
 _ONE_BREAK = SPACES.replace(r"[\r\n]+", r"[\r\n]")
 
-NOT_COMPUTED = ("mmbert", "domyn-small", "whitespace", "soprano")  # llama.cpp knows these too
+GEMMA4, SOPRANO, WHITESPACE = "gemma4", "soprano", "whitespace"
 DEFAULT = Rule((_PUNCTUATION + "]+", GPT2, DIGIT + "+", "[0-9][0-9][0-9]"))
 # Of the names for one rule, the first is written.
 _RULES = {
@@ -51,7 +62,7 @@ _RULES = {
     "qwen2 stablelm2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez hunyuan solar-open grok-2": Rule((QWEN2,)),
     "qwen35": Rule((QWEN35,)),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Rule((GPT4O,)),
-    "tekken pixtral nemotron-3.5-embed": Rule((TEKKEN,), True, True),
+    "tekken pixtral": Rule((TEKKEN,), True, True),
     "tekken-num3": Rule((TEKKEN.replace(r"|\p{N}|", rf"|{_THOUSANDS}|\p{{N}}{{1,2}}|"),), True, True),
     "glm4 glm5": Rule((LLAMA3,), True),
     "granite-embed-multi-97m inkling2": Rule((GPT4O,), True),
@@ -72,6 +83,7 @@ _RULES = {
     "kimi-k2": Rule((rf"\p{{Han}}+|{_KIMI_WORDS}|{_THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{SPACES}",)),
     "laguna": Rule((r"[^\n]+|\n+", QWEN2)),
     "minicpm5": Rule((_THREE_DIGITS, LLAMA3.replace("{1,3}", "+")), True),
+    "nemotron-3.5-embed": Rule((TEKKEN,), True, True, normalisers=(NO_JOINERS,)),
     "seed-coder": Rule((QWEN2.replace(r"]+[\r\n]*", "]+"),)),
     "spark2_5": Rule((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK3_WORDS + r"|[\r\n]|\s+(?!\S)|\s+", DIGIT)),
     "superbpe": Rule((DIGIT + "+", _THOUSANDS)),
@@ -80,7 +92,13 @@ _RULES = {
     "viking": Rule((_BLOOM, DIGIT)),
     "youtu": Rule((_YOUTU_SCRIPTS, GPT4O.replace("{1,3}", "")), True),
     "zonos3": Rule((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
+    # These do not spell text as bytes.
+    f"{GEMMA4} granite-embed-multi-311m": Rule((), add_bos=True, kind="sentencepiece"),
+    "sarvam-moe domyn-small": Rule((), kind="sentencepiece"),
+    "mmbert": Rule((rf"\n+|{SPACE}[^\n{SPACE}]*",), kind="sentencepiece", normalisers=(SPACED_LINES,)),
+    SOPRANO: Rule((DIGIT, _WORDS), kind="characters", normalisers=(LOWERCASE, SINGLE_SPACES)),
+    WHITESPACE: Rule((r"\S+",), kind="characters"),
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 USUAL = ", ".join(names.split()[0] for names in list(_RULES)[:8])
-OF_PIECES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe")  # SentencePiece's spelling, and not bytes
+STRIP_BEFORE_MASK = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")  # there <mask> has lstrip

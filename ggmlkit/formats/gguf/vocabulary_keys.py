@@ -1,4 +1,4 @@
-"""A vocabulary as GGUF keys. llama.cpp knows split rules only by name, in `tokenizer.ggml.pre`."""
+"""A vocabulary as GGUF keys."""
 
 import re
 from dataclasses import replace
@@ -8,33 +8,25 @@ import numpy as np
 
 from ...errors import DamagedError, listing
 from ...registry import TokenType, Vocabulary
-from ...text import splits
 from ..reading.documents import Document
 from ..writing.target import Request
 from .faults import repeated_tokens
-from .pretokenizers import DEFAULT, OF_PIECES, RULES, USUAL
+from .pretokenizers import DEFAULT, GEMMA4, RULES, STRIP_BEFORE_MASK
+from .split_keys import MODEL, MODELS, PRE, rule_name, split_keys, with_rule
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
 TEMPLATE = "tokenizer.chat_template"
-PRE, NFC = "tokenizer.ggml.pre", "tokenizer.ggml.normalizer.nfc"
 # Keys of our own, for what llama.cpp has none for. It ignores them.
-STOPS, SPLITS, WHOLE_WORDS, SPACE_AFTER_SPECIAL = (
-    f"ggmlkit.tokenizer.{key}" for key in ("stop_token_ids", "splits", "whole_words", "space_after_special")
+STOPS, SPACE_AFTER_SPECIAL, SINGLE_SPACE, LSTRIP, RSTRIP = (
+    f"ggmlkit.tokenizer.{key}"
+    for key in ("stop_token_ids", "space_after_special", "single_space", "lstrip_token_ids", "rstrip_token_ids")
 )
-MERGED_PIECES = "gemma4"  # the model of SentencePiece pieces that go by merges
-# Its special tokens that a GGUF calls user-defined, so that llama.cpp prints them for its chat parser to read.
+# Gemma 4's special tokens that a GGUF calls user-defined, so that llama.cpp prints them for its chat parser to read.
 _SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 _IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-SINGLE_SPACE, LSTRIP, RSTRIP = (
-    f"ggmlkit.tokenizer.{key}" for key in ("single_space", "lstrip_token_ids", "rstrip_token_ids")
-)
 NAME, _PHI3 = "general.name", re.compile("(?i)phi-?3")
-
-
-def warn_of_unknown_rule(request: Request) -> None:
-    if (name := request.meta.get(PRE, "default")) not in ("default", *RULES, *OF_PIECES):
-        request.warn(f"ggmlkit does not know the split rule {name}: check that llama.cpp does. Usual are {USUAL}.")
+_BOS_IS_FORCED = "llama.cpp starts every text with BOS under Gemma 4's split rule, although this tokenizer does not."
 
 
 def read_vocabulary(keys: Document) -> Vocabulary | None:
@@ -45,13 +37,13 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
     scores = tuple(keys.items("tokenizer.ggml.scores", float))
     if len(types) != len(tokens) or len(scores) not in (0, len(tokens)) or not set(types) <= set(range(7)):
         raise DamagedError(f"{keys.origin} is damaged: its tokens, scores and types disagree. Download it again.")
-    model = keys.get("tokenizer.ggml.model", "")
+    model = keys.get(MODEL, "")
     defaults = {"bos": 1, "eos": 2, "unk": 0} if model == "llama" else {}
     ids = {role: keys.get(f"tokenizer.ggml.{key}_token_id", defaults.get(role, -1)) for role, key in _IDS.items()}
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
     named = [key for key in keys.values if key.startswith(f"{TEMPLATE}.")]
-    usually_bos = model in ("llama", MERGED_PIECES) or RULES.get(keys.get(PRE, ""), DEFAULT).add_bos
+    usually_bos = model == "llama" or RULES.get(rule_name(keys), DEFAULT).add_bos
     vocabulary = Vocabulary(
         "other",
         tokens,
@@ -75,32 +67,21 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
             space_after_special=keys.get(SPACE_AFTER_SPECIAL, True),
             single_space=keys.get(SINGLE_SPACE, False),
         )
-    if model == MERGED_PIECES or (model == "gpt2" and keys.get(PRE, "") in OF_PIECES):
-        merges = tuple(keys.items("tokenizer.ggml.merges", str))
-        pieces = replace(vocabulary, kind="sentencepiece", merges=merges, add_space=False)
-        return _retyped(pieces, TokenType.CONTROL).scored_by(merges)
-    return _with_merges(vocabulary, keys) if model == "gpt2" else vocabulary
+    if model not in MODELS:
+        return vocabulary
+    vocabulary = with_rule(replace(vocabulary, merges=tuple(keys.items("tokenizer.ggml.merges", str))), keys)
+    if _lacks_forced_bos(vocabulary, rule_name(keys)):
+        vocabulary = vocabulary.noting(f"{_BOS_IS_FORCED} To agree with it, set tokenizer.ggml.add_bos_token to true.")
+    return _retyped(vocabulary, TokenType.CONTROL) if vocabulary.kind == "sentencepiece" else vocabulary
+
+
+def _lacks_forced_bos(vocabulary: Vocabulary, name: str) -> bool:
+    return RULES.get(name) is RULES[GEMMA4] and not vocabulary.add_bos
 
 
 def _retyped(vocabulary: Vocabulary, kind: TokenType) -> Vocabulary:
     shown = {vocabulary.ids.get(token) for token in _SHOWN}
     return replace(vocabulary, types=tuple(kind if n in shown else old for n, old in enumerate(vocabulary.types)))
-
-
-def _with_merges(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
-    merges = tuple(keys.items("tokenizer.ggml.merges", str))
-    vocabulary = replace(vocabulary, kind="bpe", merges=merges, nfc=keys.get(NFC, False))
-    name = keys.get(PRE, "default")
-    if name not in RULES and SPLITS in keys:
-        return replace(vocabulary, splits=tuple(keys.items(SPLITS, str)), whole_words=keys.get(WHOLE_WORDS, False))
-    if name == "default":
-        return replace(vocabulary, splits=DEFAULT.splits).noting(
-            f"{PRE} does not say how text is split, so llama.cpp's default rule is assumed. Give the original "
-            f"tokenizer with --tokenizer, or repair the file with convert --meta {PRE}=NAME."
-        )
-    if name in RULES:
-        return replace(vocabulary, splits=RULES[name].splits, whole_words=RULES[name].whole_words)
-    return replace(vocabulary, quirks=(f"split rule {name}, which ggmlkit does not know",))
 
 
 def _stripping_in_phi3(vocabulary: Vocabulary) -> tuple[int, ...]:
@@ -112,7 +93,8 @@ def _stripping_in_phi3(vocabulary: Vocabulary) -> tuple[int, ...]:
 def _with_strips(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
     is_implied = RSTRIP not in keys and _PHI3.search(str(keys.values.get(NAME, "")))
     rstrip = _stripping_in_phi3(vocabulary) if is_implied else tuple(keys.items(RSTRIP, int))
-    return replace(vocabulary, lstrip=tuple(keys.items(LSTRIP, int)), rstrip=rstrip)
+    mask = vocabulary.ids.get("<mask>") if LSTRIP not in keys and keys.get(PRE, "") in STRIP_BEFORE_MASK else None
+    return replace(vocabulary, lstrip=tuple(keys.items(LSTRIP, int)) if mask is None else (mask,), rstrip=rstrip)
 
 
 def _strip_keys(vocabulary: Vocabulary, name: str, request: Request) -> dict[str, Any]:
@@ -125,17 +107,6 @@ def _strip_keys(vocabulary: Vocabulary, name: str, request: Request) -> dict[str
     request.warn("llama.cpp will not treat the spaces beside special tokens as this tokenizer does (lstrip, rstrip).")
     keys = {LSTRIP: np.array(vocabulary.lstrip, np.uint32), RSTRIP: np.array(vocabulary.rstrip, np.uint32)}
     return keys | ({NAME: _PHI3.sub("Phi 3", name)} if is_named else {})
-
-
-def _split_keys(vocabulary: Vocabulary, request: Request, for_llama_cpp: bool) -> dict[str, Any]:
-    rule = (tuple(map(splits.canonical, vocabulary.splits)), vocabulary.whole_words)
-    name = next((name for name, known in RULES.items() if known[:2] == rule), None)
-    if name and not vocabulary.quirks:
-        return {PRE: name}
-    if for_llama_cpp and PRE not in request.meta:
-        what = ", ".join(vocabulary.quirks) or f"split rules, which no {PRE} stands for"
-        request.cannot_store(f"the tokenizer's {what}", f"Name the nearest of {USUAL} with --meta {PRE}=NAME")
-    return {PRE: name or "default", SPLITS: list(vocabulary.splits), WHOLE_WORDS: vocabulary.whole_words}
 
 
 def _distinct(vocabulary: Vocabulary, request: Request) -> Vocabulary:
@@ -167,8 +138,8 @@ def vocabulary_keys(
 ) -> dict[str, Any]:
     """`name` is the model's."""
     if vocabulary is None:
-        return {"tokenizer.ggml.model": "no_vocab"}
-    keys: dict[str, Any] = {"tokenizer.ggml.model": "llama" if vocabulary.kind == "sentencepiece" else "gpt2"}
+        return {MODEL: "no_vocab"}
+    keys: dict[str, Any] = {MODEL: "llama"}
     if vocabulary.kind == "other":
         request.cannot_store("this kind of tokenizer", "Give a SentencePiece or BPE one with --tokenizer")
     if vocabulary.kind == "sentencepiece":
@@ -178,13 +149,14 @@ def vocabulary_keys(
         keys["tokenizer.ggml.add_space_prefix"] = vocabulary.add_space
         keys |= {} if vocabulary.space_after_special else {SPACE_AFTER_SPECIAL: False}
         keys[SINGLE_SPACE] = vocabulary.single_space or None
-        if vocabulary.merges:
-            keys |= {"tokenizer.ggml.model": MERGED_PIECES, PRE: None, "tokenizer.ggml.merges": list(vocabulary.merges)}
-            vocabulary = _retyped(vocabulary, TokenType.USER_DEFINED)
-    else:
-        keys |= _split_keys(vocabulary, request, for_llama_cpp)
-        keys |= {NFC: True} if vocabulary.nfc else {}
+        vocabulary = (
+            replace(_retyped(vocabulary, TokenType.USER_DEFINED), quirks=()) if vocabulary.merges else vocabulary
+        )
+    if vocabulary.kind != "sentencepiece" or vocabulary.merges:
+        keys |= split_keys(vocabulary, request, for_llama_cpp)
         keys["tokenizer.ggml.merges"] = list(vocabulary.merge_list())
+    if _lacks_forced_bos(vocabulary, keys[PRE] or GEMMA4):
+        request.warn(_BOS_IS_FORCED)
     vocabulary = _distinct(vocabulary.as_matched(), request)
     keys["tokenizer.ggml.tokens"] = list(vocabulary.tokens)
     keys["tokenizer.ggml.token_type"] = np.array(vocabulary.types, np.int32)

@@ -115,9 +115,10 @@ def stored_entries(vocabulary: Vocabulary, request: Request, *, as_latin1: bool)
     """The list to store. What a reader will not get back from it is refused, or gets a warning."""
     if vocabulary.kind == "other":  # a list that was never restored
         return [unspell(token) for token in vocabulary.tokens]
-    if vocabulary.kind == "sentencepiece" or tuple(map(canonical, vocabulary.splits)) != (GPT2,):
+    if vocabulary.kind not in ("bpe", "ranks") or tuple(map(canonical, vocabulary.splits)) != (GPT2,):
         request.cannot_store("a tokenizer that does not split text as GPT-2's does")
     request.refuse_quirks(vocabulary)
+    request.refuse_normalisers(vocabulary)
     if vocabulary.add_bos:
         request.cannot_store("a tokenizer that starts each text with a token")
     if vocabulary.nfc:

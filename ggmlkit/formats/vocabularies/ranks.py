@@ -90,8 +90,10 @@ def read_pickle(file: File) -> Vocabulary:
 
 def _ranks(vocabulary: Vocabulary, request: Request) -> dict[bytes, int]:
     made = [vocabulary.ids.get(merge.replace(" ", "", 1), -1) for merge in vocabulary.merges]
-    if made != sorted(made) or not vocabulary.whole_words or len(vocabulary.splits) != 1 or vocabulary.quirks:
+    splits_alike = vocabulary.kind != "characters" and vocabulary.whole_words and len(vocabulary.splits) == 1
+    if made != sorted(made) or not splits_alike or vocabulary.quirks:
         request.cannot_store("a tokenizer that does not merge as tiktoken does")
+    request.refuse_normalisers(vocabulary)
     if vocabulary.nfc:
         request.cannot_store("the tokenizer's NFC step")
     return {unspell(token): rank for token, rank in vocabulary.of_type(TokenType.NORMAL).items()}

@@ -1,23 +1,20 @@
 """Hugging Face's tokenizer.json, and GPT-2's vocab.json with its merges.txt."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ...errors import DamagedError, Error
 from ...registry import File, TokenType, Vocabulary
-from ...registry.vocabulary import BYTE_PIECE, SPACE
 from ...text.bpe import ORIGINAL
-from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
+from ...text.splits import GPT2
 from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
 from ..reading.plain_text import as_utf8, read_text
 from . import tekken
 from .side_files import with_added_tokens
+from .tokenizer_steps import is_prefixed, steps_of, with_steps
 
-# With this, Metaspace adds a space to text that starts with one, as SentencePiece does.
-_SECOND_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
 _BPE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
@@ -71,28 +68,24 @@ def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabula
     vocabulary = Vocabulary(
         "other", tokens, _types(tokens), originals={ORIGINAL: data}, origin=str(file.path), add_bos=False
     )
-    steps = [*_steps(document.section("normalizer")), *_steps(document.section("pre_tokenizer"))]
+    steps = [*steps_of(document.section("normalizer")), *steps_of(document.section("pre_tokenizer"))]
     if model.get("type", "BPE" if "merges" in model else "") == "BPE":
         merge_list = tuple(model.items("merges", str))
         vocabulary = replace(vocabulary, merges=merge_list, whole_words=model.get("ignore_merges", False))
-        if any(step.get("type", "") == "ByteLevel" for step in steps):
-            vocabulary = _byte_level(vocabulary, steps)
-        elif any(SPACE in repr(step.values) for step in steps):
-            vocabulary = _sentencepiece(vocabulary, steps, model)
+        vocabulary = with_steps(vocabulary, steps, model)
     added = {token.need("id", int): token for token in document.sections("added_tokens")}
     vocabulary = with_added_tokens(vocabulary, added)
-    for step in _steps(document.section("post_processor")):
+    for step in steps_of(document.section("post_processor")):
         vocabulary = _framed(
             vocabulary, [item.section("SpecialToken").get("id", "") for item in step.sections("single")]
         )
     quirks = [f"BPE option {key}" for key in _BPE_OPTIONS if vocabulary.kind != "other" and model.values.get(key)]
     typed = [token for token in added.values() if not token.get("special", False)]
     quirks += ["added tokens that must be whole words (single_word)"] * any(t.get("single_word", False) for t in typed)
-    is_prefixed = any(step.get("type", "") == "Prepend" or step.values == _SECOND_SPACE for step in steps)
-    if is_prefixed and any(token.get("normalized", False) for token in typed):
-        vocabulary = replace(
-            vocabulary, caveats=(*vocabulary.caveats, "rule for the spaces beside normalised added tokens")
-        )
+    if any(token.get("normalized", False) for token in typed):
+        caveats = ["rule for the spaces beside normalised added tokens"] * is_prefixed(steps)
+        caveats += ["search for added tokens in normalised text"] * bool(vocabulary.normalisers)
+        vocabulary = replace(vocabulary, caveats=(*vocabulary.caveats, *caveats))
     return replace(vocabulary, quirks=(*vocabulary.quirks, *quirks)), added
 
 
@@ -127,88 +120,6 @@ def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
 
 def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens))
-
-
-def _steps(stage: Document) -> Iterator[Document]:
-    """A stage's steps, with sequences opened."""
-    if stage.get("type", "") == "Sequence":
-        for key in ("normalizers", "pretokenizers", "processors"):
-            for step in stage.sections(key):
-                yield from _steps(step)
-    elif stage.values:
-        yield stage
-
-
-def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
-    splits, quirks = [], []
-    for step in steps:
-        kind, pattern = step.get("type", ""), step.section("pattern").maybe("Regex", str)
-        cuts_out_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Isolated", False)
-        keeps_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Removed", True)
-        if kind == "ByteLevel":
-            splits += [GPT2] if step.get("use_regex", True) else []
-            quirks += ["space before each text"] if step.get("add_prefix_space", False) else []
-        elif kind == "Digits":
-            splits.append(DIGIT if step.get("individual_digits", False) else DIGIT + "+")
-        elif (
-            kind == "Split"
-            and pattern
-            and (cuts_out_matches or (keeps_matches and canonical(pattern) in MATCH_EVERYTHING))
-        ):
-            splits.append(pattern)
-        elif kind != "NFC":
-            quirks.append(f"{kind} step")
-    nfc = any(step.get("type", "") == "NFC" for step in steps)
-    return replace(vocabulary, kind="bpe", splits=tuple(splits), nfc=nfc, quirks=tuple(quirks))
-
-
-def _spells_spaces(step: Document) -> bool:
-    """Whether a step only imitates SentencePiece."""
-    usual: dict[str, dict[str, Any]] = {
-        "Prepend": {"prepend": SPACE},
-        "Replace": {"pattern": {"String": " "}, "content": SPACE},
-        "Metaspace": {"replacement": SPACE},
-    }
-    kind = step.get("type", "")
-    return step.values == _SECOND_SPACE or (
-        kind in usual and all(step.values.get(key) == value for key, value in usual[kind].items())
-    )
-
-
-def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
-    """A converted SentencePiece model."""
-    unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
-    types = [
-        TokenType.UNKNOWN if index == unk else TokenType.BYTE if BYTE_PIECE.fullmatch(token) else kind
-        for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types))
-    ]
-    kinds = {step.get("type", ""): step for step in steps}
-    if "Replace" in kinds and "Split" in kinds and kinds["Split"].section("pattern").maybe("String", str) == " ":
-        del kinds["Split"]  # by then no space is left to split at
-    scheme = "always" if "Prepend" in kinds else "never"
-    if metaspace := kinds.get("Metaspace"):
-        scheme = metaspace.get("prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never")
-    return replace(
-        vocabulary,
-        kind="sentencepiece",
-        types=tuple(types),
-        merges=(),
-        whole_words=False,
-        unk=unk,
-        bos=ids.get("<s>"),
-        eos=ids.get("</s>"),
-        add_space=scheme != "never",
-        space_after_special=scheme != "first",
-        single_space=metaspace is not None
-        and scheme != "never"
-        and not any(step.values == _SECOND_SPACE for step in steps),
-        quirks=tuple(
-            f"{step.get('type', '')} step"
-            for step in steps
-            if step.get("type", "") in kinds and not _spells_spaces(step)
-        ),
-        caveats=("split into words (Metaspace)",) if metaspace and metaspace.get("split", True) else (),
-    ).scored_by(vocabulary.merges)
 
 
 def with_own_merges(vocabulary: Vocabulary) -> Vocabulary:

@@ -24,6 +24,7 @@ def _tokenizer_model(vocabulary: Vocabulary, request: Request) -> bytes:
     if vocabulary.kind == "sentencepiece":
         if sentencepiece.ORIGINAL not in vocabulary.originals:
             request.refuse_quirks(vocabulary, "Keep the tokenizer in its own format")
+        request.refuse_normalisers(vocabulary)
         return sentencepiece.serialise(vocabulary)
     if ranks.as_list(vocabulary):
         return ranks.encode_list(vocabulary, request)

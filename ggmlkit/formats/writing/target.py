@@ -54,8 +54,16 @@ class Request:
     def refuse_quirks(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
         for quirk in vocabulary.quirks:
             self.cannot_store(f"the tokenizer's {quirk}", remedy)
+        self.warn_of_caveats(vocabulary)
+
+    def warn_of_caveats(self, vocabulary: Vocabulary) -> None:
         for caveat in vocabulary.caveats:
             self.warn(f"{self.to} cannot store the tokenizer's {caveat}, so some texts will get other ids.")
+
+    def refuse_normalisers(self, vocabulary: Vocabulary) -> None:
+        """For the formats that take text as it comes."""
+        for change in (*vocabulary.normalisers, *["removal of spaces"] * vocabulary.drops_spaces):
+            self.cannot_store(f"the tokenizer's {change}")
 
     def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
         if self.parts and self.parts > max(1, len(tensors)):
