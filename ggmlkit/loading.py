@@ -161,6 +161,8 @@ def _with_tokenizer_of(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint
     vocabulary = fitted(replace(source.require_vocabulary(), origin=source.name), _needs(checkpoint))
     if (own := checkpoint.vocabulary) and own.tokens == vocabulary.tokens:  # the same tokens keep their uses
         vocabulary = replace(
-            vocabulary, stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos)
+            vocabulary,
+            stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos),
+            suppressed=vocabulary.suppressed or own.suppressed,
         ).with_templates(vocabulary.templates or own.templates)
     return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))

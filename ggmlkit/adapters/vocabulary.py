@@ -30,6 +30,7 @@ def _continuing(base: Vocabulary, trained: Vocabulary) -> Vocabulary:
         trained,
         **{role: index for role, index in roles.items() if index is not None and index < len(trained)},
         stops=tuple(stops),
+        suppressed=trained.suppressed or tuple(index for index in base.suppressed if index < len(trained)),
     ).with_templates(trained.templates or base.templates)
 
 

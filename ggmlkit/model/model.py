@@ -139,4 +139,5 @@ class Model(Runner):
             for name, value in settings.items()
             if value is not None
         }
-        return Sampler(Sampling(**{**self.checkpoint.sampling, **given}))
+        vocabulary = self.checkpoint.vocabulary
+        return Sampler(Sampling(**{**self.checkpoint.sampling, **given}), vocabulary.suppressed if vocabulary else ())

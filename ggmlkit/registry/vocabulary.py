@@ -11,6 +11,7 @@ from typing import Any, Literal
 Kind = Literal["sentencepiece", "bpe", "characters", "ranks", "other"]
 SPACE = "\u2581"  # how SentencePiece spells a space
 ROLES = ("bos", "eos", "unk", "pad")
+_ID_LISTS = ("stops", "lstrip", "rstrip", "suppressed")
 DEFAULT_TEMPLATE = "default"
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -88,6 +89,7 @@ class Vocabulary:
     normalisers: tuple[str, ...] = ()  # changes to the text before it is split, as named in text/normalisers.py
     drops_spaces: bool = False  # white space parts words, and gets no token
     rule_name: str = field(default="", compare=False)  # what its GGUF calls the way in which it splits
+    suppressed: tuple[int, ...] = field(default=(), repr=False)  # ids that are never sampled
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -145,7 +147,7 @@ class Vocabulary:
         kept: dict[str, Any] = {
             role: None if (getattr(self, role) or 0) >= size else getattr(self, role) for role in ROLES
         }
-        kept |= {key: tuple(n for n in getattr(self, key) if n < size) for key in ("stops", "lstrip", "rstrip")}
+        kept |= {key: tuple(n for n in getattr(self, key) if n < size) for key in _ID_LISTS}
         return replace(
             self,
             tokens=(*self.tokens[:size], *(f"[PAD{index}]" for index in padding)),

@@ -105,8 +105,9 @@ def min_p(candidates: Candidates, share: float) -> Candidates:
 
 
 class Sampler:
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: Sampling, suppressed: Sequence[int] = ()) -> None:
         self._settings = settings
+        self._suppressed = np.array(suppressed, np.intp)
         self._draws = draws(settings.seed)
         self.begin()
 
@@ -126,6 +127,9 @@ class Sampler:
         settings = self._settings
         if settings.repeat_penalty != 1:
             logits = penalised(logits, self._recent(history, len(logits)), settings.repeat_penalty)
+        if self._suppressed.size:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
         if settings.temperature <= 0:
             return int(logits.argmax())
         candidates = top_k(softmax(logits, settings.temperature), int(settings.top_k))

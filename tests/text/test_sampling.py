@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import WISP
+from support import HF, WISP, copied, edit_json, written
 
 import ggmlkit
 from ggmlkit.text.sampling import Sampler, Sampling
@@ -66,3 +66,18 @@ def test_whichever_limit_comes_first_ends_the_text(model):
     whole, stopped = (model.generate(prompt, temperature=0, max_tokens=30, stop=stop) for stop in ((), ","))
     assert "".join(stopped) == "".join(whole).partition(",")[0]
     assert stopped.stopped_by == "stop_text"
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_suppressed_tokens_travel_and_are_never_chosen(temperature, tmp_path, out):
+    def sampled(path):
+        model = ggmlkit.Model(ggmlkit.load(path), "numpy")
+        return set(model.generate_many(["ROMEO:"], max_tokens=30, temperature=temperature, seed=1)[0].tokens)
+
+    folder, usual = copied(HF, tmp_path), sorted(sampled(HF))
+    edit_json(folder / "generation_config.json", suppress_tokens=usual)
+    gguf = written(folder, out, "gguf")
+    assert ggmlkit.load(gguf).metadata["tokenizer.ggml.suppress_tokens"].dtype == np.int32  # or llama.cpp refuses it
+    for path in (folder, gguf, written(gguf, out.with_name("back"), "hf"), written(gguf, out.with_name("pt"), "torch")):
+        assert sampled(path) and sampled(path).isdisjoint(usual)
+    assert "suppressed" in " ".join(ggmlkit.convert(folder, out.with_name("old"), to="ggjt3").warnings)

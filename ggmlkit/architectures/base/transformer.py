@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from ...errors import DamagedError
 from ...formats import hf
+from ...formats.vocabularies.side_files import suppression
 from ...formats.writing.target import Request
 from ...graph.ops import Angles, Attention, Embed, Node, Rope
 from ...registry import Checkpoint, Tensor
@@ -160,5 +161,5 @@ class Transformer(Architecture):
         kept = checkpoint.format == "hf" and checkpoint.metadata.get(hf.GENERATION_CONFIG)
         return {
             hf.CONFIG: {TIED: OUTPUT not in checkpoint.tensors, **ids},
-            hf.GENERATION_CONFIG: ids if kept else hf.sampling_keys(checkpoint) | ids,
+            hf.GENERATION_CONFIG: ids if kept else hf.sampling_keys(checkpoint) | ids | suppression(vocabulary),
         }

@@ -16,6 +16,7 @@ from .split_keys import MODEL, MODELS, PRE, rule_name, split_keys, with_rule
 
 PREFIXES = ("tokenizer.", "ggmlkit.tokenizer.")
 TEMPLATE = "tokenizer.chat_template"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 # Keys of our own, for what llama.cpp has none for. It ignores them.
 STOPS, SPACE_AFTER_SPECIAL, SINGLE_SPACE, LSTRIP, RSTRIP = (
     f"ggmlkit.tokenizer.{key}"
@@ -54,6 +55,7 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
         chat_template=keys.maybe(TEMPLATE, str),
         named_templates=tuple(sorted((key.removeprefix(f"{TEMPLATE}."), keys.need(key, str)) for key in named)),
         add_eos=keys.get("tokenizer.ggml.add_eos_token", False) and "eos" in roles,
+        suppressed=tuple(index for index in keys.items(SUPPRESSED, int) if 0 <= index < len(tokens)),
         origin="the file",
         as_llama_cpp=True,
     )
@@ -163,6 +165,7 @@ def vocabulary_keys(
     keys |= {f"tokenizer.ggml.{key}_token_id": getattr(vocabulary, role) for role, key in _IDS.items()}
     keys["tokenizer.ggml.add_bos_token"] = vocabulary.add_bos
     keys["tokenizer.ggml.add_eos_token"] = vocabulary.add_eos or None
+    keys[SUPPRESSED] = np.array(vocabulary.suppressed, np.int32) if vocabulary.suppressed else None
     keys |= _strip_keys(vocabulary, name, request)
     # Where one of the stops plainly ends a turn, it takes the key of that meaning.
     stops = sorted(vocabulary.stops, key=lambda index: "eot" not in vocabulary.tokens[index])

@@ -120,5 +120,7 @@ def warn_of_lost_settings(source: Vocabulary, restored: Vocabulary, request: Req
         request.warn(f"{request.to} does not store token types, so {listing(retyped)} will be read as another kind.")
     if stops := sorted(source.stop_ids - restored.stop_ids):
         request.warn(f"{request.to} does not store stop ids, so generation will not stop at {listing(stops)}.")
+    if source.suppressed:
+        request.warn(f"{request.to} does not store suppressed tokens, so {listing(source.suppressed)} may be sampled.")
     if source.chat_template not in (None, restored.chat_template):
         request.warn(f"{request.to} does not store the chat template.")

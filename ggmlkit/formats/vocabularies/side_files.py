@@ -17,6 +17,7 @@ NAMES = (
     "chat_template.json", "generation_config.json",
 )  # fmt: skip
 TEMPLATES = "additional_chat_templates"  # a folder with a NAME.jinja for each
+SUPPRESSED = "suppress_tokens"  # in generation_config.json
 MAX_GAP = 1 << 16
 _DECIDE_IDS = ("tokens", "add_space", "space_after_special", "lstrip", "rstrip")
 
@@ -84,6 +85,7 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         vocabulary,
         **changes,
         stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
+        suppressed=tuple(index for index in generation.items(SUPPRESSED, int) if 0 <= index < len(vocabulary)),
         notes=(*vocabulary.notes, *notes, *more),
     ).with_templates(chat_templates(folder, settings) or vocabulary.templates)
 
@@ -142,6 +144,10 @@ def chat_templates(folder: Path, settings: Document) -> dict[str, str]:
         if "chat_template" in document:
             return {DEFAULT_TEMPLATE: template} if (template := document.need("chat_template", str)) else {}
     return {}
+
+
+def suppression(vocabulary: Vocabulary | None) -> dict[str, Any]:
+    return {SUPPRESSED: list(vocabulary.suppressed)} if vocabulary and vocabulary.suppressed else {}
 
 
 def template_settings(vocabulary: Vocabulary) -> dict[str, Any]:

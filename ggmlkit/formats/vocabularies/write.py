@@ -105,8 +105,9 @@ def as_tokenizer_model(
         plain = plain and not (vocabulary.add_eos or vocabulary.lstrip or vocabulary.rstrip)
         if not (plain or implied == vocabulary):
             files += settings_files(folder, vocabulary, "PreTrainedTokenizerFast" if implied else "LlamaTokenizer")
-    if vocabulary.stops and ranks.as_list(vocabulary) != vocabulary:
-        files.append(OutputFile(folder / "generation_config.json", to_json({"eos_token_id": vocabulary.end_ids})))
+    if (vocabulary.stops or vocabulary.suppressed) and ranks.as_list(vocabulary) != vocabulary:
+        generation = {"eos_token_id": vocabulary.end_ids, **side_files.suppression(vocabulary)}
+        files.append(OutputFile(folder / "generation_config.json", to_json(generation)))
     for file in files:
         file.shared = shared
     return files
