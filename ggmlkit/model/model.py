@@ -1,7 +1,7 @@
 """What a user asks of a model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -139,5 +139,13 @@ class Model(Runner):
             for name, value in settings.items()
             if value is not None
         }
+        asked = Sampling(**given)
+        defaults: dict[str, Any] = {
+            name: value for name, value in self.checkpoint.sampling.items() if name not in given
+        }
+        try:
+            sampling = replace(asked, **defaults)
+        except UsageError as error:
+            raise UsageError(f"the model's own default for {error} Any setting of yours replaces it.") from None
         vocabulary = self.checkpoint.vocabulary
-        return Sampler(Sampling(**{**self.checkpoint.sampling, **given}), vocabulary.suppressed if vocabulary else ())
+        return Sampler(sampling, vocabulary.suppressed if vocabulary else ())

@@ -2,9 +2,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import HF, WISP, copied, edit_json, written
+from support import HF, WISP, by_another, copied, edit_json, written
 
 import ggmlkit
+from ggmlkit.formats.gguf.container import typed
 from ggmlkit.text.sampling import Sampler, Sampling
 from ggmlkit.text.stopping import StopStrings
 
@@ -41,6 +42,27 @@ def test_tokens_are_drawn_in_the_right_shares(settings, shares):
 def test_an_impossible_setting_is_named(setting, model):
     with pytest.raises(ggmlkit.UsageError, match=next(iter(setting))):
         model.generate("a", **setting)
+
+
+@pytest.mark.parametrize(("name", "value"), [("top_k", -1), ("min_p", 2), ("temperature", float("nan"))])
+def test_an_impossible_default_is_laid_to_the_model_and_can_be_replaced(name, value, tmp_path, out):
+    folder = copied(HF, tmp_path)
+    edit_json(folder / "generation_config.json", **{name: value})
+    for path in (folder, written(folder, out, "gguf")):
+        model = ggmlkit.Model(ggmlkit.load(path), "numpy")
+        with pytest.raises(ggmlkit.UsageError, match=f"model's own default for {name}"):
+            model.generate("a")
+        assert "".join(model.generate("a", max_tokens=3, seed=1, **{name: 1}))
+
+
+@pytest.mark.parametrize(("value", "to"), [("nan", "gguf"), ("1e30", "gguf"), ("nan", "hf"), ("inf", "hf")])
+def test_a_top_k_that_the_target_cannot_hold_is_named(value, to, tmp_path, out):
+    source = copied(HF, tmp_path)
+    edit_json(source / "generation_config.json", top_k=float(value))
+    if to != "gguf":
+        source = by_another(written(HF, tmp_path / "sound", "gguf"), **{"general.sampling.top_k": typed(float(value))})
+    with pytest.raises(ggmlkit.DamagedError, match="sampling defaults: top_k is"):
+        ggmlkit.convert(source, out, to=to)
 
 
 def test_the_same_seed_gives_the_same_text(model):

@@ -50,6 +50,8 @@ def read_sampling(keys: Document) -> dict[str, float]:
 
 
 def sampling_keys(sampling: Mapping[str, float]) -> dict[str, Any]:
+    if not abs(sampling.get("top_k", 0)) < 1 << 31:
+        raise Document(sampling, "the model's sampling defaults").wrong("top_k", "a 32-bit number")
     return {
         f"general.sampling.{_SAMPLING[name]}": np.int32(value) if name == "top_k" else float(value)
         for name, value in sampling.items()

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import UnsupportedError, listing
 from ...quant import PLAIN
 from ...registry import Checkpoint, Tensor, Vocabulary
-from ..reading.documents import to_json
+from ..reading.documents import Document, to_json
 from ..safetensors import METADATA, write_tensors
 from ..state_dicts import as_named, header_of
 from ..torch.views import DTYPES
@@ -38,7 +38,9 @@ def _weights(folder: Path, tensors: Mapping[str, Tensor], source: Checkpoint, re
 def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.sampling.get("temperature") == 0:
         return {"do_sample": False}
-    values = {SAMPLING_KEYS[key]: int(value) if key == "top_k" else value for key, value in checkpoint.sampling.items()}
+    values = {SAMPLING_KEYS[key]: value for key, value in checkpoint.sampling.items()}
+    if "top_k" in values:
+        values["top_k"] = Document(values, "the model's sampling defaults").need("top_k", int)
     return values | {"do_sample": True} if values else {}
 
 
