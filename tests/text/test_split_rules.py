@@ -10,6 +10,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 import ggmlkit
 from ggmlkit.formats.gguf.container import typed
+from ggmlkit.formats.gguf.faults import tokenizer_faults
 from ggmlkit.registry import TokenType
 
 MERGES = ["▁ a", "a b", "▁a b", "b ▁a", "\n \n", "1 2", "a .", "▁ ▁", "[ a", "i \u0307"]
@@ -29,7 +30,6 @@ CASES = [
     ("soprano", {}, "Ab \n\t12a.İ?!", "ab| |1|2|a|.|i|\u0307|<unk>|<unk>"),
     ("whitespace", WHITESPACE, " Ab\n\n12 a. a\u3000b", "A|b|12|a.|a|b"),
     ("whitespace", WHITESPACE | {"normalizer.lowercase": True}, "Ab a", "ab|a"),
-    ("whitespace", {}, "ab\n\na b", "ab|\n\n|a| |b"),
     ("nemotron-3.5-embed", {}, "[\u200ca", "[a"),
 ]
 
@@ -65,6 +65,17 @@ def test_a_rule_gives_llama_cpps_tokens_and_survives_conversion(rule, keys, text
 def test_a_format_that_cannot_hold_the_rule_refuses_it(rule, to, out):
     with pytest.raises(ggmlkit.UnsupportedError):
         ggmlkit.convert(gguf_with(rule, {}, out), out.with_name("result"), to=to)
+
+
+def test_plain_spaces_that_llama_cpp_aborts_on_are_found_and_not_written(out, cli):
+    source = gguf_with("whitespace", {}, out)
+    assert tokens_of(source, "ab\n\na b") == "ab|\n\n|a| |b"
+    with pytest.raises(ggmlkit.UnsupportedError, match="aborts on two in a row"):
+        written(written(source, out.with_name("hf"), "hf"), out.with_name("again"), "gguf")
+    (fault,) = tokenizer_faults(ggmlkit.load(source))
+    cli("convert", source, mended := out.with_name("mended.gguf"), *fault.flags)
+    assert tokens_of(mended, "a  b") == "a|b"
+    assert not list(tokenizer_faults(ggmlkit.load(mended)))
 
 
 def test_a_prepend_scheme_that_llama_cpp_refuses_is_refused(out):

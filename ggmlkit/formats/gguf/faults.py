@@ -15,9 +15,10 @@ from ...text.conversation import prompt_parts, syntax_error
 from ...text.endings import ending_ids
 from ..writing.file_types import FILE_TYPES, GUESSED, main_type
 from .container import alignment_of
-from .pretokenizers import RULES
+from .pretokenizers import RULES, WHITESPACE
 
 _ORIGINAL_TOKENIZER = ("--tokenizer", "ORIGINAL_FOLDER")
+_DROP_SPACES = ("--meta", f"tokenizer.ggml.model={WHITESPACE}")
 _ANSWER = "This is the answer"
 
 
@@ -62,6 +63,8 @@ def tokenizer_faults(listed: Checkpoint) -> Iterator[Fault]:
         yield Fault(f"it lacks the key tokenizer.ggml.{missing[0]}", _ORIGINAL_TOKENIZER)
     elif model == "gpt2" and rule not in ("default", *RULES):
         yield Fault(f"llama.cpp knows no pre-tokenizer {rule:.40}, unless it is very new", _ORIGINAL_TOKENIZER)
+    elif model == "gpt2" and rule == WHITESPACE:
+        yield Fault("its pre-tokenizer keeps spaces, and llama.cpp aborts on two in a row", _DROP_SPACES, fatal=False)
     elif model == "gpt2" and "pre" not in keys:
         yield Fault("it names no pre-tokenizer, so text may be split wrongly", _ORIGINAL_TOKENIZER, fatal=False)
 

@@ -106,6 +106,8 @@ def split_keys(vocabulary: Vocabulary, request: Request, for_llama_cpp: bool) ->
     name, keys = _name_of(vocabulary), _model_keys(vocabulary)
     if vocabulary.kind == "characters":
         _warn_of_rare_texts(vocabulary, name, request)
+    if name == WHITESPACE and for_llama_cpp and not vocabulary.drops_spaces:
+        request.cannot_store("a tokenizer that merges plain spaces, as llama.cpp aborts on two in a row", "Choose hf")
     if name and not vocabulary.quirks:
         return keys | ({MODEL: GEMMA4, PRE: None} if name == GEMMA4 else {PRE: name})
     fits_own_keys = _kind(vocabulary) == "bpe" and not (vocabulary.quirks or vocabulary.normalisers)
