@@ -29,6 +29,7 @@ class Terminal:
         model = written(llama(context_length=30000), folder / "m.gguf", meta={"tokenizer.chat_template": TEMPLATE})
         command = [sys.executable, "-m", "ggmlkit", "eval", model, "--chat", "--backend", "numpy", "-t", 0, *flags]
         attach = "import os, sys; os.login_tty(0); os.dup2(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT), 1);"
+        attach += "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL);"  # a background job inherits it ignored
         attach += "os.execv(sys.argv[2], sys.argv[2:])"
         self._keys, device = pty.openpty()
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
