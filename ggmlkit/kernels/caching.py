@@ -18,7 +18,7 @@ CHECKSUM_BYTES = 32
 @cache
 def _edition() -> str:
     """A digest of all that the code depends on, beside a routine's name."""
-    sources = sorted([*PACKAGE.glob("kernels/*.py"), *PACKAGE.glob("quant/*.py")])
+    sources = sorted([*PACKAGE.glob("kernels/**/*.py"), *PACKAGE.glob("quant/**/*.py")])
     parts = [repr((llvmlite.__version__, *processor())).encode(), *(path.read_bytes() for path in sources)]
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
