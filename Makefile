@@ -4,20 +4,20 @@ BIN := .venv/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 # In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
 EDITABLE := --config-settings editable_mode=compat -e
-KERNEL_TESTS := tests/kernels --ignore tests/kernels/test_other_processors.py
+KERNEL_TESTS := tests/jit --ignore tests/jit/test_other_processors.py
 # Emulation takes a quarter of a minute for each type. SOME_TYPES=products_match takes them all.
 SOME_TYPES ?= q4_0-] or q8_0-] or q4_k or q6_k or iq4_xs or [f16
-SOME_KERNEL_TESTS := tests/kernels/test_products.py tests/kernels/test_low_rank.py -k "not (products_match or grids) or $(SOME_TYPES)"
+SOME_KERNEL_TESTS := tests/jit/test_products.py tests/jit/test_low_rank.py -k "not (products_match or grids) or $(SOME_TYPES)"
 # For SSE2, the encoders that search take up to a minute to compile.
 QUICK_ENCODERS ?= not (encoder and (iq4 or _k))
 # The parts that lean on our dependencies. OLDEST_TESTS=tests takes them all.
-OLDEST_TESTS ?= tests/cli tests/text tests/quant tests/test_processes.py tests/kernels/test_low_rank.py
+OLDEST_TESTS ?= tests/cli tests/text tests/quant tests/test_processes.py tests/jit/test_low_rank.py
 AVX2 := +avx2,+fma,+f16c
 ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
 LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
 LIBRARY_ONLY := -DLLAVA_BUILD=OFF
-FIRST_RELEASE := 2baa38d
+RELEASE := da26d26
 
 .PHONY: demo test lint kernels neon-dotprod neon-i8mm peers packaging fuzz bench clean
 
@@ -35,17 +35,17 @@ lint: .venv/dev
 
 # The kernel tests again, as x86 processors with fewer instructions would run them, and as Arm's do under emulation.
 kernels: .venv/dev .peers/arm/installed
-	! grep -q avx512bw /proc/cpuinfo || NUMBA_CPU_NAME=skylake-avx512 NUMBA_CPU_FEATURES=$(AVX2),+avx512f,+avx512bw,+avx512vl \
+	! grep -q avx512bw /proc/cpuinfo || GGMLKIT_CPU_NAME=skylake-avx512 GGMLKIT_CPU_FEATURES=$(AVX2),+avx512f,+avx512bw,+avx512vl \
 		EXPECTED_ISA=avx512 $(PYTEST) $(SOME_KERNEL_TESTS)
-	! grep -qE 'avx512bw|avx_vnni' /proc/cpuinfo || NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(AVX2) \
+	! grep -qE 'avx512bw|avx_vnni' /proc/cpuinfo || GGMLKIT_CPU_NAME=haswell GGMLKIT_CPU_FEATURES=$(AVX2) \
 		EXPECTED_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
-	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS) -k "$(QUICK_ENCODERS)"
+	GGMLKIT_CPU_NAME=x86-64 GGMLKIT_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS) -k "$(QUICK_ENCODERS)"
 	$(MAKE) -j2 --output-sync neon-dotprod neon-i8mm
 
 neon-dotprod: FEATURES = +dotprod
 neon-i8mm: FEATURES = +dotprod,+i8mm
 neon-dotprod neon-i8mm: .peers/arm/installed
-	NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=$(FEATURES) EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
+	GGMLKIT_CPU_NAME=neoverse-n1 GGMLKIT_CPU_FEATURES=$(FEATURES) EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
 		qemu-aarch64 -cpu max,sve=off,pauth=off -L .peers/arm .peers/arm/usr/bin/python3.11 \
 		-m pytest -q -p no:cacheprovider $(SOME_KERNEL_TESTS)
 
@@ -122,4 +122,4 @@ clean:
 
 .peers/release:
 	$(PYTHON) -m venv $@
-	$@/bin/pip install -q "git+file://$(CURDIR)@$(FIRST_RELEASE)"
+	$@/bin/pip install -q "git+file://$(CURDIR)@$(RELEASE)"

@@ -17,8 +17,20 @@ def calibration(bench: Bench) -> Iterator[Row]:
     for name in bench.calibrated:
         source = models.PUBLISHED[name]
         peer = fidelity.Peer(bench.folder / f"{name}-fidelity", source, bench.threads)
-        flags = ["--outtype", ",".join(bench.outtypes), "--calibrate", "auto", "--threads", bench.threads, "--force"]
-        result(program("ggmlkit", "convert", source, peer.folder / "ours-{type}.gguf", *flags, "--json"))
+        flags = [
+            "--outtype",
+            ",".join(bench.outtypes),
+            "--calibrate",
+            "auto",
+            "--threads",
+            bench.threads,
+            "--force",
+        ]
+        result(
+            program(
+                "ggmlkit", "convert", source, peer.folder / "ours-{type}.gguf", *flags, "--json"
+            )
+        )
         for outtype in bench.outtypes:
             files = peer.quantised(outtype), peer.folder / f"ours-{outtype}.gguf"
             theirs, ours = map(peer.divergences, files)
@@ -39,7 +51,18 @@ def calibrating(bench: Bench) -> Iterator[Row]:
         "1.1b, 4 of its 22 layers": four_layers
     }
     for name, source in sources.items():
-        flags = ["--outtype", "q4_0", "--calibrate", "auto", "--threads", bench.threads, "--force", "--lossy"]
+        flags = [
+            "--outtype",
+            "q4_0",
+            "--calibrate",
+            "auto",
+            "--threads",
+            bench.threads,
+            "--force",
+            "--lossy",
+        ]
         start = time.perf_counter()
-        peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, bench.folder / "out.gguf", *flags))
+        peak = machine.anonymous_bytes(
+            program("ggmlkit", "convert", source, bench.folder / "out.gguf", *flags)
+        )
         yield name, f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"

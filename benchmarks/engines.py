@@ -1,4 +1,6 @@
-"""What runs in a process of its own: `engines.py TASK ARGUMENTS`, where a task is one of the functions below."""
+"""What runs in a process of its own: `engines.py TASK ARGUMENTS`, where a task is one of the
+functions below.
+"""
 
 import ctypes
 import json
@@ -51,13 +53,20 @@ def _peer(path: str, threads: int, positions: int, *, flash: bool) -> tuple[Feed
             raise RuntimeError("llama_decode failed")
         llama.llama_get_logits(context)
 
-    return feed, lambda length: llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, length, -1)
+    return feed, lambda length: llama.llama_memory_seq_rm(
+        llama.llama_get_memory(context), 0, length, -1
+    )
 
 
 def serve(kind: str, path: str, threads: str, depth: str, most: str) -> None:
-    """Each line of input is [tokens in a feed, feeds], to follow `depth` tokens. It answers with their rate."""
+    """Each line of input is [tokens in a feed, feeds], to follow `depth` tokens.
+
+    It answers with their rate.
+    """
     known, arguments = int(depth), (path, int(threads), int(depth) + int(most) + 1)
-    feed, rewind = _ours(*arguments) if kind == "ours" else _peer(*arguments, flash=kind == "peer-flash")
+    feed, rewind = (
+        _ours(*arguments) if kind == "ours" else _peer(*arguments, flash=kind == "peer-flash")
+    )
     feed(_ids(known or 32))  # which also compiles, and warms the caches
     feed(_ids(1))
     print(flush=True)
@@ -78,20 +87,28 @@ def together(path: str, threads: str, rounds: str, *counts: str) -> dict[str, li
 
     import ggmlkit
 
-    checkpoint = replace(ggmlkit.load(path), vocabulary=models.invented_vocabulary(32000, scored=True))
+    checkpoint = replace(
+        ggmlkit.load(path), vocabulary=models.invented_vocabulary(32000, scored=True)
+    )
     model = ggmlkit.Model(checkpoint, "jit", threads=int(threads))
     rates: dict[str, list[float]] = {count: [] for count in counts}
     for count in counts * (1 + int(rounds)):
         start = time.perf_counter()
-        generations = model.generate_many([[token] for token in _ids(int(count))], max_tokens=16, temperature=0)
-        rates[count].append(sum(len(each.tokens) for each in generations) / (time.perf_counter() - start))
+        generations = model.generate_many(
+            [[token] for token in _ids(int(count))], max_tokens=16, temperature=0
+        )
+        rates[count].append(
+            sum(len(each.tokens) for each in generations) / (time.perf_counter() - start)
+        )
     return {count: samples[1:] for count, samples in rates.items()}
 
 
 def serial(path: str) -> dict[str, float]:
-    """A decoding step on one thread; and then again with only Python and the phases that are one task."""
+    """A decoding step on one thread; and then again with only Python and the phases that are one
+    task.
+    """
     import ggmlkit
-    from ggmlkit.kernels.program import Program
+    from ggmlkit.jit.runtime.program import Program
 
     model = ggmlkit.Model(ggmlkit.load(path), "jit", threads=1)
 
@@ -104,12 +121,22 @@ def serial(path: str) -> dict[str, float]:
         return sorted(times)[len(times) // 2]
 
     whole = seconds()
-    (binding,) = model._backend._bindings.values()
+    (binding,) = model.runner.backend._bindings.values()
     (program,) = (stage for stage in binding.stages if isinstance(stage, Program))
-    phases, program.phases = len(program.phases), [phase for phase in program.phases if phase.pieces == 1]
+    phases, program.phases = (
+        len(program.phases),
+        [phase for phase in program.phases if phase.pieces == 1],
+    )
     del program.addresses
-    model._run = model._backend.run  # its logits now mean nothing, and need not be finite
-    return {"seconds": whole, "phases": phases, "serial_seconds": seconds(), "serial_phases": len(program.phases)}
+    model.runner.run = lambda batch: next(
+        iter(model.runner.backend.run(batch).values())
+    )  # its logits now mean nothing, and need not be finite
+    return {
+        "seconds": whole,
+        "phases": phases,
+        "serial_seconds": seconds(),
+        "serial_phases": len(program.phases),
+    }
 
 
 def windows(path: str, count: str, threads: str) -> None:
@@ -117,7 +144,10 @@ def windows(path: str, count: str, threads: str) -> None:
     import llama_cpp as llama
     import numpy as np
 
-    context, batch = _peers_context(path, int(threads), WINDOW, flash=True), llama.llama_batch_init(WINDOW, 0, 1)
+    context, batch = (
+        _peers_context(path, int(threads), WINDOW, flash=True),
+        llama.llama_batch_init(WINDOW, 0, 1),
+    )
     batch.n_tokens = WINDOW
     for n, token in enumerate(_ids(WINDOW)):
         batch.token[n], batch.pos[n], batch.logits[n] = token, n, n >= WINDOW // 2
@@ -134,7 +164,10 @@ def quantise(source: str, out: str, outtype: str, threads: str) -> None:
     import llama_cpp as llama
 
     settings = llama.llama_model_quantize_default_params()
-    settings.ftype, settings.nthread = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{outtype.upper()}"), int(threads)
+    settings.ftype, settings.nthread = (
+        getattr(llama, f"LLAMA_FTYPE_MOSTLY_{outtype.upper()}"),
+        int(threads),
+    )
     if llama.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(settings)):
         raise RuntimeError("llama_model_quantize failed")
 
@@ -149,6 +182,9 @@ if __name__ == "__main__":
     task, *arguments = sys.argv[1:]
     print(
         json.dumps(
-            {each.__name__: each for each in (serve, together, serial, windows, quantise, features)}[task](*arguments)
+            {
+                each.__name__: each
+                for each in (serve, together, serial, windows, quantise, features)
+            }[task](*arguments)
         )
     )

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ggmlkit.kernels.compiler import kernel, words
-from ggmlkit.kernels.control import loop
-from ggmlkit.kernels.isa import InstructionSet
-from ggmlkit.kernels.unpacking import PREFETCH_DISTANCE
-from ggmlkit.kernels.vectors import I32, Value, Variable, zeros
+from ggmlkit.jit.compiler.control import loop
+from ggmlkit.jit.compiler.isa import InstructionSet
+from ggmlkit.jit.compiler.routines import kernel, words
+from ggmlkit.jit.compiler.vectors import I32, Value, Variable, zeros
+from ggmlkit.jit.kernels.unpacking import PREFETCH_DISTANCE
 
 
 def read_through(isa: InstructionSet, start: Value, size: Value) -> None:
@@ -27,7 +27,10 @@ def read_through(isa: InstructionSet, start: Value, size: Value) -> None:
 
 def reader(threads: int) -> Callable[[], float]:
     """A function that does nothing but read two gigabytes, and returns the bytes per second."""
-    memory, routine = np.ones((threads, (1 << 31) // threads // 64 * 64), np.uint8), kernel(read_through)
+    memory, routine = (
+        np.ones((threads, (1 << 31) // threads // 64 * 64), np.uint8),
+        kernel(read_through),
+    )
     pool = ThreadPoolExecutor(threads)
 
     def rate() -> float:
@@ -42,11 +45,15 @@ def reader(threads: int) -> Callable[[], float]:
 def processor() -> tuple[str, set[str]]:
     """Its name and its features."""
     text = Path("/proc/cpuinfo").read_text()
-    name, flags = (re.search(rf"^(?:{key})\s*: (.*)", text, re.M) for key in ("model name", "flags|Features"))
+    name, flags = (
+        re.search(rf"^(?:{key})\s*: (.*)", text, re.M) for key in ("model name", "flags|Features")
+    )
     return name[1] if name else "unknown", set(flags[1].split()) if flags else set()
 
 
-def seconds(*commands: list[str], runs: int = 3, before: Path | None = None, **options: object) -> list[float]:
+def seconds(
+    *commands: list[str], runs: int = 3, before: Path | None = None, **options: object
+) -> list[float]:
     """The best time of each whole process, taking turns. `before` is removed before each run."""
     times: list[list[float]] = [[] for _ in commands]
     for command, samples in [*zip(commands, times)] * runs:
@@ -64,7 +71,9 @@ def anonymous_bytes(command: list[str]) -> int:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(OSError):
-                found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+                found = re.search(
+                    r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+                )
                 peak = max(peak, 1024 * int(found[1]) if found else 0)
             time.sleep(0.01)
     if process.returncode:

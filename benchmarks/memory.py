@@ -24,13 +24,33 @@ def _converting(bench: Bench, config: models.Llama, to: str, outtype: str) -> in
 
 def memory(bench: Bench) -> Iterator[Row]:
     yield "Peak anonymous memory, MB", "1.1b", "11b"
-    for description in (("q4_0", "gguf"), ("f16", "gguf"), ("q4_0", "ggml"), ("q8_0", "llama2c-v2")):
-        command = program("ggmlkit", "eval", bench.model("1.1b", *description), "--bench", "--threads", bench.threads)
+    for description in (
+        ("q4_0", "gguf"),
+        ("f16", "gguf"),
+        ("q4_0", "ggml"),
+        ("q8_0", "llama2c-v2"),
+    ):
+        command = program(
+            "ggmlkit",
+            "eval",
+            bench.model("1.1b", *description),
+            "--bench",
+            "--threads",
+            bench.threads,
+        )
         machine.seconds(command, runs=1)  # compiling is not what is measured
-        yield f"eval --bench, {' '.join(description[::-1])}", f"{machine.anonymous_bytes(command) / 1e6:.0f}", ""
+        yield (
+            f"eval --bench, {' '.join(description[::-1])}",
+            f"{machine.anonymous_bytes(command) / 1e6:.0f}",
+            "",
+        )
     small = models.SHAPES["1.1b"][0]
     large = small.changed(
-        embedding_length=5120, feed_forward_length=13824, layer_count=36, head_count=80, kv_head_count=40
+        embedding_length=5120,
+        feed_forward_length=13824,
+        layer_count=36,
+        head_count=80,
+        kv_head_count=40,
     )
     for to, outtype in models.CONVERSIONS:
         peaks = [_converting(bench, config, to, outtype) for config in (small, large)]
@@ -39,13 +59,18 @@ def memory(bench: Bench) -> Iterator[Row]:
 
 def folders(bench: Bench) -> Iterator[Row]:
     yield "Peak anonymous memory, MB", "Tokens", "Folder to q4_k_m", "And back to bf16"
-    folders = {shape: models.folder_with_tokenizer(bench.folder, shape) for shape in ("qwen3-0.6b", "gemma3-1b")}
+    folders = {
+        shape: models.folder_with_tokenizer(bench.folder, shape)
+        for shape in ("qwen3-0.6b", "gemma3-1b")
+    }
     for shape, source in ({"gpt2": models.PUBLISHED["gpt2"]} | folders).items():
         with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
             gguf, back = Path(scratch, "out.gguf"), Path(scratch, "back")
             commands = [
                 program("ggmlkit", "convert", source, gguf, "--outtype", "q4_k_m", "--force"),
-                program("ggmlkit", "convert", gguf, back, "--to", "hf", "--outtype", "bf16", "--force"),
+                program(
+                    "ggmlkit", "convert", gguf, back, "--to", "hf", "--outtype", "bf16", "--force"
+                ),
             ]
             machine.seconds(*commands, runs=1)
             peaks = [f"{machine.anonymous_bytes(command) / 1e6:.0f}" for command in commands]
@@ -57,10 +82,19 @@ def experts(bench: Bench) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
         config, out = models.QWEN3_30B, Path(scratch, "out.gguf")
         flags = [out, "--outtype", "q4_k_m", "--threads", bench.threads, "--force"]
-        small = models.sparse_file(Path(scratch, "small"), config.changed(layer_count=1, expert_count=8), "hf")
-        machine.seconds(program("ggmlkit", "convert", small, *flags), runs=1)  # compiling is not what is measured
-        source, start = models.sparse_file(Path(scratch, "source"), config, "hf"), time.perf_counter()
+        small = models.sparse_file(
+            Path(scratch, "small"), config.changed(layer_count=1, expert_count=8), "hf"
+        )
+        machine.seconds(
+            program("ggmlkit", "convert", small, *flags), runs=1
+        )  # compiling is not what is measured
+        source, start = (
+            models.sparse_file(Path(scratch, "source"), config, "hf"),
+            time.perf_counter(),
+        )
         peak = machine.anonymous_bytes(program("ggmlkit", "convert", source, *flags))
-        sizes = (sum(file.stat().st_size for file in files) / 1e9 for files in (source.iterdir(), [out]))
+        sizes = (
+            sum(file.stat().st_size for file in files) / 1e9 for files in (source.iterdir(), [out])
+        )
         cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
         yield "Qwen3-30B-A3B's shape", *(f"{size:.1f}" for size in sizes), *cost

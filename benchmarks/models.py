@@ -11,18 +11,18 @@ from string import ascii_letters
 import numpy as np
 
 import ggmlkit
-from ggmlkit.architectures import targets_of
-from ggmlkit.architectures.base import Transformer
-from ggmlkit.architectures.gemma import Gemma3
-from ggmlkit.architectures.llama import Llama
-from ggmlkit.architectures.qwen3 import Qwen3
-from ggmlkit.architectures.qwen35 import Qwen35
-from ggmlkit.architectures.qwen_moe import Qwen3Moe
+from ggmlkit.checkpoint import TokenType, Vocabulary
+from ggmlkit.checkpoint.sources import Computed
 from ggmlkit.formats.writing.target import Request
+from ggmlkit.models.decoders.gemma import Gemma3
+from ggmlkit.models.decoders.llama import Llama
+from ggmlkit.models.decoders.qwen3 import Qwen3
+from ggmlkit.models.decoders.qwen35 import Qwen35
+from ggmlkit.models.decoders.qwen_moe import Qwen3Moe
+from ggmlkit.nn import Transformer
 from ggmlkit.quant import BF16, F16, F32, StorageType
-from ggmlkit.registry import TokenType, Vocabulary
-from ggmlkit.registry.sources import Computed
 from ggmlkit.text.splits import QWEN2
+from ggmlkit.translation import targets_of
 
 PUBLISHED = {
     "smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -30,7 +30,13 @@ PUBLISHED = {
     "gpt2": "hf:openai-community/gpt2",
 }
 LETTERS = [*ascii_letters, *"éñßøабвгд日本🙂"]  # 64, so that most of 262,144 words have three
-CONVERSIONS = [("gguf", "q4_k_m"), ("ggml", "q4_0"), ("llama2c-v2", "q8_0"), ("torch", "f16"), ("hf", "bf16")]
+CONVERSIONS = [
+    ("gguf", "q4_k_m"),
+    ("ggml", "q4_0"),
+    ("llama2c-v2", "q8_0"),
+    ("torch", "f16"),
+    ("hf", "bf16"),
+]
 
 
 def _llama(width: int, hidden: int, layers: int, heads: int, kv_heads: int) -> Llama:
@@ -42,22 +48,23 @@ def _llama(width: int, hidden: int, layers: int, heads: int, kv_heads: int) -> L
 
 
 _QWEN3 = Qwen3(
-    vocab_size=151936, context_length=40960, embedding_length=1024, feed_forward_length=3072, layer_count=28,
-    head_count=16, kv_head_count=8, head_size=128, rope_base=1e6,
+    vocab_size=151936, context_length=40960, embedding_length=1024, feed_forward_length=3072,
+    layer_count=28, head_count=16, kv_head_count=8, head_size=128, rope_base=1e6,
 )  # fmt: skip
 _GEMMA3 = Gemma3(
-    vocab_size=262144, context_length=32768, embedding_length=1152, feed_forward_length=6912, layer_count=26,
-    head_count=4, kv_head_count=1, head_size=256, rope_base=1e6, sliding_window=512,
+    vocab_size=262144, context_length=32768, embedding_length=1152, feed_forward_length=6912,
+    layer_count=26, head_count=4, kv_head_count=1, head_size=256, rope_base=1e6, sliding_window=512,
     sliding_layers=[layer % 6 < 5 for layer in range(26)],
 )  # fmt: skip
 _QWEN35 = Qwen35(
-    vocab_size=248320, context_length=262144, embedding_length=1024, feed_forward_length=3584, layer_count=24,
-    head_count=8, kv_head_count=2, head_size=256, rope_base=1e7, linear_value_heads=16,
+    vocab_size=248320, context_length=262144, embedding_length=1024, feed_forward_length=3584,
+    layer_count=24, head_count=8, kv_head_count=2, head_size=256, rope_base=1e7,
+    linear_value_heads=16,
 )  # fmt: skip
 QWEN3_30B = Qwen3Moe(
-    vocab_size=151936, context_length=40960, embedding_length=2048, feed_forward_length=6144, layer_count=48,
-    head_count=32, kv_head_count=4, head_size=128, rope_base=1e6, expert_count=128, expert_used_count=8,
-    expert_feed_forward_length=768,
+    vocab_size=151936, context_length=40960, embedding_length=2048, feed_forward_length=6144,
+    layer_count=48, head_count=32, kv_head_count=4, head_size=128, rope_base=1e6, expert_count=128,
+    expert_used_count=8, expert_feed_forward_length=768,
 )  # fmt: skip
 _MIXTURE = QWEN3_30B.changed(
     vocab_size=49152,
@@ -84,15 +91,19 @@ def random_checkpoint(config: Transformer, storage: StorageType, tied: bool) -> 
     def tensor(name: str, shape: tuple[int, ...]) -> ggmlkit.Tensor:
         def rows(start: int, stop: int) -> np.ndarray:
             first = storage.size * (zlib.crc32(f"{name}{start}".encode()) % (1 << 22))
-            return pool[first : first + storage.bytes_for((stop - start) * shape[-1])].reshape(stop - start, -1)
+            return pool[first : first + storage.bytes_for((stop - start) * shape[-1])].reshape(
+                stop - start, -1
+            )
 
         if len(shape) == 1:
             return ggmlkit.Tensor.of(np.full(shape, -0.1 if name.endswith("ssm_a") else 1.0))
         return ggmlkit.Tensor(shape, storage, Computed(math.prod(shape[:-1]), rows))
 
     left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
-    tensors = {name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out}
-    return ggmlkit.Checkpoint("random", config.names.ours, config.as_config(), tensors)
+    tensors = {
+        name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out
+    }
+    return ggmlkit.Checkpoint("random", config.name, config.as_config(), tensors)
 
 
 def build(folder: Path, shape: str, outtype: str, to: str = "gguf") -> Path:
@@ -108,36 +119,60 @@ def adapter(folder: Path, shape: str, rank: int) -> Path:
     path, random, tensors = folder / f"{shape}-lora", np.random.default_rng(0), {}
     for row in SHAPES[shape][0].table.values():
         if row.name.startswith("blk.") and len(row.shape) == 2:
-            module, sizes = row.hf.removesuffix(".weight"), {"A": (rank, row.shape[1]), "B": (row.shape[0], rank)}
+            module, sizes = (
+                row.hf.removesuffix(".weight"),
+                {"A": (rank, row.shape[1]), "B": (row.shape[0], rank)},
+            )
             tensors |= {
                 f"base_model.model.{module}.lora_{half}.weight": random.normal(0, 0.02, size)
                 for half, size in sizes.items()
             }
-    pairs = ggmlkit.Checkpoint("safetensors", None, {}, {}, canonical=False).replace(tensors=tensors)
-    ggmlkit.convert(pairs, path, to="hf", force=True).files[0].replace(path / "adapter_model.safetensors")
-    (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
+    pairs = ggmlkit.Checkpoint("safetensors", None, {}, {}, canonical=False).replace(
+        tensors=tensors
+    )
+    ggmlkit.convert(pairs, path, to="hf", force=True).files[0].replace(
+        path / "adapter_model.safetensors"
+    )
+    (path / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank})
+    )
     return path
 
 
 def folder_with_tokenizer(folder: Path, shape: str, outtype: str | None = None) -> Path:
-    """A folder with a tokenizer of the shape's size: SentencePiece for Llama and Gemma, and otherwise BPE."""
+    """A folder with a tokenizer of the shape's size: SentencePiece for Llama and Gemma, and
+    otherwise BPE.
+    """
     path, checkpoint = folder / f"{shape}-hf", random_checkpoint(*SHAPES[shape])
     if not path.exists():
-        vocabulary = invented_vocabulary(checkpoint.config["vocab_size"], scored=not shape.startswith("qwen"))
+        vocabulary = invented_vocabulary(
+            checkpoint.config["vocab_size"], scored=not shape.startswith("qwen")
+        )
         ggmlkit.convert(replace(checkpoint, vocabulary=vocabulary), path, to="hf", outtype=outtype)
     return path
 
 
 def invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
-    """All short words over some letters, most of which can be merged in two ways, as real pieces can."""
+    """All short words over some letters, most of which can be merged in two ways, as real pieces
+    can.
+    """
     words = ("".join(letters) for length in count(1) for letters in product(LETTERS, repeat=length))
     if scored:
         tokens = ("<unk>", *islice(words, size - 1))
         types = (TokenType.UNKNOWN, *[TokenType.NORMAL] * (size - 1))
-        return Vocabulary("sentencepiece", tokens, types, tuple(-float(n) for n in range(size)), unk=0, add_bos=False)
+        return Vocabulary(
+            "sentencepiece",
+            tokens,
+            types,
+            tuple(-float(n) for n in range(size)),
+            unk=0,
+            add_bos=False,
+        )
     tokens = tuple(islice(words, size))
     merges = tuple(f"{token[:-1]} {token[-1]}" for token in tokens if len(token) > 1)
-    return Vocabulary("bpe", tokens, (TokenType.NORMAL,) * size, merges=merges, splits=(QWEN2,), add_bos=False)
+    return Vocabulary(
+        "bpe", tokens, (TokenType.NORMAL,) * size, merges=merges, splits=(QWEN2,), add_bos=False
+    )
 
 
 def sparse_file(path: Path, config: Transformer, to: str = "gguf") -> Path:

@@ -1,4 +1,7 @@
-"""Measure ggmlkit and llama.cpp in turn, on the same files with the same threads. Prints Markdown tables."""
+"""Measure ggmlkit and llama.cpp in turn, on the same files with the same threads.
+
+Prints Markdown tables.
+"""
 
 import argparse
 import sys
@@ -14,37 +17,81 @@ import speed
 from setting import HERE, Bench, engine, result
 
 from ggmlkit.host import thread_count
-from ggmlkit.kernels.isa import host
+from ggmlkit.jit.compiler.isa import host
 
-PEER_FLAGS = {"avx2": "AVX2 = 1", "avx512f": "AVX512 = 1", "avx512_vnni": "AVX512_VNNI = 1", "asimddp": "DOTPROD = 1"}
+PEER_FLAGS = {
+    "avx2": "AVX2 = 1",
+    "avx512f": "AVX512 = 1",
+    "avx512_vnni": "AVX512_VNNI = 1",
+    "asimddp": "DOTPROD = 1",
+}
 TABLES = {
     table.__name__: table
     for table in (
-        speed.running, speed.avx2, speed.long_context, speed.together, speed.crowding, speed.scaling, speed.families,
-        speed.mixtures, speed.layouts, instructions.instructions,
-        commands.converting, commands.from_folder, commands.perplexity, commands.starting, commands.merging,
-        memory.memory, memory.folders, memory.experts,
-        calibration.calibration, calibration.calibrating,
+        speed.running,
+        speed.avx2,
+        speed.long_context,
+        speed.together,
+        speed.crowding,
+        speed.scaling,
+        speed.families,
+        speed.mixtures,
+        speed.layouts,
+        instructions.instructions,
+        commands.converting,
+        commands.from_folder,
+        commands.perplexity,
+        commands.starting,
+        commands.merging,
+        commands.released,
+        memory.memory,
+        memory.folders,
+        memory.experts,
+        calibration.calibration,
+        calibration.calibrating,
     )
-}  # fmt: skip
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=TABLES, help=f"of {', '.join(TABLES)}")
-    parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB")
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers", help="as `make bench` fills it")
+    parser.add_argument(
+        "--folder", type=Path, default=HERE.parent / "build" / "bench", help="it needs 35 GB"
+    )
+    parser.add_argument(
+        "--peers", type=Path, default=HERE.parent / ".peers", help="as `make bench` fills it"
+    )
     parser.add_argument("--threads", type=int, default=thread_count())
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--calibrated", nargs="+", default=list(models.PUBLISHED), choices=models.PUBLISHED)
-    parser.add_argument("--outtypes", nargs="+", default=["q4_0", "q4_k_m", "iq4_xs", "q3_k_m"], help="to calibrate")
+    parser.add_argument(
+        "--calibrated", nargs="+", default=list(models.PUBLISHED), choices=models.PUBLISHED
+    )
+    parser.add_argument(
+        "--outtypes", nargs="+", default=["q4_0", "q4_k_m", "iq4_xs", "q3_k_m"], help="to calibrate"
+    )
     options = parser.parse_args()
     (name, flags), peer = machine.processor(), result(engine("features"))
-    if missing := [flag for flag, mark in PEER_FLAGS.items() if flag in flags and mark not in peer["features"]]:
-        sys.exit(f"llama.cpp was built without {', '.join(missing)}. Compile it here, as `make bench` does.")
-    print(f"{name}, {options.threads} threads, {host().name} kernels; llama-cpp-python {peer['version']}")
+    if missing := [
+        flag for flag, mark in PEER_FLAGS.items() if flag in flags and mark not in peer["features"]
+    ]:
+        sys.exit(
+            f"llama.cpp was built without {', '.join(missing)}. "
+            "Compile it here, as `make bench` does."
+        )
+    print(
+        f"{name}, {options.threads} threads, {host().name} kernels; "
+        f"llama-cpp-python {peer['version']}"
+    )
     options.folder.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.folder, options.threads, options.rounds, options.calibrated, options.outtypes, options.peers)
+    bench = Bench(
+        options.folder,
+        options.threads,
+        options.rounds,
+        options.calibrated,
+        options.outtypes,
+        options.peers,
+    )
     for table in options.tables:
         rows = TABLES[table](bench)
         header = next(rows)

@@ -20,7 +20,8 @@ class Bench:
     rounds: int
     calibrated: list[str]
     outtypes: list[str]
-    peers: Path  # holds avx2/, a second llama-cpp-python; llama.cpp/, its sources; release/, an earlier ggmlkit
+    # Holds avx2/, a second llama-cpp-python; llama.cpp/, its sources; release/, an earlier ggmlkit.
+    peers: Path
 
     def model(self, *description: str) -> Path:
         path = models.build(self.folder, *description)

@@ -16,19 +16,26 @@ import numpy as np
 from setting import Bench, Row, engine, result
 
 import ggmlkit
-from ggmlkit.architectures import family_of
+from ggmlkit.translation import family_of
 
 PROMPT, DECODE, LONG_CONTEXT = 256, 32, 8000
 HEADER = "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
-OURS_AS_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+OURS_AS_AVX2 = {"GGMLKIT_CPU_NAME": "haswell", "GGMLKIT_CPU_FEATURES": "+avx2,+fma,+f16c"}
 _reader = cache(machine.reader)
 
 
 class Engine(subprocess.Popen):
-    def __init__(self, kind: str, path: Path, threads: int, depth: int = 0, **environment: str) -> None:
+    def __init__(
+        self, kind: str, path: Path, threads: int, depth: int = 0, **environment: str
+    ) -> None:
         command, pipe = engine("serve", kind, path, threads, depth, PROMPT), subprocess.PIPE
         super().__init__(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, env=os.environ | environment
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env=os.environ | environment,
         )
         self.stdout.readline()  # it is warm, and has filled its cache
 
@@ -41,36 +48,55 @@ class Engine(subprocess.Popen):
 def _rounds(bench: Bench, engines: Sequence[Engine], tokens_each: int, feeds: int) -> np.ndarray:
     """[engine, round], and the read rate after the last engine."""
     read = _reader(bench.threads)
-    return np.array([[*(each.rate(tokens_each, feeds) for each in engines), read()] for _ in range(bench.rounds)]).T
+    return np.array(
+        [
+            [*(each.rate(tokens_each, feeds) for each in engines), read()]
+            for _ in range(bench.rounds)
+        ]
+    ).T
 
 
 def bytes_per_token(path: Path) -> int:
-    """All the weights, but for embeddings of which only one row is read, and experts that are not chosen."""
+    """All the weights, but for embeddings of which only one row is read, and experts that are not
+    chosen.
+    """
     checkpoint = ggmlkit.load(path, canonical=True)
     config = family_of(checkpoint).of(checkpoint)
-    sizes = {name: round(t.nbytes * config.share_in_use(name)) for name, t in checkpoint.tensors.items()}
+    sizes = {
+        name: round(t.nbytes * config.share_in_use(name)) for name, t in checkpoint.tensors.items()
+    }
     sizes.pop("position_embd.weight", None)
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
 
-def _race(bench: Bench, shape: str, outtype: str, depth: int = 0, **environment: str) -> Iterator[Row]:
+def _race(
+    bench: Bench, shape: str, outtype: str, depth: int = 0, **environment: str
+) -> Iterator[Row]:
     """llama.cpp gets the better of flash attention on and off."""
     path = bench.model(shape, outtype)
     with ExitStack() as running:
         kinds = ("ours", "peer", "peer-flash")
-        engines = [running.enter_context(Engine(kind, path, bench.threads, depth, **environment)) for kind in kinds]
+        engines = [
+            running.enter_context(Engine(kind, path, bench.threads, depth, **environment))
+            for kind in kinds
+        ]
         for work, sizes in (("decode", (1, DECODE)), ("prompt", (PROMPT, 1))):
             ours, *peers, read = _rounds(bench, engines, *sizes)
             theirs, name = (
                 max(peers, key=median),
                 f"{shape} {outtype} {work}" + f" after {depth:,} tokens" * bool(depth),
             )
-            share = f"{median(ours * bytes_per_token(path) / read):.0%} of {median(read) / 1e9:.0f} GB/s"
+            share = (
+                f"{median(ours * bytes_per_token(path) / read):.0%} of {median(read) / 1e9:.0f} "
+                "GB/s"
+            )
             figures = f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{median(ours / theirs):.2f}"
             yield name, *figures, share if work == "decode" and not depth else ""
 
 
-def _races(bench: Bench, shapes: Sequence[str], outtypes: Sequence[str], **options: object) -> Iterator[Row]:
+def _races(
+    bench: Bench, shapes: Sequence[str], outtypes: Sequence[str], **options: object
+) -> Iterator[Row]:
     yield HEADER
     for shape in shapes:
         for outtype in outtypes:
@@ -110,14 +136,25 @@ def layouts(bench: Bench) -> Iterator[Row]:
         speeds = _rounds(bench, engines, 1, DECODE)
     rates = [speed * bytes_per_token(path) for speed, path in zip(speeds, paths)]
     for (outtype, to), speed, rate in zip(files, speeds, rates):
-        yield f"{to} {outtype}", f"{median(speed):.1f}", f"{median(rate) / 1e9:.1f}", f"{median(rate / rates[0]):.0%}"
+        yield (
+            f"{to} {outtype}",
+            f"{median(speed):.1f}",
+            f"{median(rate) / 1e9:.1f}",
+            f"{median(rate / rates[0]):.0%}",
+        )
 
 
 def together(bench: Bench) -> Iterator[Row]:
     yield "1.1b q4_0, `generate_many`", "Tokens per second", "Times those of one"
-    rates = result(engine("together", bench.model("1.1b", "q4_0"), bench.threads, bench.rounds, 1, 4, 8, 16))
+    rates = result(
+        engine("together", bench.model("1.1b", "q4_0"), bench.threads, bench.rounds, 1, 4, 8, 16)
+    )
     for count, samples in rates.items():
-        yield f"{count} at once", f"{median(samples):.1f}", f"{median(np.divide(samples, rates['1'])):.2f}"
+        yield (
+            f"{count} at once",
+            f"{median(samples):.1f}",
+            f"{median(np.divide(samples, rates['1'])):.2f}",
+        )
 
 
 def crowding(bench: Bench) -> Iterator[Row]:
@@ -130,16 +167,26 @@ def crowding(bench: Bench) -> Iterator[Row]:
     ):
         with ExitStack() as running:
             engines = [
-                running.enter_context(Engine(kind, path, threads * bench.threads)) for kind in ("ours", "peer-flash")
+                running.enter_context(Engine(kind, path, threads * bench.threads))
+                for kind in ("ours", "peer-flash")
             ]
             if busy:
-                neighbour = running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+                neighbour = running.enter_context(
+                    subprocess.Popen([sys.executable, "-c", "while True: pass"])
+                )
                 running.callback(neighbour.kill)
             yield name, *(f"{median(rates):.1f}" for rates in _rounds(bench, engines, 1, 8)[:2])
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
-    yield "One decoded token", "Barriers", "Serial phases", "Serial ms", "Parallel ms on one core", "Bound on 16 cores"
+    yield (
+        "One decoded token",
+        "Barriers",
+        "Serial phases",
+        "Serial ms",
+        "Parallel ms on one core",
+        "Bound on 16 cores",
+    )
     for shape in ("1.1b", "smollm2"):
         found = result(engine("serial", bench.model(shape, "q4_0")))
         serial, parallel = found["serial_seconds"], found["seconds"] - found["serial_seconds"]

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .checkpoint import Checkpoint, Tensor
 from .errors import DamagedError, Error, UnsupportedError, UsageError
-from .inspection import diff, inspect, verify
+from .inspection import inspect, verify
 from .loading import load
-from .registry import Checkpoint, Tensor
 
 __version__ = "0.1.0"
 
@@ -32,20 +32,33 @@ __all__ = [
     "verify",
 ]
 
+# What computes is imported on first use, which makes `inspect` start sooner.
+_HOMES = {
+    "Chat": ".inference.chat",
+    "Conversion": ".conversion",
+    "Generation": ".inference",
+    "Model": ".inference",
+    "Perplexity": ".comparison.perplexity",
+    "State": ".inference",
+    "Tokenizer": ".text.tokenizer",
+    "convert": ".conversion",
+    "diff": ".comparison.diff",
+    "perplexity": ".comparison.perplexity",
+}
+
 if TYPE_CHECKING:
-    from .chat import Chat
+    from .comparison.diff import diff
+    from .comparison.perplexity import Perplexity, perplexity
     from .conversion import Conversion, convert
-    from .evaluation import Perplexity, perplexity
-    from .model import Generation, Model, State
+    from .inference import Generation, Model, State
+    from .inference.chat import Chat
     from .text.tokenizer import Tokenizer
 else:
 
     def __getattr__(name: str) -> object:
-        """What computes is imported on first use, which makes `inspect` start sooner."""
-        for home in ("text.tokenizer", "model", "chat", "evaluation", "conversion") if name in __all__ else ():
-            if hasattr(module := import_module(f".{home}", __name__), name):
-                return getattr(module, name)
-        raise AttributeError(f"module 'ggmlkit' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ggmlkit' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,4 +1,6 @@
-"""The types of a public function's arguments, checked against its annotations as leniently as Python's own do."""
+"""The types of a public function's arguments, checked against its annotations as leniently as
+Python's own do.
+"""
 
 import inspect
 import os
@@ -13,8 +15,9 @@ from .errors import ArgumentError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _IN_WORDS = {
-    int: "a whole number", float: "a number", str: "text", os.PathLike: "a path", type(None): "None", Mapping: "a dict",
-    Sequence: "a list", Iterable: "a list", list: "a list", tuple: "a pair", Callable: "a function",
+    int: "a whole number", float: "a number", str: "text", os.PathLike: "a path",
+    type(None): "None", Mapping: "a dict", Sequence: "a list", Iterable: "a list", list: "a list",
+    tuple: "a pair", Callable: "a function",
 }  # fmt: skip
 
 
@@ -38,11 +41,11 @@ def _fits(value: object, kind: Any) -> bool:
 def require(name: str, value: Any, annotation: Any) -> Any:
     """The value, as an int if it is to be a whole number."""
     kinds = _kinds(annotation)
-    kind = next((kind for kind in kinds if _fits(value, kind)), ArgumentError)
-    if kind is ArgumentError:
-        wanted = " or ".join(dict.fromkeys(_IN_WORDS.get(each) or f"a {each.__name__}" for each in kinds))
-        raise ArgumentError(f"{name} cannot be {value!r:.40}. Give {wanted}.")
-    return int(value) if kind is int else value
+    for kind in kinds:
+        if _fits(value, kind):
+            return int(value) if kind is int else value
+    wanted = dict.fromkeys(_IN_WORDS.get(kind) or f"a {kind.__name__}" for kind in kinds)
+    raise ArgumentError(f"{name} cannot be {value!r:.40}. Give {' or '.join(wanted)}.")
 
 
 def checked(function: Function) -> Function:
@@ -51,7 +54,8 @@ def checked(function: Function) -> Function:
     plain = {
         name: parameter
         for name, parameter in signature.parameters.items()
-        if parameter.annotation is not parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if parameter.annotation is not parameter.empty
+        and parameter.kind is not parameter.VAR_KEYWORD
     }
 
     @wraps(function)
@@ -61,9 +65,12 @@ def checked(function: Function) -> Function:
         except TypeError as error:
             raise ArgumentError(f"{function.__qualname__}: {error}. See its help().") from None
         for name in plain.keys() & bound.arguments.keys():
-            value, default = bound.arguments[name], plain[name].default
-            is_default = value is None and default is not inspect.Parameter.empty
-            bound.arguments[name] = default if is_default else require(name, value, plain[name].annotation)
+            value = bound.arguments[name]
+            default = plain[name].default
+            if value is None and default is not inspect.Parameter.empty:
+                bound.arguments[name] = default
+            else:
+                bound.arguments[name] = require(name, value, plain[name].annotation)
         return function(*bound.args, **bound.kwargs)
 
     return cast(Function, checking)
@@ -71,6 +78,15 @@ def checked(function: Function) -> Function:
 
 def token_ids(tokens: Iterable[Any]) -> list[int]:
     ids = list(tokens)
-    if wrong := [token for token in ids if not hasattr(token, "__index__") or getattr(token, "ndim", 0) > 0]:
-        raise ArgumentError(f"{wrong[0]!r:.40} is no token id. Give one text, or one list of whole numbers.")
+    for token in ids:
+        if not hasattr(token, "__index__") or getattr(token, "ndim", 0) > 0:
+            raise ArgumentError(
+                f"{token!r:.40} is no token id. Give one text, or one list of whole numbers."
+            )
     return [int(token) for token in ids]
+
+
+def texts(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    """One text counts as a list of one."""
+    items = [given] if isinstance(given, str) else given
+    return tuple(require(name, item, str) for item in items)

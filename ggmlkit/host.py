@@ -13,7 +13,6 @@ Progress = Callable[[int, int], object]  # told how much is done, of how much
 CGROUP = Path("/sys/fs/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, then v1
 MEMORY_LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
-MEMINFO = Path("/proc/meminfo")
 MAX_THREADS = 1024
 WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before a kernel is compiled
 
@@ -21,7 +20,10 @@ WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before a k
 def thread_count(requested: int | None = None) -> int:
     """The requested count, or else the cores that affinity and a container's quota allow."""
     if requested is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = len(os.sched_getaffinity(0))
+        else:
+            cores = os.cpu_count() or 1
         return min(cores, _cpu_quota() or cores)
     if not 1 <= requested <= MAX_THREADS:
         raise UsageError(f"the thread count cannot be {requested}. Give 1 to {MAX_THREADS}.")
@@ -31,7 +33,9 @@ def thread_count(requested: int | None = None) -> int:
 def _cpu_quota() -> int | None:
     for names in QUOTA_FILES:
         with suppress(OSError, ValueError):  # "max" stands for no quota, as does -1
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in names).split())
+            quota, period = map(
+                int, " ".join((CGROUP / name).read_text() for name in names).split()
+            )
             if quota > 0:
                 return math.ceil(quota / period)
     return None
@@ -39,19 +43,22 @@ def _cpu_quota() -> int | None:
 
 def can_compile() -> bool:
     """Whether kernels can be compiled, found without paying for the import."""
-    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and importlib.util.find_spec("llvmlite") is not None
+    return (
+        os.environ.get("GGMLKIT_DISABLE_JIT", "0") == "0"
+        and importlib.util.find_spec("llvmlite") is not None
+    )
 
 
 def is_worth_compiling(weights: int) -> bool:
     return weights >= WORTH_COMPILING and can_compile()
 
 
-def available_memory() -> int | None:
-    """The bytes that this process could still take, where the system says. A container's limit counts."""
-    found = []
-    with suppress(OSError, ValueError, IndexError):
-        found.append(1024 * int(MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]))
+def available_memory() -> int:
+    """The bytes that this process could still take. A container's limit counts."""
+    import psutil
+
+    limits = [psutil.virtual_memory().available]
     for name in MEMORY_LIMIT_FILES:
         with suppress(OSError, ValueError):
-            found.append(int((CGROUP / name).read_text()))
-    return min(found, default=None)
+            limits.append(int((CGROUP / name).read_text()))
+    return min(limits)

@@ -9,12 +9,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from . import architectures
-from .arguments import checked
+from . import translation
+from .arguments import checked, texts
+from .checkpoint import Checkpoint, Vocabulary
 from .errors import DamagedError, Error, UsageError
 from .formats import adapter_files, hub
-from .formats.vocabularies.finding import Needs, find_near, fitted
-from .registry import Checkpoint
+from .formats.vocabularies.finding import find_near, fitted
 
 Location = str | os.PathLike[str]
 Scaled = tuple[Location, float]
@@ -27,7 +27,8 @@ def load(
     *,
     tokenizer: Location | None = None,
     config: Mapping[str, Any] | None = None,
-    canonical: bool = False,
+    canonical: bool | None = None,
+    ignore_keys: str | Sequence[str] = (),
     lora: Adapters = (),
     lora_scaled: Adapters = (),
 ) -> Checkpoint:
@@ -35,43 +36,69 @@ def load(
 
     `path` is a file, a folder, any piece of a split model, or `hf:OWNER/NAME[@REVISION][/FILE]`.
     `tokenizer` replaces the vocabulary, and `config` overrides values such as `norm_eps`.
-    `canonical` gives ggmlkit's tensor names and config keys for every architecture that it knows.
-    `lora` and `lora_scaled` are adapters to merge in, lazily: each a path, or a pair of a path and a scale.
+    A known family gets ggmlkit's tensor names and config keys. With `canonical=False` it keeps the
+    file's own, and with `canonical=True` a model that cannot have ggmlkit's is refused.
+    `ignore_keys` names unknown keys of its config that are to be passed over.
+    `lora` and `lora_scaled` are adapters to merge in: each a path, or a path and a scale.
     """
-    if scaled := _scaled(lora, lora_scaled):
-        base = load(path, config=config)
-        return _with_adapters(base, scaled, tokenizer)
+    adapters = _scaled(lora, lora_scaled)
+    if adapters:
+        return _with_adapters(
+            load(path, config=config, ignore_keys=ignore_keys), adapters, tokenizer
+        )
     with _reading(path):
-        checkpoint = _read(path)
+        stored = replace(_read(path), ignored_keys=texts("ignore_keys", ignore_keys))
+        if config:
+            stored = translation.overridden(stored, config)
+        wants_own_view = canonical is not None and not canonical
+        model = _translated_if_sound(stored) if wants_own_view else translation.translated(stored)
         if tokenizer is None:
-            checkpoint = _with_own_tokenizer(checkpoint)
+            model = _with_own_tokenizer(model)
         else:
-            checkpoint = _with_tokenizer_of(checkpoint, _read(tokenizer))
-    if checkpoint.vocabulary:
-        checkpoint = checkpoint.noting(*checkpoint.vocabulary.notes)
-    if checkpoint.tokenizer_fault:
-        checkpoint = checkpoint.noting(checkpoint.tokenizer_fault)
-    if config:
-        checkpoint = architectures.overridden(checkpoint, config)
-    return architectures.require_canonical(checkpoint, "translate")[1] if canonical else checkpoint
+            model = _with_tokenizer_of(model, tokenizer)
+    if wants_own_view:
+        return _own_view(stored, model)
+    return translation.require_canonical(model, "translate")[1] if canonical else model
+
+
+def _translated_if_sound(stored: Checkpoint) -> Checkpoint:
+    try:
+        return translation.translated(stored)
+    except DamagedError:
+        return stored
+
+
+def _own_view(stored: Checkpoint, model: Checkpoint) -> Checkpoint:
+    """The file's own names, with the tokenizer that was found for the model."""
+    stored = model.origin.stored if model.origin else replace(stored, vocabulary=model.vocabulary)
+    return replace(stored, files=model.files, tokenizer_fault=model.tokenizer_fault)
 
 
 def load_for_keys(path: Location, **options: Any) -> Checkpoint:
-    """`load`, for whoever wants to see or to mend a GGUF's keys, even if they contradict its tensors."""
+    """`load`, to see or mend a GGUF's keys, even if they contradict its tensors."""
     try:
         return load(path, **options)
     except DamagedError:
-        listed = None if any(options.values()) else architectures.read_as_listed(_located(path))
-        if listed is None or listed.format != "gguf":
+        if any(options.values()):
             raise
-        return listed
+        stored = _read(path)
+        if stored.format != "gguf":
+            raise
+        return stored
 
 
 @checked
 def as_checkpoint(
-    model: Location | Checkpoint, lora: Adapters = (), lora_scaled: Adapters = (), *, for_keys: bool = False
+    model: Location | Checkpoint,
+    lora: Adapters = (),
+    lora_scaled: Adapters = (),
+    *,
+    for_keys: bool = False,
 ) -> Checkpoint:
-    checkpoint = model if isinstance(model, Checkpoint) else (load_for_keys if for_keys else load)(model)
+    if isinstance(model, Checkpoint):
+        checkpoint = model
+    else:
+        checkpoint = load_for_keys(model) if for_keys else load(model)
     scaled = _scaled(lora, lora_scaled)
     return _with_adapters(checkpoint, scaled, None) if scaled else checkpoint
 
@@ -82,7 +109,7 @@ def as_adapter(adapter: Location | Checkpoint) -> Checkpoint:
         return adapter
     with _reading(adapter):
         path = _located(adapter, adapter=True)
-        return architectures.read(adapter_files.weights_in(path) or path)
+        return translation.read(adapter_files.weights_in(path) or path)
 
 
 @contextmanager
@@ -90,7 +117,9 @@ def _reading(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
+        raise Error(
+            f"cannot read {error.filename or path}: {error.strerror or error}. Check the path."
+        ) from None
 
 
 def _located(location: Location, *, adapter: bool = False) -> Path:
@@ -99,7 +128,7 @@ def _located(location: Location, *, adapter: bool = False) -> Path:
 
 
 def _read(location: Location) -> Checkpoint:
-    return architectures.read(_located(location))
+    return translation.read(_located(location))
 
 
 def _scaled(*arguments: Any) -> list[Scaled]:
@@ -111,58 +140,68 @@ def _scaled(*arguments: Any) -> list[Scaled]:
         elif isinstance(given, Mapping):
             found += _scaled(*given.items())
         elif not isinstance(given, Sequence):
-            raise UsageError(f"{given!r:.40} is no adapter. Give a path, or a pair of a path and a scale.")
+            raise UsageError(
+                f"{given!r:.40} is no adapter. Give a path, or a pair of a path and a scale."
+            )
         elif len(given) == 2 and isinstance(given[1], Real):
             if not math.isfinite(given[1]):
-                raise UsageError(f"an adapter's scale cannot be {given[1]}. Give a number, such as 0.5.")
+                raise UsageError(
+                    f"an adapter's scale cannot be {given[1]}. Give a number, such as 0.5."
+                )
             found.append((given[0], float(given[1])))
         else:
             found += _scaled(*given)
     return found
 
 
-def _with_adapters(base: Checkpoint, scaled: Sequence[Scaled], tokenizer: Location | None) -> Checkpoint:
+def _with_adapters(
+    base: Checkpoint, scaled: Sequence[Scaled], tokenizer: Location | None
+) -> Checkpoint:
     from . import adapters  # which `inspect` mostly does without
 
     with _reading(scaled[0][0]):
         opened = [(as_adapter(location), scale) for location, scale in scaled]
         checkpoint = adapters.merged(base, opened, tokenizers=tokenizer is None)
-        if tokenizer is None:
-            return checkpoint
-        checkpoint = replace(_with_tokenizer_of(checkpoint, _read(tokenizer)), tokenizer_fault=None)
-    return checkpoint.noting(*checkpoint.require_vocabulary().notes)
+        return checkpoint if tokenizer is None else _with_tokenizer_of(checkpoint, tokenizer)
 
 
-def _needs(checkpoint: Checkpoint) -> Needs:
-    """Where the file's own config does not count the tokens, its family does."""
-    counted = "vocab_size" in checkpoint.config
-    return architectures.tokenizer_needs(checkpoint if counted else architectures.canonical_if_sound(checkpoint))
-
-
-def _with_own_tokenizer(checkpoint: Checkpoint) -> Checkpoint:
-    """A tokenizer that cannot be used is an error only to whoever needs one, so the cause is kept."""
+def _with_own_tokenizer(model: Checkpoint) -> Checkpoint:
+    """An unusable tokenizer is an error only to whoever needs one, so the cause is kept."""
     try:
-        if checkpoint.vocabulary is None:
-            needs = _needs(checkpoint)
-            found = find_near(checkpoint.files[0], needs) if needs.rows or "vocab_size" in checkpoint.config else None
-            return replace(checkpoint, vocabulary=found, files=(*checkpoint.files, *(found.files if found else ())))
-        if checkpoint.canonical:
-            return replace(checkpoint, vocabulary=fitted(checkpoint.vocabulary, _needs(checkpoint)))
+        if model.vocabulary is not None and not model.canonical:
+            return model.noting(*model.vocabulary.notes)
+        if model.vocabulary is not None:
+            return translation.with_vocabulary(model, model.vocabulary)
+        needs = translation.tokenizer_needs(model)
+        found = find_near(model.files[0], needs) if needs.rows else None
+        if found is None:
+            return model
+        return replace(
+            translation.with_vocabulary(model, found), files=(*model.files, *found.files)
+        )
     except Error as error:
-        return replace(checkpoint, vocabulary=None, tokenizer_fault=str(error))
-    return checkpoint
+        return replace(model, vocabulary=None, tokenizer_fault=str(error)).noting(str(error))
 
 
-def _with_tokenizer_of(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint:
-    if source.vocabulary is None:
-        source = _with_own_tokenizer(source)
-    elif source.vocabulary.kind == "other":  # its family may know how to make a tokenizer of the list
-        source = architectures.canonical_if_sound(source)
-    vocabulary = fitted(replace(source.require_vocabulary(), origin=source.name), _needs(checkpoint))
-    if (own := checkpoint.vocabulary) and own.tokens == vocabulary.tokens:  # the same tokens keep their uses
+def _vocabulary_of(location: Location) -> tuple[Vocabulary, tuple[Path, ...]]:
+    """That of a tokenizer's file or of another model, and the files that were read."""
+    source = _read(location)
+    if source.vocabulary is None or source.vocabulary.kind == "other":
+        # Its family may know where to look, or how to make a tokenizer of a list.
+        source = _with_own_tokenizer(_translated_if_sound(source))
+    return replace(source.require_vocabulary(), origin=source.name), source.files
+
+
+def _with_tokenizer_of(model: Checkpoint, location: Location) -> Checkpoint:
+    vocabulary, files = _vocabulary_of(location)
+    vocabulary = fitted(vocabulary, translation.tokenizer_needs(model))
+    own = model.vocabulary
+    if own and own.tokens == vocabulary.tokens:  # the same tokens keep their uses
+        own_stops = tuple(index for index in own.end_ids if index != vocabulary.eos)
         vocabulary = replace(
             vocabulary,
-            stops=vocabulary.stops or tuple(index for index in own.end_ids if index != vocabulary.eos),
+            stops=vocabulary.stops or own_stops,
             suppressed=vocabulary.suppressed or own.suppressed,
-        ).with_templates(vocabulary.templates or own.templates)
-    return replace(checkpoint, vocabulary=vocabulary, files=(*checkpoint.files, *source.files))
+        )
+        vocabulary = vocabulary.with_templates(vocabulary.templates or own.templates)
+    return replace(translation.with_vocabulary(model, vocabulary), files=(*model.files, *files))

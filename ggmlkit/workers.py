@@ -1,4 +1,8 @@
-"""A pool of threads. The standard library's takes no work once the main thread has ended, and others may go on."""
+"""A pool of threads.
+
+ThreadPoolExecutor takes no work once the main thread has ended, and a program's other threads may
+go on converting or generating after that.
+"""
 
 import threading
 import weakref
@@ -35,18 +39,24 @@ def _dismiss(tasks: SimpleQueue[Task | None], threads: list[threading.Thread]) -
 
 
 class Workers(Executor):
-    """Its threads end with it, or else as the process exits. Tasks that were submitted are finished first."""
+    """Its threads end with it, or else as the process exits.
+
+    Tasks that were submitted are finished first.
+    """
 
     def __init__(self, count: int) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         threads = [
-            threading.Thread(target=_serve, args=[self._tasks], name="ggmlkit", daemon=True) for _ in range(count)
+            threading.Thread(target=_serve, args=[self._tasks], name="ggmlkit", daemon=True)
+            for _ in range(count)
         ]
         for thread in threads:
             thread.start()
         self._finish = weakref.finalize(self, _dismiss, self._tasks, threads)
 
-    def submit(self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+    def submit(
+        self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> Future[T]:
         future: Future[T] = Future()
         self._tasks.put((future, lambda: function(*arguments, **keywords)))
         return future

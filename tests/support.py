@@ -13,19 +13,22 @@ import sentencepiece
 import tokenizers
 
 import ggmlkit
-from ggmlkit.architectures import families, targets_of
-from ggmlkit.architectures.llama import Llama
-from ggmlkit.architectures.whisper import Whisper
+from ggmlkit.checkpoint.sources import Computed
 from ggmlkit.formats.gguf.container import write_contents
 from ggmlkit.formats.safetensors import write_tensors
 from ggmlkit.formats.torch import write_saved
 from ggmlkit.formats.writing.publish import prepare, publish
-from ggmlkit.registry.sources import Computed
+from ggmlkit.models import families
+from ggmlkit.models.decoders.llama import Llama
+from ggmlkit.models.speech.whisper import Whisper
 from ggmlkit.text import splits
+from ggmlkit.translation import targets_of
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
-DEMO, META, HF, HELDOUT = (FIXTURES / name for name in ("demo-q4_0.bin", "meta", "hf", "heldout.txt"))
+DEMO, META, HF, HELDOUT = (
+    FIXTURES / name for name in ("demo-q4_0.bin", "meta", "hf", "heldout.txt")
+)
 WISP = FIXTURES / "llama2c" / "wisp-v0.bin"
 NANOCHAT = FIXTURES / "nanochat" / "2026-07"
 FAMILIES = FIXTURES / "families"
@@ -40,7 +43,19 @@ CHATML = (
 )
 LLAMA3_SCALING = {"rope_scaling": "llama3", "rope_factor": 8.0, "rope_base": 500000.0}
 # Those that hold a LLaMA.
-TARGETS = ["gguf", "ggml", "ggmf", "ggjt1", "ggjt2", "ggjt3", "llama2c-v0", "llama2c-v1", "llama2c-v2", "torch", "hf"]
+TARGETS = [
+    "gguf",
+    "ggml",
+    "ggmf",
+    "ggjt1",
+    "ggjt2",
+    "ggjt3",
+    "llama2c-v0",
+    "llama2c-v1",
+    "llama2c-v2",
+    "torch",
+    "hf",
+]
 
 
 def expected(name):
@@ -55,12 +70,18 @@ def stored_bytes(tensor):
     return tensor.raw(0, tensor.source.count).tobytes()
 
 
+def as_stored(path):
+    return ggmlkit.load(path, canonical=False)
+
+
 def opened(model):
     return model if isinstance(model, ggmlkit.Checkpoint) else ggmlkit.load(model)
 
 
 def logit_error(model, name, backend="numpy", **options):
-    """The largest distance from the original code's logits at the last positions, where row order shows."""
+    """The largest distance from the original code's logits at the last positions, where row order
+    shows.
+    """
     saved = np.load(FIXTURES / "expected" / "logits.npz")
     logits = ggmlkit.Model(opened(model), backend, **options).logits(saved[f"{name}:tokens"])
     return np.abs(logits[-len(saved[f"{name}:logits"]) :] - saved[f"{name}:logits"]).max()
@@ -78,11 +99,17 @@ def divergence(original, other):
     """The mean KL, on a play if there is a tokenizer to split it."""
     original = opened(original)
     text = HELDOUT.read_text("utf-8")[-6000:]
-    tokens = ggmlkit.Tokenizer(original.vocabulary).encode(text) if original.vocabulary else some_tokens(1024, 32)
+    tokens = (
+        ggmlkit.Tokenizer(original.vocabulary).encode(text)
+        if original.vocabulary
+        else some_tokens(1024, 32)
+    )
     length = min(128, original.config["context_length"])
     logs = []
     for model in (ggmlkit.Model(opened(each), "numpy") for each in (original, other)):
-        logits = np.concatenate([model.logits(tokens[n * length :][:length]) for n in range(8)]).astype(np.float64)
+        logits = np.concatenate(
+            [model.logits(tokens[n * length :][:length]) for n in range(8)]
+        ).astype(np.float64)
         logs.append(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
     return (np.exp(logs[0]) * (logs[0] - logs[1])).sum(axis=1).mean()
 
@@ -90,7 +117,9 @@ def divergence(original, other):
 def random_tensors(shapes, dtype=np.float32):
     random = np.random.default_rng(0)
     return {
-        name: ggmlkit.Tensor.of((random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)).astype(dtype), name)
+        name: ggmlkit.Tensor.of(
+            (random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)).astype(dtype), name
+        )
         for name, shape in shapes.items()
     }
 
@@ -98,38 +127,52 @@ def random_tensors(shapes, dtype=np.float32):
 def zeros(shape, storage):
     """A tensor of any size that takes no memory."""
     count, size = int(np.prod(shape[:-1])), storage.bytes_for(shape[-1])
-    return ggmlkit.Tensor(shape, storage, Computed(count, lambda start, stop: np.zeros((stop - start, size), "u1")))
+    return ggmlkit.Tensor(
+        shape, storage, Computed(count, lambda start, stop: np.zeros((stop - start, size), "u1"))
+    )
 
 
 def llama(*, tied=False, tokenizer=PIECES, **config):
     vocabulary = ggmlkit.load(tokenizer).vocabulary if tokenizer else None
     usual = {
-        "vocab_size": len(vocabulary) if vocabulary else 512, "context_length": 256, "embedding_length": 64,
-        "feed_forward_length": 192, "layer_count": 2, "head_count": 4, "kv_head_count": 2, "norm_eps": 1e-5,
-        "rope_base": 10000.0,
+        "vocab_size": len(vocabulary) if vocabulary else 512, "context_length": 256,
+        "embedding_length": 64, "feed_forward_length": 192, "layer_count": 2, "head_count": 4,
+        "kv_head_count": 2, "norm_eps": 1e-5, "rope_base": 10000.0,
     } | config  # fmt: skip
     schema = Llama(**{"head_size": usual["embedding_length"] // usual["head_count"]} | usual)
     left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
-    tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name not in left_out})
+    tensors = random_tensors(
+        {name: shape for name, shape in schema.table.shapes().items() if name not in left_out}
+    )
     return ggmlkit.Checkpoint("random", "llama", schema.as_config(), tensors, vocabulary)
 
 
 def whisper(tokenizer, **config):
     usual = dict.fromkeys(("audio_embedding_length", "embedding_length", "context_length"), 32)
     usual |= {"audio_context_length": 24, "audio_head_count": 2, "head_count": 2, "mel_count": 80}
-    schema = Whisper(**usual | {"vocab_size": 700, "audio_layer_count": 2, "layer_count": 1} | config)
-    tensors = random_tensors({name: shape for name, shape in schema.shapes().items() if name != "mel_filters"}, "f2")
-    return ggmlkit.Checkpoint("random", "whisper", schema.as_config(), tensors, ggmlkit.load(tokenizer).vocabulary)
+    schema = Whisper(
+        **usual | {"vocab_size": 700, "audio_layer_count": 2, "layer_count": 1} | config
+    )
+    tensors = random_tensors(
+        {name: shape for name, shape in schema.table.shapes().items() if name != "mel_filters"},
+        "f2",
+    )
+    return ggmlkit.Checkpoint(
+        "random", "whisper", schema.as_config(), tensors, ggmlkit.load(tokenizer).vocabulary
+    )
 
 
 def spaces_tokenizer(folder):
-    """A SentencePiece model of Gemma's kind: no leading space, and runs of spaces are user-defined pieces."""
+    """A SentencePiece model of Gemma's kind: no leading space, and runs of spaces are user-defined
+    pieces.
+    """
     folder.mkdir(exist_ok=True)
     with (folder / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
-            input=HELDOUT, model_writer=model, model_type="bpe", vocab_size=512, byte_fallback=True, minloglevel=2,
-            user_defined_symbols=["\n", "\u2581" * 2, "\u2581" * 3], add_dummy_prefix=False,
-            normalization_rule_name="identity", remove_extra_whitespaces=False,
+            input=HELDOUT, model_writer=model, model_type="bpe", vocab_size=512, byte_fallback=True,
+            minloglevel=2, user_defined_symbols=["\n", "\u2581" * 2, "\u2581" * 3],
+            add_dummy_prefix=False, normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
         )  # fmt: skip
     return folder / "tokenizer.model"
 
@@ -146,25 +189,36 @@ def written(model, out, to=None, **options):
 
 def save(path, root):
     """A torch file of any nested dicts."""
-    publish(prepare([write_saved(path, root)], "", ()), 1, lambda *_: None, force=True)
+    publish(prepare([write_saved(path, root)], ()), 1, lambda *_: None, force=True)
     return path
 
 
 def by_another(path, **keys):
     """The same GGUF with keys that we would not write. None removes one."""
-    source, other = ggmlkit.load(path), path.with_name("other.gguf")
-    metadata = {key: value for key, value in {**source.metadata, **keys}.items() if value is not None}
-    publish(prepare([write_contents(other, metadata, source.tensors)], "", ()), 1, lambda *_: None, force=True)
+    source, other = as_stored(path), path.with_name("other.gguf")
+    metadata = {
+        key: value for key, value in {**source.metadata, **keys}.items() if value is not None
+    }
+    publish(
+        prepare([write_contents(other, metadata, source.tensors)], ()),
+        1,
+        lambda *_: None,
+        force=True,
+    )
     return other
 
 
 def copied(source, folder):
-    return Path(shutil.copytree(source, folder / source.name) if source.is_dir() else shutil.copy(source, folder))
+    return Path(
+        shutil.copytree(source, folder / source.name)
+        if source.is_dir()
+        else shutil.copy(source, folder)
+    )
 
 
 def with_tensors(sample, folder, change):
     """A copy of a sample's folder, whose tensors `change` edits under their own names."""
-    source = ggmlkit.load(FAMILIES / sample)
+    source = as_stored(FAMILIES / sample)
     tensors = dict(source.tensors)
     change(tensors)
     return written(replace(source, tensors=tensors), folder, "hf")
@@ -182,26 +236,41 @@ def patch_bytes(path, offset, data):
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
 
 
 @cache
 def _trained_bpe(pattern):
     pre = tokenizers.pre_tokenizers
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    cut = pre.Split(tokenizers.Regex(pattern), "isolated") if pattern else pre.Digits(individual_digits=True)
-    tokenizer.pre_tokenizer = pre.Sequence([cut, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
+    cut = (
+        pre.Split(tokenizers.Regex(pattern), "isolated")
+        if pattern
+        else pre.Digits(individual_digits=True)
+    )
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [cut, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
+    )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=512, special_tokens=specials, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False
+        vocab_size=512,
+        special_tokens=specials,
+        initial_alphabet=pre.ByteLevel.alphabet(),
+        show_progress=False,
     )
     tokenizer.train([str(HELDOUT)], trainer)
     return tokenizer.to_str()
 
 
 def bpe_tokenizer(folder, pattern=None):
-    """A tokenizer.json by the tokenizers library, of SmolLM's kind unless it is given a split pattern."""
+    """A tokenizer.json by the tokenizers library, of SmolLM's kind unless it is given a split
+    pattern.
+    """
     folder.mkdir(exist_ok=True)
     (folder / "tokenizer.json").write_text(_trained_bpe(pattern), "utf-8")
     edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>", chat_template=CHATML)
@@ -222,8 +291,11 @@ def rank_list(folder):
 
 
 def family_logit_error(model, sample, backend="numpy", **options):
-    """The largest distance from transformers' logits, at the end of a text and of its first half."""
-    saved, model = np.load(FAMILIES / "logits.npz"), ggmlkit.Model(opened(model), backend, **options)
+    """The largest distance from transformers' logits, after a text and after its first half."""
+    saved, model = (
+        np.load(FAMILIES / "logits.npz"),
+        ggmlkit.Model(opened(model), backend, **options),
+    )
     tokens = saved["tokens"]
     cases = [(tokens, saved[sample]), (tokens[: len(tokens) // 2], saved[f"{sample}:half"])]
     return max(np.abs(model.logits(ids)[-len(wanted) :] - wanted).max() for ids, wanted in cases)
@@ -232,15 +304,18 @@ def family_logit_error(model, sample, backend="numpy", **options):
 def tune_logit_error(model, name, backend="numpy"):
     """The largest distance from the logits of the library that made the sample."""
     saved = np.load(TUNES / "logits.npz")
-    return np.abs(ggmlkit.Model(opened(model), backend).logits(saved["tokens"])[-2:] - saved[name]).max()
+    return np.abs(
+        ggmlkit.Model(opened(model), backend).logits(saved["tokens"])[-2:] - saved[name]
+    ).max()
 
 
 def with_files(folder, tensors, name, **documents):
     """A folder with a safetensors file of arrays or tensors, and JSON files."""
     tensors = {
-        key: each if isinstance(each, ggmlkit.Tensor) else ggmlkit.Tensor.of(each) for key, each in tensors.items()
+        key: each if isinstance(each, ggmlkit.Tensor) else ggmlkit.Tensor.of(each)
+        for key, each in tensors.items()
     }
-    publish(prepare([write_tensors(folder / name, tensors)], "", ()), 1, lambda *_: None, force=True)
+    publish(prepare([write_tensors(folder / name, tensors)], ()), 1, lambda *_: None, force=True)
     for stem, values in documents.items():
         edit_json(folder / f"{stem}.json", **values)
     return folder
@@ -256,39 +331,61 @@ def lora_pairs(shapes, rank=4, seed=0):
 
 
 def peft_folder(folder, tensors, **config):
-    usual = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "base_model_name_or_path": "example/base"}
+    usual = {
+        "peft_type": "LORA",
+        "r": 4,
+        "lora_alpha": 8,
+        "base_model_name_or_path": "example/base",
+    }
     return with_files(folder, tensors, "adapter_model.safetensors", adapter_config=usual | config)
 
 
 def like(sample, tokenizer=None, **changes):
-    """A random model with a sample's config but for some changes, such as sizes that a tokenizer or a type needs."""
-    source = ggmlkit.load(FAMILIES / sample, canonical=True)
+    """A random model with a sample's config but for some changes, such as sizes that a tokenizer or
+    a type needs.
+    """
+    source = ggmlkit.load(FAMILIES / sample)
     vocabulary = ggmlkit.load(tokenizer).vocabulary if tokenizer else None
     size = {"vocab_size": len(vocabulary)} if vocabulary else {}
     config = families()[source.architecture](**{**source.config, **size, **changes})
-    shapes = {name: row.shape for name, row in config.table.items() if name in source.tensors or not row.optional}
+    shapes = {
+        name: row.shape
+        for name, row in config.table.items()
+        if name in source.tensors or not row.optional
+    }
     tensors = random_tensors(shapes)
     # Rates of forgetting are negative, and Gemma 4's scores have no scale but the queries' gain.
-    factors = {"ssm_a": -0.05} | ({"attn_q_norm.weight": 0.25} if source.architecture == "gemma4" else {})
+    factors = {"ssm_a": -0.05} | (
+        {"attn_q_norm.weight": 0.25} if source.architecture == "gemma4" else {}
+    )
     for ending, factor in factors.items():
-        tensors |= {n: ggmlkit.Tensor.of(abs(t.numpy()) * factor, n) for n, t in tensors.items() if n.endswith(ending)}
-    return ggmlkit.Checkpoint("random", source.architecture, config.as_config(), tensors, vocabulary)
+        tensors |= {
+            n: ggmlkit.Tensor.of(abs(t.numpy()) * factor, n)
+            for n, t in tensors.items()
+            if n.endswith(ending)
+        }
+    return ggmlkit.Checkpoint(
+        "random", source.architecture, config.as_config(), tensors, vocabulary
+    )
 
 
 def every_expert(sample):
     """Settings under which a router has no choice to make, so that rounding cannot flip one."""
-    count = ggmlkit.load(FAMILIES / sample, canonical=True).config.get("expert_count")
+    count = ggmlkit.load(FAMILIES / sample).config.get("expert_count")
     return {"expert_used_count": count} if count else {}
 
 
 def formats_of(sample):
-    return list(targets_of(families()[ggmlkit.load(FAMILIES / sample, canonical=True).architecture]))
+    return list(targets_of(families()[ggmlkit.load(FAMILIES / sample).architecture]))
 
 
 def gpt2_tokenizer(folder):
     """A tokenizer of GPT-2's kind, with only its one special token in use."""
     path = bpe_tokenizer(folder, splits.GPT2)
     edit_json(
-        folder / "tokenizer_config.json", eos_token="<|endoftext|>", bos_token="<|endoftext|>", chat_template=None
+        folder / "tokenizer_config.json",
+        eos_token="<|endoftext|>",
+        bos_token="<|endoftext|>",
+        chat_template=None,
     )
     return path

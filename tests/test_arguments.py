@@ -40,5 +40,10 @@ def test_a_wrong_type_is_our_error_and_a_type_error(named, model):
 
 def test_numpys_numbers_and_any_iterable_serve(model):
     wanted = "".join(model.generate([1, 50], max_tokens=3, temperature=0))
-    assert "".join(model.generate(np.array([1, 50]), max_tokens=np.int8(3), temperature=np.float32(0))) == wanted
-    assert "".join(model.generate(iter((1, 50)), max_tokens=3.0, stop=None, temperature=0)) == wanted
+    assert (
+        "".join(model.generate(np.array([1, 50]), max_tokens=np.int8(3), temperature=np.float32(0)))
+        == wanted
+    )
+    assert (
+        "".join(model.generate(iter((1, 50)), max_tokens=3.0, stop=None, temperature=0)) == wanted
+    )

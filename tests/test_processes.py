@@ -1,4 +1,4 @@
-"""Forks, signals, late threads, rivals and a damaged kernel cache. Each needs a process of its own."""
+"""Forks, signals, late threads, rivals and a damaged kernel cache, each in its own process."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from ggmlkit.formats.writing import publish
 
 KERNEL = """
     import numpy as np
-    from ggmlkit.kernels import low_rank
+    from ggmlkit.jit.kernels import low_rank
     from ggmlkit.quant import F32
 
     def work(storage=F32):
@@ -27,7 +27,11 @@ KERNEL = """
 def python(*parts, status=0, **environment):
     code = "\n".join(["import os, sys, threading, ggmlkit", *map(textwrap.dedent, parts)])
     done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, timeout=200, env=os.environ | environment
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        env=os.environ | environment,
     )
     assert done.returncode == status, done.stderr
     return done.stdout.strip()
@@ -41,16 +45,20 @@ def test_a_damaged_kernel_cache_heals(tmp_path):
     for damage in [bytes, overwritten, lambda data: data[:99], lambda data: b""]:
         for path in tmp_path.glob("*/*"):
             path.write_bytes(damage(path.read_bytes()))
-        assert python(KERNEL, "print(work())", NUMBA_CACHE_DIR=str(tmp_path)) == "32.0"
+        assert python(KERNEL, "print(work())", GGMLKIT_CACHE_DIR=str(tmp_path)) == "32.0"
     healed = contents(tmp_path)
-    python(KERNEL, "ggmlkit.kernels.compiler._compiled = None; work()", NUMBA_CACHE_DIR=str(tmp_path))
+    python(
+        KERNEL,
+        "ggmlkit.jit.compiler.routines._compiled = None; work()",
+        GGMLKIT_CACHE_DIR=str(tmp_path),
+    )
     assert healed and contents(tmp_path) == healed
 
 
 def test_a_fork_during_a_compile(tmp_path):
     forking = """
         import signal
-        from ggmlkit.kernels.compiler import _linking as lock
+        from ggmlkit.jit.compiler.routines import _linking as lock
         threading.Thread(target=work).start()
         while lock.acquire(blocking=False):
             lock.release()
@@ -60,7 +68,7 @@ def test_a_fork_during_a_compile(tmp_path):
             os._exit(int(work(ggmlkit.quant.F16)))
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert python(KERNEL, forking, NUMBA_CACHE_DIR=str(tmp_path)) == "32"
+    assert python(KERNEL, forking, GGMLKIT_CACHE_DIR=str(tmp_path)) == "32"
 
 
 def test_a_thread_that_outlives_the_main_one(out):
@@ -102,7 +110,9 @@ def test_a_rival_that_finishes_first_leaves_none_of_its_shards(out):
 def test_renaming_waits_for_a_rivals(out, monkeypatch):
     lock = out.with_name(publish.LOCK)
     with publish._alone_in(out.parent):
-        waiting = threading.Thread(target=ggmlkit.convert, args=[llama(), out], kwargs={"to": "gguf"})
+        waiting = threading.Thread(
+            target=ggmlkit.convert, args=[llama(), out], kwargs={"to": "gguf"}
+        )
         waiting.start()
         waiting.join(1)
         assert not out.exists()

@@ -1,4 +1,5 @@
-"""LoRA adapters: each kind read as changes to a base, and those merged lazily, run unmerged, or written for llama.cpp.
+"""LoRA adapters: each kind read as changes to a base, and those merged lazily, run unmerged, or
+written for llama.cpp.
 
 peft, mlx, llama_cpp    readers, which give `changes`
 places                  which of the base's tensors and rows a change falls on

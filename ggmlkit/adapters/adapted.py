@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..checkpoint import Tensor
+from ..checkpoint.sources import Source
 from ..quant import Array, Bytes, DecodedType, Floats, decoded_type
-from ..registry import Tensor
-from ..registry.sources import Source
 from .changes import LowRank
 from .places import UNCHANGED
 
@@ -24,11 +24,16 @@ class Piece(NamedTuple):
 
 
 def _piece(change: LowRank, expert: int, rows: Array, theirs: Array) -> Piece:
-    first, rank = int(theirs.min()), change.up.width
+    first = int(theirs.min())
+    rank = change.up.width
     up = change.up.rows(first, int(theirs.max()) + 1)[theirs - first] * change.scale
     down = change.down.rows(expert * rank, (expert + 1) * rank)
-    magnitudes = change.magnitudes.numpy().ravel()[theirs] if change.magnitudes and not change.of_columns else None
-    return Piece(rows, up.astype(np.float32, copy=False), down.astype(np.float32, copy=False), magnitudes)
+    magnitudes = None
+    if change.magnitudes and not change.of_columns:
+        magnitudes = change.magnitudes.numpy().ravel()[theirs]
+    return Piece(
+        rows, up.astype(np.float32, copy=False), down.astype(np.float32, copy=False), magnitudes
+    )
 
 
 @dataclass(eq=False)
@@ -45,7 +50,13 @@ class Adapted(Source):
         stored = self.base.storage
         original = (stored.stands_for if isinstance(stored, DecodedType) else None) or stored
         storage = decoded_type(f"{original.name}+lora", original.bits, original)
-        return Tensor(self.base.shape, storage, self, self.base.source_name, self.base.file_bytes or self.base.nbytes)
+        return Tensor(
+            self.base.shape,
+            storage,
+            self,
+            self.base.source_name,
+            self.base.file_bytes or self.base.nbytes,
+        )
 
     @property
     def has_magnitudes(self) -> bool:
@@ -55,7 +66,8 @@ class Adapted(Source):
         """Their rows count from `start`."""
         numbers, theirs = self.origins.rows(start, stop).T
         for number in sorted(set(numbers.tolist()) - {UNCHANGED}):
-            change, reached = self.changes[number], numbers == number
+            change = self.changes[number]
+            reached = numbers == number
             experts = theirs // change.up.shape[-2]
             for expert in sorted(set(experts[reached].tolist())):
                 rows = np.flatnonzero(reached & (experts == expert))
@@ -64,7 +76,7 @@ class Adapted(Source):
     def _plus(self, stored: Bytes, piece: Piece) -> Floats:
         storage = self.base.storage
         if self.compiled:
-            from ..kernels import low_rank
+            from ..jit.kernels import low_rank
 
             if low_rank.suits(storage, self.base.width):
                 return low_rank.plus_product(stored, storage, piece.up, piece.down)
@@ -72,7 +84,8 @@ class Adapted(Source):
 
     def _sum(self, start: int, stop: int) -> tuple[Floats, Floats]:
         """The base's rows plus the products, and what DoRA then multiplies each by."""
-        stored, pieces = self.base.raw(start, stop), list(self.pieces(start, stop))
+        stored = self.base.raw(start, stop)
+        pieces = list(self.pieces(start, stop))
         if pieces and len(pieces[0].rows) == stop - start:
             values = self._plus(stored, pieces[0])
         else:
@@ -93,7 +106,10 @@ class Adapted(Source):
         magnitudes = next((change.magnitudes for change in self.changes if change.of_columns), None)
         if magnitudes is None:
             return None
-        squares = sum(np.square(self._sum(*tile)[0], dtype=np.float64).sum(axis=0) for tile in self.base.tiles())
+        squares = sum(
+            np.square(self._sum(*tile)[0], dtype=np.float64).sum(axis=0)
+            for tile in self.base.tiles()
+        )
         gains: Floats = (magnitudes.numpy().ravel() / np.sqrt(squares)).astype(np.float32)
         return gains
 
@@ -105,17 +121,21 @@ class Adapted(Source):
         return values.view(np.uint8)
 
     def factors(self) -> tuple[Floats, Floats]:
-        """One pair, up and down, for all the changes: they lie side by side, with zeros for rows that they miss."""
+        """One pair, up and down, for all the changes: they lie side by side, with zeros for rows
+        that they miss.
+        """
         *stack, height, width = self.base.shape
-        matrices = [list(self.pieces(first, first + height)) for first in range(0, self.count, height)]
+        matrices = [
+            list(self.pieces(first, first + height)) for first in range(0, self.count, height)
+        ]
         rank = max(sum(len(piece.down) for piece in pieces) for pieces in matrices)
-        up, down = (
-            np.zeros((len(matrices), height, rank), np.float32),
-            np.zeros((len(matrices), rank, width), np.float32),
-        )
+        up = np.zeros((len(matrices), height, rank), np.float32)
+        down = np.zeros((len(matrices), rank, width), np.float32)
         for index, pieces in enumerate(matrices):
             used = 0
             for piece in pieces:
                 ranks = slice(used, used + len(piece.down))
-                up[index, piece.rows, ranks], down[index, ranks], used = piece.up, piece.down, ranks.stop
+                up[index, piece.rows, ranks] = piece.up
+                down[index, ranks] = piece.down
+                used = ranks.stop
         return up.reshape(*stack, height, rank), down.reshape(*stack, rank, width)

@@ -4,32 +4,46 @@ import re
 import shlex
 from pathlib import Path
 
+from ..checkpoint import Checkpoint
 from ..errors import UnsupportedError
 from ..formats import adapter_files, hub
-from ..registry import Checkpoint
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def _base(listed: Checkpoint) -> str:
-    name = adapter_files.base_name(listed) or "BASE"
-    revision = listed.metadata.get(adapter_files.CONFIG, {}).get("revision")
+def _base(stored: Checkpoint) -> str:
+    name = adapter_files.base_name(stored) or "BASE"
+    revision = stored.metadata.get(adapter_files.CONFIG, {}).get("revision")
     if _HUB_NAME.fullmatch(name) and not Path(name).exists():
         return hub.PREFIX + name + (f"@{revision}" if revision else "")
     return f"./{name}" if name.startswith("-") else name
 
 
-def refuse_alone(listed: Checkpoint, out: Path | None = None) -> None:
+def refuse_alone(stored: Checkpoint, out: Path | None = None) -> None:
     """`out` is where a conversion was to go. Without it, the adapter was to be run."""
-    if adapter_files.is_adapter(listed):
-        file, base = listed.files[0], _base(listed)
+    if adapter_files.is_adapter(stored):
+        file = stored.files[0]
+        base = _base(stored)
         adapter = str(file.parent if adapter_files.weights_in(file.parent) == file else file)
-        merging = shlex.join(["ggmlkit", *(["convert", base, str(out)] if out else ["eval", base]), "--lora", adapter])
+        merging = shlex.join(
+            [
+                "ggmlkit",
+                *(["convert", base, str(out)] if out else ["eval", base]),
+                "--lora",
+                adapter,
+            ]
+        )
         exporting = shlex.join(["ggmlkit", "convert", adapter, str(out), "--base", base])
-        remedy = f"To merge them: `{merging}`. For llama.cpp's adapter: `{exporting}`" if out else f"Run `{merging}`"
-        raise UnsupportedError(f"{listed.name} is a LoRA adapter, which needs its base model. {remedy}.")
-    if not listed.canonical and adapter_files.has_lora_tensors(listed):
+        if out:
+            remedy = f"To merge them: `{merging}`. For llama.cpp's adapter: `{exporting}`"
+        else:
+            remedy = f"Run `{merging}`"
         raise UnsupportedError(
-            f"{listed.name} holds unmerged LoRA matrices, and no {adapter_files.CONFIG} gives their scale. Put that "
-            "file beside an adapter, or save the model from PEFT with save_pretrained, and give the result to --lora."
+            f"{stored.name} is a LoRA adapter, which needs its base model. {remedy}."
+        )
+    if not stored.canonical and adapter_files.has_lora_tensors(stored):
+        raise UnsupportedError(
+            f"{stored.name} holds unmerged LoRA matrices, and no {adapter_files.CONFIG} gives "
+            "their scale. Put that file beside an adapter, or save the model from PEFT with "
+            "save_pretrained, and give the result to --lora."
         )

@@ -1,19 +1,23 @@
-"""A base with its adapters merged in. Nothing is computed until rows are read, and other tensors stay as they are."""
+"""A base with its adapters merged in.
+
+Nothing is computed until rows are read, and other tensors stay as they are.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..architectures import Architecture, require_canonical
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.names import EMBEDDING, OUTPUT
+from ..checkpoint.sources import Computed
 from ..errors import UnsupportedError
 from ..formats import adapter_files
 from ..formats.gguf.model_keys import RESCALED
 from ..host import is_worth_compiling
+from ..nn import Architecture
 from ..quant import F32, Bytes, decoded_type
-from ..registry import Checkpoint, Tensor
-from ..registry.names import EMBEDDING, OUTPUT
-from ..registry.sources import Computed
+from ..translation import require_canonical
 from . import reading
 from .adapted import Adapted
 from .changes import Adapter, Change, LowRank, NewRows, Offset, Replacement, misfit
@@ -22,144 +26,212 @@ from .vocabulary import with_tokenizer
 
 
 def _with_new_rows(matrix: Tensor, change: NewRows) -> Tensor:
-    places, new = np.array(change.rows), change.values.numpy()
+    places = np.array(change.rows)
+    new = change.values.numpy()
 
     def rows(start: int, stop: int) -> Bytes:
-        values, inside = matrix.rows(start, stop).astype(np.float32), (start <= places) & (places < stop)
+        values = matrix.rows(start, stop).astype(np.float32)
+        inside = (start <= places) & (places < stop)
         values[places[inside] - start] = new[inside]
         return F32.encode(values)
 
     storage = decoded_type(f"{matrix.type}+lora", matrix.storage.bits, matrix.storage)
-    return Tensor(matrix.shape, storage, Computed(matrix.source.count, rows), matrix.source_name, matrix.nbytes)
+    return Tensor(
+        matrix.shape,
+        storage,
+        Computed(matrix.source.count, rows),
+        matrix.source_name,
+        matrix.nbytes,
+    )
 
 
 class Merger:
     """The base's tensors, as adapters change them one after another."""
 
     def __init__(self, base: Checkpoint, config: Architecture) -> None:
-        self.config, self.tensors = config, dict(base.tensors)
+        self.config = config
+        self.tensors = dict(base.tensors)
         self._compiled = is_worth_compiling(sum(tensor.size for tensor in base.tensors.values()))
         self._replaced: dict[str, tuple[Checkpoint, Tensor]] = {}
 
-    def _untie_for(self, listed: Checkpoint, change: Change, ours: str) -> None:
+    def _untie_for(self, stored: Checkpoint, change: Change, ours: str) -> None:
         """While training, a change to one of two tied matrices left the other as it was."""
-        if OUTPUT not in self.tensors and (ours == OUTPUT or (ours == EMBEDDING and not change.shared)):
+        if OUTPUT not in self.tensors and (
+            ours == OUTPUT or (ours == EMBEDDING and not change.shared)
+        ):
             if OUTPUT not in self.config.table:
-                raise misfit(listed, change.key, "would part the embedding from the output, which this family ties")
+                raise misfit(
+                    stored,
+                    change.key,
+                    "would part the embedding from the output, which this family ties",
+                )
             self.tensors[OUTPUT] = replace(self.tensors[EMBEDDING], source_name="")
 
-    def _require(self, listed: Checkpoint, change: Change, places: Places) -> None:
-        self._untie_for(listed, change, places.all_ours(change.target)[0])
+    def _require(self, stored: Checkpoint, change: Change, places: Places) -> None:
+        self._untie_for(stored, change, places.all_ours(change.target)[0])
         if not self.tensors.keys() >= set(places.all_ours(change.target)):
-            raise misfit(listed, change.key, f"is for {change.target}, which this model does not have")
+            raise misfit(
+                stored, change.key, f"is for {change.target}, which this model does not have"
+            )
 
     def resize(self, adapter: Adapter) -> None:
         """A saved embedding has the rows of the vocabulary that was trained."""
         places = Places(self.config, canonical=adapter.canonical)
         for change in adapter.changes:
-            if isinstance(change, Replacement) and places.ours(change.target) == EMBEDDING and change.values.size:
+            if (
+                isinstance(change, Replacement)
+                and places.ours(change.target) == EMBEDDING
+                and change.values.size
+            ):
                 self.config = self.config.changed(vocab_size=(*change.values.shape, 1)[0])
 
-    def replace(self, listed: Checkpoint, adapter: Adapter) -> None:
+    def replace(self, stored: Checkpoint, adapter: Adapter) -> None:
         places = Places(self.config, canonical=adapter.canonical)
         for change in (each for each in adapter.changes if isinstance(each, Replacement)):
-            self._require(listed, change, places)
+            self._require(stored, change, places)
             if change.values.shape != (shape := places.stored_shape(change.target)):
-                raise misfit(listed, change.key, f"is {list(change.values.shape)}, and the model's is {list(shape)}")
-            earlier, values = self._replaced.setdefault(change.target, (listed, change.values))
+                raise misfit(
+                    stored,
+                    change.key,
+                    f"is {list(change.values.shape)}, and the model's is {list(shape)}",
+                )
+            earlier, values = self._replaced.setdefault(change.target, (stored, change.values))
             if not values.same_bytes(change.values):
                 raise UnsupportedError(
-                    f"{earlier.name} and {listed.name} each have their own {change.target}, and only one can be "
-                    "used. Apply them one at a time."
+                    f"{earlier.name} and {stored.name} each have their own {change.target}, and "
+                    "only one can be used. Apply them one at a time."
                 )
             self.tensors |= places.replaced(self.tensors, change.target, change.values)
 
-    def _offset(self, listed: Checkpoint, change: Offset, places: Places) -> None:
+    def _offset(self, stored: Checkpoint, change: Offset, places: Places) -> None:
         if change.values.shape != (shape := places.stored_shape(change.target)):
-            raise misfit(listed, change.key, f"is {list(change.values.shape)}, and the bias is {list(shape)}")
+            raise misfit(
+                stored, change.key, f"is {list(change.values.shape)}, and the bias is {list(shape)}"
+            )
         for name, offset in places.replaced(self.tensors, change.target, change.values).items():
-            self.tensors[name] = Tensor.of(self.tensors[name].numpy() + change.scale * offset.numpy(), name)
+            self.tensors[name] = Tensor.of(
+                self.tensors[name].numpy() + change.scale * offset.numpy(), name
+            )
 
-    def _new_rows(self, listed: Checkpoint, change: NewRows, places: Places) -> None:
-        (name, *_), shape = places.all_ours(change.target), places.shape(change.target)
+    def _new_rows(self, stored: Checkpoint, change: NewRows, places: Places) -> None:
+        name = places.all_ours(change.target)[0]
+        shape = places.shape(change.target)
         inside = all(0 <= row < shape[0] for row in change.rows)
-        if name not in (EMBEDDING, OUTPUT) or not inside or change.values.shape != (len(change.rows), shape[-1]):
-            raise misfit(listed, change.key, f"and its trainable_token_indices are no rows of {list(shape)}")
+        if (
+            name not in (EMBEDDING, OUTPUT)
+            or not inside
+            or change.values.shape != (len(change.rows), shape[-1])
+        ):
+            raise misfit(
+                stored, change.key, f"and its trainable_token_indices are no rows of {list(shape)}"
+            )
         self.tensors[name] = _with_new_rows(self.tensors[name], change)
 
-    def _require_shape(self, listed: Checkpoint, change: LowRank, places: Places) -> None:
-        up, down, shape = change.up.shape, change.down.shape, places.shape(change.target)
+    def _require_shape(self, stored: Checkpoint, change: LowRank, places: Places) -> None:
+        up = change.up.shape
+        down = change.down.shape
+        shape = places.shape(change.target)
         wanted = (1, *shape) if len(shape) == 1 and places.canonical else shape
         if up[:-2] != down[:-2] or up[-1] != down[-2] or (*up[:-1], down[-1]) != wanted:
             product = f"{list(up)} times {list(down)}"
-            raise misfit(listed, change.key, f"and its partner give {product}, and {change.target} is {list(shape)}")
-        if change.magnitudes and change.magnitudes.size != (down[-1] if change.of_columns else change.up.source.count):
-            raise misfit(listed, change.key, f"has {change.magnitudes.size} magnitudes for {list(shape)}")
+            raise misfit(
+                stored,
+                change.key,
+                f"and its partner give {product}, and {change.target} is {list(shape)}",
+            )
+        if change.magnitudes and change.magnitudes.size != (
+            down[-1] if change.of_columns else change.up.source.count
+        ):
+            raise misfit(
+                stored, change.key, f"has {change.magnitudes.size} magnitudes for {list(shape)}"
+            )
 
-    def add(self, listed: Checkpoint, adapter: Adapter) -> None:
-        places, products = Places(self.config, canonical=adapter.canonical), dict[str, LowRank]()
+    def add(self, stored: Checkpoint, adapter: Adapter) -> None:
+        places = Places(self.config, canonical=adapter.canonical)
+        products = dict[str, LowRank]()
         for change in adapter.changes:
             if not isinstance(change, Replacement):
-                self._require(listed, change, places)
+                self._require(stored, change, places)
             if isinstance(change, LowRank):
-                self._require_shape(listed, change, places)
+                self._require_shape(stored, change, places)
                 if products.setdefault(change.target, change) is not change:
-                    raise misfit(listed, change.key, f"is the second change to {change.target}")
+                    raise misfit(stored, change.key, f"is the second change to {change.target}")
             elif isinstance(change, Offset):
-                self._offset(listed, change, places)
+                self._offset(stored, change, places)
             elif isinstance(change, NewRows):
-                self._new_rows(listed, change, places)
+                self._new_rows(stored, change, places)
         for name, origins, changes in places.located(products):
-            self.tensors[name] = Adapted(self.tensors[name], origins, changes, self._compiled).tensor()
+            self.tensors[name] = Adapted(
+                self.tensors[name], origins, changes, self._compiled
+            ).tensor()
 
 
-def _summary(listed: Checkpoint, adapter: Adapter, scale: float) -> str:
-    ranks = sorted({change.up.width for change in adapter.changes if isinstance(change, LowRank)})
-    products = sum(isinstance(change, LowRank) for change in adapter.changes)
-    parts = [f"{products} low-rank changes of rank {' to '.join(map(str, sorted({*ranks[:1], *ranks[-1:]})))}"] * bool(
-        ranks
-    )
-    parts += [f"{len(adapter.changes) - products} saved tensors"] * (products < len(adapter.changes))
-    return f"applied the adapter {listed.name}{f' at scale {scale:g}' * (scale != 1)}: {' and '.join(parts)}."
+def _summary(stored: Checkpoint, adapter: Adapter, scale: float) -> str:
+    ranks = [change.up.width for change in adapter.changes if isinstance(change, LowRank)]
+    saved = len(adapter.changes) - len(ranks)
+    parts = []
+    if ranks:
+        low = min(ranks)
+        high = max(ranks)
+        span = str(low) if low == high else f"{low} to {high}"
+        parts.append(f"{len(ranks)} low-rank changes of rank {span}")
+    if saved:
+        parts.append(f"{saved} saved tensors")
+    at_scale = "" if scale == 1 else f" at scale {scale:g}"
+    return f"applied the adapter {stored.name}{at_scale}: {' and '.join(parts)}."
 
 
-def admit_base(base: Checkpoint) -> tuple[Architecture, Checkpoint]:
+def validated_base(base: Checkpoint) -> tuple[Architecture, Checkpoint]:
     family, base = require_canonical(base, "apply an adapter to")
     if base.metadata.get(RESCALED):
         raise UnsupportedError(
-            f"{base.name} was rescaled when it was calibrated, so an adapter that was trained on the original does "
-            "not fit it. Give the original with --lora, and calibrate in the same command."
+            f"{base.name} was rescaled when it was calibrated, so an adapter that was trained on "
+            "the original does not fit it. Give the original with --lora, and calibrate in the "
+            "same command."
         )
-    return family.of_whole(base, "apply an adapter to"), base
+    return family.validated(base, "apply an adapter to"), base
 
 
-def merged(base: Checkpoint, adapters: Sequence[tuple[Checkpoint, float]], *, tokenizers: bool = True) -> Checkpoint:
+def merged(
+    base: Checkpoint, adapters: Sequence[tuple[Checkpoint, float]], *, tokenizers: bool = True
+) -> Checkpoint:
     """Saved tensors come first, so that no adapter's product is lost under another's tensor."""
-    config, base = admit_base(base)
+    config, base = validated_base(base)
     merger = Merger(base, config)
-    found = [(listed, reading.read(listed, config, scale)) for listed, scale in adapters]
+    found = [(stored, reading.read(stored, config, scale)) for stored, scale in adapters]
     for _, adapter in found:
         merger.resize(adapter)
-    for listed, adapter in found:
-        merger.replace(listed, adapter)
-    tensors, is_tied = merger.tensors, OUTPUT not in base.tensors
+    for stored, adapter in found:
+        merger.replace(stored, adapter)
+    tensors = merger.tensors
+    is_tied = OUTPUT not in base.tensors
     if is_tied and OUTPUT in tensors and tensors[OUTPUT].same_bytes(tensors[EMBEDDING]):
         del tensors[OUTPUT]
-    for listed, adapter in found:
-        merger.add(listed, adapter)
-    if mismatch := merger.config.mismatch(tensors):
+    for stored, adapter in found:
+        merger.add(stored, adapter)
+    mismatch = merger.config.table.mismatch(tensors)
+    if mismatch:
         raise misfit(found[0][0], "its embedding", f"has another vocabulary, for which {mismatch}")
 
-    resized = {key: value for key, value in merger.config.as_config().items() if value != base.config.get(key)}
+    resized = {
+        key: value
+        for key, value in merger.config.as_config().items()
+        if value != base.config.get(key)
+    }
     result = base.replace(tensors=tensors, config=resized)
-    if any(listed.files[0].parent == base.files[0].parent for listed, _ in adapters if base.files):
-        result = replace(result, notes=tuple(note for note in result.notes if note is not adapter_files.BESIDE))
-    for (listed, adapter), (_, scale) in zip(found, adapters):
-        notes = [note for note in listed.notes if not isinstance(note, adapter_files.Identity)]
-        result = replace(result, files=(*result.files, *listed.files), checks=(*result.checks, *listed.checks))
-        result = result.noting(*notes, _summary(listed, adapter, scale), *adapter.notes)
+    if any(stored.files[0].parent == base.files[0].parent for stored, _ in adapters if base.files):
+        result = replace(
+            result, notes=tuple(note for note in result.notes if note is not adapter_files.BESIDE)
+        )
+    for (stored, adapter), (_, scale) in zip(found, adapters):
+        notes = [note for note in stored.notes if not isinstance(note, adapter_files.Identity)]
+        result = replace(
+            result, files=(*result.files, *stored.files), checks=(*result.checks, *stored.checks)
+        )
+        result = result.noting(*notes, _summary(stored, adapter, scale), *adapter.notes)
     if is_tied and OUTPUT in tensors:
         result = result.noting(
-            "the adapter treats the embedding and the output differently, so they are no longer tied."
+            "the adapter treats the embedding and the output differently, so they are no longer "
+            "tied."
         )
-    return with_tokenizer(result, [listed for listed, _ in adapters]) if tokenizers else result
+    return with_tokenizer(result, [stored for stored, _ in adapters]) if tokenizers else result

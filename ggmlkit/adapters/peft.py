@@ -1,16 +1,18 @@
-"""PEFT's folder: adapter_config.json, and tensors that are named after the modules that they change."""
+"""PEFT's folder: adapter_config.json, and tensors that are named after the modules that they
+change.
+"""
 
 import math
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.stacks import columns_of, reshaped, stack, transposed_stack
+from ..checkpoint.views import TRANSPOSED
 from ..errors import DamagedError, UnsupportedError, listing
 from ..formats import adapter_files
 from ..formats.reading.documents import Document
-from ..registry import Checkpoint, Tensor
-from ..registry.stacks import columns_of, reshaped, stack, transposed_stack
-from ..registry.views import TRANSPOSED
 from .changes import (
     Adapter,
     Change,
@@ -25,44 +27,62 @@ from .changes import (
 )
 from .places import Places
 
-A, B, BIAS, MAGNITUDES = "lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector"
-EMBEDDING_A, EMBEDDING_B, TOKENS = "lora_embedding_A", "lora_embedding_B", "token_adapter.trainable_tokens_delta"
+A = "lora_A.weight"
+B = "lora_B.weight"
+BIAS = "lora_B.bias"
+MAGNITUDES = "lora_magnitude_vector"
+EMBEDDING_A = "lora_embedding_A"
+EMBEDDING_B = "lora_embedding_B"
+TOKENS = "token_adapter.trainable_tokens_delta"
 PATTERN_SECONDS = 1
-_WRAPPING = re.compile(r"^base_model\.model\.|_orig_mod\.|\.default\b|(?<=lora_magnitude_vector)(\.default)?\.weight")
+_WRAPPING = re.compile(
+    r"^base_model\.model\.|_orig_mod\.|\.default\b|(?<=lora_magnitude_vector)(\.default)?\.weight"
+)
 _VARIANTS = {
-    "alora_invocation_tokens": "activated LoRA", "arrow_config": "Arrow routing", "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA", "kasa_config": "KaSA", "layer_replication": "layer replication",
-    "monteclora_config": "MonteCLoRA",
+    "alora_invocation_tokens": "activated LoRA", "arrow_config": "Arrow routing",
+    "use_qalora": "QA-LoRA", "use_bdlora": "block-diagonal LoRA", "kasa_config": "KaSA",
+    "layer_replication": "layer replication", "monteclora_config": "MonteCLoRA",
 }  # fmt: skip
-# The other ways to start training also change the base's weights, or do so each time the adapter is loaded.
+# The other ways to start training also change the base's weights, or do so each time the adapter is
+# loaded.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Keys that are heeded here, that the tensors' names repeat, or that matter only while training.
 _KNOWN = (
-    "r", "lora_alpha", "*_pattern", "use_rslora", "use_dora", "lora_bias", "bias", "init_lora_weights", "peft_*",
-    "modules_to_*", "target_*", "exclude_modules", "layers_*", "trainable_token_indices", "ensure_weight_tying",
-    "fan_in_fan_out", "base_model_name_or_path", "revision", "task_type", "auto_mapping", "inference_mode",
-    "lora_dropout", "megatron_*", "qalora_group_size", "eva_config", "loftq_config", "corda_config", "runtime_config",
+    "r", "lora_alpha", "*_pattern", "use_rslora", "use_dora", "lora_bias", "bias",
+    "init_lora_weights", "peft_*", "modules_to_*", "target_*", "exclude_modules", "layers_*",
+    "trainable_token_indices", "ensure_weight_tying", "fan_in_fan_out", "base_model_name_or_path",
+    "revision", "task_type", "auto_mapping", "inference_mode", "lora_dropout", "megatron_*",
+    "qalora_group_size", "eva_config", "loftq_config", "corda_config", "runtime_config",
     "lora_ga_config", "astra_config", "velora_config", "enable_lora", "merge_weights",
 )  # fmt: skip
 
 
-def _admit(listed: Checkpoint, config: Document) -> list[str]:
+def _validate(stored: Checkpoint, config: Document) -> list[str]:
     """Refuses what is not plain LoRA, and returns notes."""
     remedy = "Merge it with PEFT's merge_and_unload, and convert that folder."
-    if (method := config.need("peft_type", str)) != "LORA":
-        raise UnsupportedError(f"{listed.name} is of PEFT's method {method:.40}, and ggmlkit applies LoRA. {remedy}")
+    method = config.need("peft_type", str)
+    if method != "LORA":
+        raise UnsupportedError(
+            f"{stored.name} is of PEFT's method {method:.40}, and ggmlkit applies LoRA. {remedy}"
+        )
     for key, variant in _VARIANTS.items():
         if config.values.get(key):
-            raise UnsupportedError(f"{listed.name} uses {variant} ({key}), which ggmlkit does not apply. {remedy}")
-    if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise UnsupportedError(
+                f"{stored.name} uses {variant} ({key}), which ggmlkit does not apply. {remedy}"
+            )
+    start = config.values.get("init_lora_weights")
+    if start not in _PLAIN_STARTS:
         raise UnsupportedError(
-            f"{listed.name} was started by {start!s:.40} (init_lora_weights), so it is not for the base as that was "
-            "published. Save it with path_initial_model_for_weight_conversion; or give the changed base, and set "
-            "that key to true."
+            f"{stored.name} was started by {start!s:.40} (init_lora_weights), so it is not for "
+            "the base as that was published. Save it with "
+            "path_initial_model_for_weight_conversion; or give the changed base, and set that "
+            "key to true."
         )
     stated = (key for key, value in config.values.items() if value)
     unknown = [key for key in stated if not any(fnmatchcase(key, glob) for glob in _KNOWN)]
-    return [f"the adapter's config has keys that are not used: {listing(unknown)}."] if unknown else []
+    if unknown:
+        return [f"the adapter's config has keys that are not used: {listing(unknown)}."]
+    return []
 
 
 class _ByModule:
@@ -71,61 +91,90 @@ class _ByModule:
     def __init__(self, config: Document, key: str, patterns_key: str) -> None:
         import regex  # which a run without adapters can do without
 
-        self._config, self._key, self._overrides = config, patterns_key, config.section(patterns_key)
+        self._config = config
+        self._key = patterns_key
+        self._overrides = config.section(patterns_key)
         self.usual = config.need(key, float)
         try:
-            self._patterns = {text: regex.compile(rf"(.*\.)?({text})$") for text in self._overrides.values}
+            self._patterns = {
+                text: regex.compile(rf"(.*\.)?({text})$") for text in self._overrides.values
+            }
         except (regex.error, RecursionError):
             raise config.wrong(patterns_key, "keyed by regular expressions") from None
 
     def of(self, module: str) -> float:
         try:
-            found = (text for text, pattern in self._patterns.items() if pattern.match(module, timeout=PATTERN_SECONDS))
+            found = (
+                text
+                for text, pattern in self._patterns.items()
+                if pattern.match(module, timeout=PATTERN_SECONDS)
+            )
             text = next(found, None)
         except TimeoutError:
-            raise self._config.wrong(self._key, f"keyed by patterns that match within {PATTERN_SECONDS} s") from None
+            raise self._config.wrong(
+                self._key, f"keyed by patterns that match within {PATTERN_SECONDS} s"
+            ) from None
         return self.usual if text is None else self._overrides.need(text, float)
 
 
 class _Reader:
-    def __init__(self, listed: Checkpoint, config: Document, places: Places) -> None:
-        self.listed, self.config, self.places = listed, config, places
-        self.ranks, self.alphas = (
-            _ByModule(config, "r", "rank_pattern"),
-            _ByModule(config, "lora_alpha", "alpha_pattern"),
-        )
+    def __init__(self, stored: Checkpoint, config: Document, places: Places) -> None:
+        self.stored = stored
+        self.config = config
+        self.places = places
+        self.ranks = _ByModule(config, "r", "rank_pattern")
+        self.alphas = _ByModule(config, "lora_alpha", "alpha_pattern")
 
     def scale(self, module: str, rank: int) -> float:
-        if (stated := self.ranks.of(module)) != rank:
+        stated = self.ranks.of(module)
+        if stated != rank:
             raise DamagedError(
-                f"{self.listed.name} has rank {rank} for {module:.200}, and {self.config.origin} says {stated:g}. "
-                "Take both from one save."
+                f"{self.stored.name} has rank {rank} for {module:.200}, and {self.config.origin} "
+                f"says {stated:g}. Take both from one save."
             )
-        return self.alphas.of(module) / (math.sqrt(rank) if self.config.get("use_rslora", False) else rank)
+        return self.alphas.of(module) / (
+            math.sqrt(rank) if self.config.get("use_rslora", False) else rank
+        )
 
     def magnitudes(self, module: str, parts: dict[str, Tensor]) -> Tensor | None:
-        return require_parts(self.listed, module, parts, MAGNITUDES)[0] if self.config.get("use_dora", False) else None
+        if self.config.get("use_dora", False):
+            return require_parts(self.stored, module, parts, MAGNITUDES)[0]
+        return None
 
     def linear(self, module: str, parts: dict[str, Tensor]) -> Iterator[Change]:
-        down, up = require_parts(self.listed, module, parts, A, B)
-        require_pair(self.listed, module, down, up)
-        plain = re.sub(r"(\.base_layer)+$", "", module)  # a module with two target_parameters is wrapped twice
-        if stacks := self.places.stacks(plain):
+        down, up = require_parts(self.stored, module, parts, A, B)
+        require_pair(self.stored, module, down, up)
+        plain = re.sub(
+            r"(\.base_layer)+$", "", module
+        )  # a module with two target_parameters is wrapped twice
+        stacks = self.places.stacks(plain)
+        if stacks:
             yield self.experts(plain, stacks, up, down)
             return
-        is_parameter = any(f"{plain}.weight".endswith(name) for name in self.config.items("target_parameters", str))
+        is_parameter = any(
+            f"{plain}.weight".endswith(name) for name in self.config.items("target_parameters", str)
+        )
         scale = self.scale(f"{plain}.weight" if is_parameter else plain, down.shape[0])
-        yield LowRank(f"{plain}.weight", f"{module}.{A}", up, down, scale, self.magnitudes(module, parts))
+        yield LowRank(
+            f"{plain}.weight", f"{module}.{A}", up, down, scale, self.magnitudes(module, parts)
+        )
         if BIAS in parts:
             yield Offset(f"{plain}.bias", f"{module}.{BIAS}", parts.pop(BIAS), scale)
 
-    def experts(self, module: str, stacks: dict[str, tuple[int, ...]], b: Tensor, a: Tensor) -> LowRank:
-        """A is [experts * rank, in] and B is [out, rank * experts]. Only their shapes tell which stack they are for."""
+    def experts(
+        self, module: str, stacks: dict[str, tuple[int, ...]], b: Tensor, a: Tensor
+    ) -> LowRank:
+        """A is [experts * rank, in] and B is [out, rank * experts].
+
+        Only their shapes tell which stack they are for.
+        """
         sides = sorted((b.shape[0], a.width))
         name = next((name for name, shape in stacks.items() if sorted(shape[1:]) == sides), None)
         if name is None or a.shape[0] != b.width or b.width % stacks[name][0]:
             raise misfit(
-                self.listed, f"{module}.{A}", f"and its B, {list(a.shape)} and {list(b.shape)}, fit no experts"
+                self.stored,
+                f"{module}.{A}",
+                f"and its B, {list(a.shape)} and {list(b.shape)}, fit no experts",
             )
         count, rows, width = stacks[name]
         rank = b.width // count
@@ -133,52 +182,77 @@ class _Reader:
         down = reshaped(a, (count, rank, a.width))
         # Before version 0.19, PEFT took every stack to be [experts, in, out], as only some are.
         version = tuple(map(int, re.findall(r"\d{1,9}", self.config.get("peft_version", "0"))))
-        if a.width != width or (rows == width and version < (0, 19) and not self.places.is_transposed(name)):
+        if a.width != width or (
+            rows == width and version < (0, 19) and not self.places.is_transposed(name)
+        ):
             up, down = transposed_stack(down), transposed_stack(up)
         return LowRank(name, f"{module}.{A}", up, down, self.scale(name, rank))
 
     def embedding(self, module: str, parts: dict[str, Tensor]) -> Iterator[Change]:
         """A has a column for each token, so the product is the transpose of the change."""
-        a, b = require_parts(self.listed, module, parts, EMBEDDING_A, EMBEDDING_B)
-        require_pair(self.listed, module, a, b)
-        up, down, scale = TRANSPOSED.apply(a), TRANSPOSED.apply(b), self.scale(module, a.shape[0])
+        a, b = require_parts(self.stored, module, parts, EMBEDDING_A, EMBEDDING_B)
+        require_pair(self.stored, module, a, b)
+        up = TRANSPOSED.apply(a)
+        down = TRANSPOSED.apply(b)
+        scale = self.scale(module, a.shape[0])
         magnitudes = self.magnitudes(module, parts)
-        yield LowRank(f"{module}.weight", f"{module}.{EMBEDDING_A}", up, down, scale, magnitudes, of_columns=True)
+        yield LowRank(
+            f"{module}.weight",
+            f"{module}.{EMBEDDING_A}",
+            up,
+            down,
+            scale,
+            magnitudes,
+            of_columns=True,
+        )
 
     def tokens(self, module: str, parts: dict[str, Tensor]) -> Iterator[Change]:
         """In spite of its name, the delta holds the new rows themselves."""
-        holder, key = self.config, "trainable_token_indices"
+        holder = self.config
+        key = "trainable_token_indices"
         if isinstance(holder.values.get(key), dict):
             holder = holder.section(key)
             key = next((name for name in holder.values if module.endswith(name)), key)
-        yield NewRows(f"{module}.weight", f"{module}.{TOKENS}", holder.items(key, int), parts.pop(TOKENS), shared=True)
+        yield NewRows(
+            f"{module}.weight",
+            f"{module}.{TOKENS}",
+            holder.items(key, int),
+            parts.pop(TOKENS),
+            shared=True,
+        )
 
     def replacement(self, key: str, values: Tensor) -> Replacement:
-        """A saved module is a copy, which is tied to nothing. Any other tensor is the base's own."""
+        """A saved module is a copy, and tied to nothing. Any other tensor is the base's own."""
         name = re.sub(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)", "", key)
         module = name.rpartition(".")[0]
         is_copy = module.endswith(tuple(self.config.items("modules_to_save", str)))
         return Replacement(name, key, values, shared=not is_copy)
 
 
-def read(listed: Checkpoint, places: Places) -> Adapter:
-    config = Document(listed.metadata[adapter_files.CONFIG], listed.files[-1])
-    notes = _admit(listed, config)
-    reader = _Reader(listed, config, places)
-    tensors = {_WRAPPING.sub("", name): tensor for name, tensor in listed.tensors.items()}
+def read(stored: Checkpoint, places: Places) -> Adapter:
+    config = Document(stored.metadata[adapter_files.CONFIG], stored.files[-1])
+    notes = _validate(stored, config)
+    reader = _Reader(stored, config, places)
+    tensors = {_WRAPPING.sub("", name): tensor for name, tensor in stored.tensors.items()}
     changes: list[Change] = []
-    for module, parts in by_module(tensors, (A, B, BIAS, MAGNITUDES, EMBEDDING_A, EMBEDDING_B, TOKENS)).items():
-        is_embedding = EMBEDDING_A in parts or EMBEDDING_B in parts
-        changes += (reader.tokens if TOKENS in parts else reader.embedding if is_embedding else reader.linear)(
-            module, parts
-        )
+    for module, parts in by_module(
+        tensors, (A, B, BIAS, MAGNITUDES, EMBEDDING_A, EMBEDDING_B, TOKENS)
+    ).items():
+        if TOKENS in parts:
+            changes += reader.tokens(module, parts)
+        elif EMBEDDING_A in parts or EMBEDDING_B in parts:
+            changes += reader.embedding(module, parts)
+        else:
+            changes += reader.linear(module, parts)
         if parts:
             raise DamagedError(
-                f"{listed.name} has {module:.200}.{next(iter(parts))}, which {config.origin} does not provide for. "
-                "Take both from one save."
+                f"{stored.name} has {module:.200}.{next(iter(parts))}, which {config.origin} does "
+                "not provide for. Take both from one save."
             )
     for key, values in tensors.items():
         copies = (key.replace(".original_module.", name) for name in (".", ".modules_to_save."))
-        if not any(copy != key and copy in tensors for copy in copies):  # or it is what a trained copy stands in for
+        if not any(
+            copy != key and copy in tensors for copy in copies
+        ):  # or it is what a trained copy stands in for
             changes.append(reader.replacement(key, values))
     return Adapter(changes, reader.alphas.usual, notes=notes)

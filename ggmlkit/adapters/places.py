@@ -1,4 +1,7 @@
-"""Where in a base the changes to a folder's tensors fall. The family's own views and packings say so."""
+"""Where in a base the changes to a folder's tensors fall.
+
+The family's own views and packings say so.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,15 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..architectures.base import Architecture, Packing
-from ..architectures.translation.hf import USUAL_OUTPUT, language_name
-from ..architectures.translation.tables import arranged, viewed
+from ..checkpoint import Tensor
+from ..checkpoint.names import OUTPUT
+from ..checkpoint.sources import Computed
+from ..checkpoint.stacks import transposed_stack
+from ..checkpoint.views import View
 from ..errors import UnsupportedError
+from ..nn import Architecture, Packing
 from ..quant import PLAIN, Bytes
-from ..registry import Tensor
-from ..registry.names import OUTPUT
-from ..registry.sources import Computed
-from ..registry.stacks import transposed_stack
+from ..translation.hf.parts import language_name, part_of
+from ..translation.hf.weights import USUAL_OUTPUT
+from ..translation.tensors import arranged, viewed
 from .changes import LowRank
 
 Shape = tuple[int, ...]
@@ -25,7 +30,9 @@ def _labels(number: int, shape: Shape) -> Tensor:
     """A stand-in for a matrix, in which each row holds the number of its change, and its own."""
 
     def rows(start: int, stop: int) -> Bytes:
-        return PLAIN["i32"].encode(np.stack([np.full(stop - start, number), np.arange(start, stop)], axis=1))
+        return PLAIN["i32"].encode(
+            np.stack([np.full(stop - start, number), np.arange(start, stop)], axis=1)
+        )
 
     return Tensor((*shape[:-1], 2), PLAIN["i32"], Computed(math.prod(shape[:-1]), rows))
 
@@ -34,21 +41,33 @@ class Places:
     """By their names in a Hugging Face folder or, if `canonical`, by ours."""
 
     def __init__(self, config: Architecture, *, canonical: bool = False) -> None:
-        self.config, self.canonical = config, canonical
-        packings = [] if canonical else [packing for packing in config.hf_packings() if not packing.quantised]
+        self.config = config
+        self.canonical = canonical
+        packings = []
+        if not canonical:
+            packings = [packing for packing in config.packings() if not packing.quantised]
         for row in config.table.values():
-            name, shape = (row.name, row.shape) if canonical else (row.hf, row.folder_shape)
-            packings += [Packing((row.name,), {name: shape}, list, list)] if name else []
+            if canonical:
+                packings.append(Packing((row.name,), {row.name: row.shape}, list, list))
+            elif row.hf:
+                packings.append(Packing((row.name,), {row.hf: row.folder_shape}, list, list))
         self._packings = {name: packing for packing in packings for name in packing.theirs}
 
     def spelled(self, name: str) -> str | None:
         """As the family's table has it. None for a tensor that is not the language model's."""
-        plain = name if self.canonical else language_name(type(self.config), name)
-        if plain is None or self.canonical:
-            return plain
-        output = self.config.table.get(OUTPUT)
-        spellings = [plain, self.config.hf_prefix + plain, *([output.hf] if output and plain == USUAL_OUTPUT else [])]
+        if self.canonical:
+            return name
+        family = type(self.config)
+        if part_of(family, name):
+            return None
+        plain = language_name(family, name)
+        spellings = [plain, family.hf.prefix + plain]
+        if plain == USUAL_OUTPUT and OUTPUT in self.config.table:
+            spellings.append(self.config.table[OUTPUT].hf or plain)
         return next((each for each in spellings if each in self._packings), plain)
+
+    def _view(self, ours: str) -> View | None:
+        return None if self.canonical else self.config.table[ours].view
 
     def __contains__(self, name: str) -> bool:
         return name in self._packings
@@ -63,7 +82,7 @@ class Places:
 
     def is_transposed(self, name: str) -> bool:
         packing = self._packings[self.spelled(name) or name]
-        view = None if self.canonical else self.config.table[packing.ours[0]].view
+        view = self._view(packing.ours[0])
         return packing.transposes or bool(view and view.transposes)
 
     def stored_shape(self, name: str) -> Shape:
@@ -76,35 +95,47 @@ class Places:
 
     def stacks(self, module: str) -> dict[str, Shape]:
         """The shapes of a module's stacks of experts, if it holds such."""
-        names = (
-            (f"{module}.{stack}", self.spelled(f"{module}.{stack}") or "") for stack in ("gate_up_proj", "down_proj")
-        )
-        return {theirs: self.shape(name) for theirs, name in names if name in self}
+        shapes = {}
+        for name in (f"{module}.gate_up_proj", f"{module}.down_proj"):
+            spelled = self.spelled(name)
+            if spelled and spelled in self:
+                shapes[name] = self.shape(spelled)
+        return shapes
 
-    def replaced(self, tensors: Mapping[str, Tensor], name: str, values: Tensor) -> dict[str, Tensor]:
+    def replaced(
+        self, tensors: Mapping[str, Tensor], name: str, values: Tensor
+    ) -> dict[str, Tensor]:
         """Our tensors that hold the named one, with the values in its place."""
         packing = self._packings[name]
         theirs = {name: values}
         if len(packing.theirs) > 1:
             if packing.pack is None:
-                raise UnsupportedError(f"an adapter cannot replace {name} by itself. Merge it with its own library.")
+                raise UnsupportedError(
+                    f"an adapter cannot replace {name} by itself. Merge it with its own library."
+                )
             ours = arranged(self.config, {each: tensors[each] for each in packing.ours})
             theirs = dict(zip(packing.theirs, packing.pack(list(ours.values())))) | theirs
         unpacked = dict(zip(packing.ours, packing.unpack(list(theirs.values()))))
         return unpacked if self.canonical else viewed(self.config, unpacked)
 
-    def located(self, changes: Mapping[str, LowRank]) -> Iterator[tuple[str, Tensor, list[LowRank]]]:
-        """Each of our tensors that they reach, labels that say which row of which change each of its rows takes."""
-        for packing in {id(self._packings[name]): self._packings[name] for name in changes}.values():
+    def located(
+        self, changes: Mapping[str, LowRank]
+    ) -> Iterator[tuple[str, Tensor, list[LowRank]]]:
+        """Each of our tensors that they reach, and which row of which change each of its rows
+        takes.
+        """
+        packings = {id(self._packings[name]): self._packings[name] for name in changes}
+        for packing in packings.values():
             names = [name for name in packing.theirs if name in changes]
             numbers = {name: number for number, name in enumerate(names)}
-            labels = [_labels(numbers.get(name, UNCHANGED), self.shape(name)) for name in packing.theirs]
-            unpacked = packing.unpack(list(map(transposed_stack, labels)) if packing.transposes else labels)
-            for ours, origins in zip(packing.ours, unpacked):
-                found, view = (
-                    [changes[name] for name in names],
-                    None if self.canonical else self.config.table[ours].view,
-                )
+            labels = [
+                _labels(numbers.get(name, UNCHANGED), self.shape(name)) for name in packing.theirs
+            ]
+            if packing.transposes:
+                labels = [transposed_stack(each) for each in labels]
+            for ours, origins in zip(packing.ours, packing.unpack(labels)):
+                found = [changes[name] for name in names]
+                view = self._view(ours)
                 if view and view.of_columns:
                     found = [replace(change, down=view.apply(change.down)) for change in found]
                 elif view and not view.transposes:

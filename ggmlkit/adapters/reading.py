@@ -3,56 +3,77 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..architectures import Architecture
+from ..checkpoint import Checkpoint
 from ..errors import DamagedError, Error, listing
 from ..formats import adapter_files
-from ..registry import Checkpoint
+from ..nn import Architecture
 from . import llama_cpp, mlx, peft
 from .changes import Adapter, Change, LowRank, Offset, misfit
 from .places import Places
 
 
-def _reader(listed: Checkpoint) -> Callable[[Checkpoint, Places], Adapter]:
-    if not adapter_files.is_adapter(listed):
-        if adapter_files.has_lora_tensors(listed):
-            raise Error(f"{listed.name} needs its {adapter_files.CONFIG}, which has its scale. Put that beside it.")
-        raise Error(f"{listed.name} is no adapter. Give PEFT's or mlx-lm's folder, an adapter GGUF, or a ggla file.")
-    if listed.format in ("gguf", "ggla"):
-        return llama_cpp.read_gguf if listed.format == "gguf" else llama_cpp.read_ggla
-    return mlx.read if "lora_parameters" in listed.metadata[adapter_files.CONFIG] else peft.read
+def _reader(stored: Checkpoint) -> Callable[[Checkpoint, Places], Adapter]:
+    if not adapter_files.is_adapter(stored):
+        if adapter_files.has_lora_tensors(stored):
+            raise Error(
+                f"{stored.name} needs its {adapter_files.CONFIG}, which has its scale. "
+                "Put that beside it."
+            )
+        raise Error(
+            f"{stored.name} is no adapter. Give PEFT's or mlx-lm's folder, an adapter GGUF, or a "
+            "ggla file."
+        )
+    if stored.format in ("gguf", "ggla"):
+        return llama_cpp.read_gguf if stored.format == "gguf" else llama_cpp.read_ggla
+    return mlx.read if "lora_parameters" in stored.metadata[adapter_files.CONFIG] else peft.read
 
 
 def _is_scalable(change: Change) -> bool:
     return isinstance(change, Offset) or (isinstance(change, LowRank) and change.magnitudes is None)
 
 
-def read(listed: Checkpoint, config: Architecture, scale: float) -> Adapter:
+def read(stored: Checkpoint, config: Architecture, scale: float) -> Adapter:
     """As in PEFT, the scale multiplies the low-rank products alone."""
-    reader = _reader(listed)
-    if not listed.tensors:
-        raise DamagedError(f"{listed.name} holds no tensors, so nothing was saved of the training. Save it again.")
-    for name, tensor in listed.tensors.items():
+    reader = _reader(stored)
+    if not stored.tensors:
+        raise DamagedError(
+            f"{stored.name} holds no tensors, so nothing was saved of the training. Save it again."
+        )
+    for name, tensor in stored.tensors.items():
         if not tensor.storage.is_float:
-            raise DamagedError(f"{listed.name}: {name:.200} holds {tensor.type} values, not weights. Save it again.")
-    adapter = reader(listed, Places(config))
-    places, notes = Places(config, canonical=adapter.canonical), list(adapter.notes)
-    changes, left_out = list[Change](), list[str]()
+            raise DamagedError(
+                f"{stored.name}: {name:.200} holds {tensor.type} values, not weights. "
+                "Save it again."
+            )
+    adapter = reader(stored, Places(config))
+    places = Places(config, canonical=adapter.canonical)
+    notes = list(adapter.notes)
+    changes = list[Change]()
+    left_out = list[str]()
     for change in adapter.changes:
         target = places.spelled(change.target)
         if target is None:
             left_out.append(change.key)
         elif target not in places:
-            raise misfit(listed, change.key, f"is for {change.target:.200}, which {config.names.ours} does not have")
+            raise misfit(
+                stored,
+                change.key,
+                f"is for {change.target:.200}, which {config.name} does not have",
+            )
         elif isinstance(change, LowRank | Offset):
             changes.append(replace(change, target=target, scale=change.scale * scale))
         else:
             changes.append(replace(change, target=target))
     if not changes:
-        raise misfit(listed, left_out[0], "is for images or sound, like all the rest of it")
+        raise misfit(stored, left_out[0], "is for images or sound, like all the rest of it")
     if left_out:
-        notes.append(f"the adapter's changes to the parts for images and sound are left out: {listing(left_out, 2)}.")
+        notes.append(
+            "the adapter's changes to the parts for images and sound are left out: "
+            f"{listing(left_out, 2)}."
+        )
     if scale != 1 and not all(map(_is_scalable, changes)):
         notes.append(
-            f"the scale {scale:g} is on the low-rank products. Saved tensors and DoRA's magnitudes apply whole."
+            f"the scale {scale:g} is on the low-rank products. "
+            "Saved tensors and DoRA's magnitudes apply whole."
         )
     return replace(adapter, changes=changes, notes=notes)

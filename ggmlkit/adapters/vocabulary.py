@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..architectures import family_of, tokenizer_needs
+from ..checkpoint import Checkpoint, Vocabulary
 from ..errors import Error
 from ..formats import adapter_files, trainer
 from ..formats.reading.documents import Document
@@ -12,54 +12,87 @@ from ..formats.vocabularies import side_files
 from ..formats.vocabularies.finding import fitted
 from ..formats.vocabularies.read import STANDARD_NAMES, read_vocabulary
 from ..formats.vocabularies.tokenizer_json import with_own_merges
-from ..registry import Checkpoint, Vocabulary
+from ..translation import family_of, tokenizer_needs
 
 
 def _folders(adapter: Checkpoint) -> list[Path]:
+    if adapter_files.CONFIG not in adapter.metadata:
+        return []
     own = adapter.files[0].absolute().parent
-    is_folder = adapter_files.CONFIG in adapter.metadata
-    return [own, own.parent][: 2 if trainer.CHECKPOINT.fullmatch(own.name) else 1] if is_folder else []
+    return [own, own.parent] if trainer.CHECKPOINT.fullmatch(own.name) else [own]
 
 
 def _continuing(base: Vocabulary, trained: Vocabulary) -> Vocabulary:
-    """What only the base's config says, such as its stops, goes on holding for the tokens that stayed."""
-    kept = [index for index in base.end_ids if trained.tokens[index : index + 1] == base.tokens[index : index + 1]]
+    """What only the base's config says, such as its stops, goes on holding for the tokens that
+    stayed.
+    """
+    kept = [
+        index
+        for index in base.end_ids
+        if trained.tokens[index : index + 1] == base.tokens[index : index + 1]
+    ]
     stops = dict.fromkeys(index for index in (*trained.stops, *kept) if index != trained.eos)
-    roles = {role: getattr(base, role) for role in ("bos", "eos", "unk", "pad") if getattr(trained, role) is None}
+    roles = {
+        role: getattr(base, role)
+        for role in ("bos", "eos", "unk", "pad")
+        if getattr(trained, role) is None
+    }
     return replace(
         trained,
-        **{role: index for role, index in roles.items() if index is not None and index < len(trained)},
+        **{
+            role: index
+            for role, index in roles.items()
+            if index is not None and index < len(trained)
+        },
         stops=tuple(stops),
-        suppressed=trained.suppressed or tuple(index for index in base.suppressed if index < len(trained)),
+        suppressed=trained.suppressed
+        or tuple(index for index in base.suppressed if index < len(trained)),
     ).with_templates(trained.templates or base.templates)
 
 
 def _trained_with(model: Checkpoint, adapter: Checkpoint) -> Vocabulary | None:
-    own, folders = model.vocabulary, _folders(adapter)
+    own = model.vocabulary
+    folders = _folders(adapter)
     paths = (folder / name for folder in folders for name in STANDARD_NAMES)
-    if (path := next(filter(Path.exists, paths), None)) is None:
+    path = next(filter(Path.exists, paths), None)
+    if path is None:
         found = (side_files.chat_templates(folder, Document({}, folder)) for folder in folders)
         templates = next(filter(None, found), None)
         return own.with_templates(templates) if own and templates else None
-    vocabulary, family = read_vocabulary(path), family_of(model)
+    vocabulary = read_vocabulary(path)
+    family = family_of(model)
     vocabulary = fitted(vocabulary, tokenizer_needs(model))
-    vocabulary = with_own_merges(vocabulary) if family and family.merged_pieces else vocabulary
+    if family and family.tokenizer.merged_pieces:
+        vocabulary = with_own_merges(vocabulary)
     return _continuing(own, vocabulary) if own else vocabulary
 
 
 def with_tokenizer(model: Checkpoint, adapters: Sequence[Checkpoint]) -> Checkpoint:
     found = [(adapter, _trained_with(model, adapter)) for adapter in adapters]
-    others = [(adapter, trained) for adapter, trained in found if trained and trained != model.vocabulary]
+    others = [
+        (adapter, trained) for adapter, trained in found if trained and trained != model.vocabulary
+    ]
     if not others:
-        if model.vocabulary and len(model.vocabulary) != model.config["vocab_size"] and "vocab_size" in model.overrides:
+        if (
+            model.vocabulary
+            and len(model.vocabulary) != model.config["vocab_size"]
+            and "vocab_size" in model.overrides
+        ):
             raise Error(
-                f"the adapter has {model.config['vocab_size']:,} tokens and its base {len(model.vocabulary):,}, but "
-                "its folder holds no tokenizer. Name the one that it was trained with, with --tokenizer."
+                f"the adapter has {model.config['vocab_size']:,} tokens and its base "
+                f"{len(model.vocabulary):,}, but its folder holds no tokenizer. "
+                "Name the one that it was trained with, with --tokenizer."
             )
         return model
     adapter, trained = others[0]
-    if rival := next((other for other, theirs in others if theirs != trained), None):
-        raise Error(f"{adapter.name} and {rival.name} have different tokenizers. Choose one with --tokenizer.")
+    rival = next((other for other, theirs in others if theirs != trained), None)
+    if rival:
+        raise Error(
+            f"{adapter.name} and {rival.name} have different tokenizers. "
+            "Choose one with --tokenizer."
+        )
     note = f"the tokenizer and chat template are those that were saved with {adapter.name}."
-    result = replace(model, vocabulary=trained, tokenizer_fault=None, files=(*model.files, *trained.files))
+    result = replace(
+        model, vocabulary=trained, tokenizer_fault=None, files=(*model.files, *trained.files)
+    )
     return result.noting(note, *(each for each in trained.notes if each not in model.notes))

@@ -3,7 +3,7 @@
 text                    the sequences to calibrate on, which the model can write itself
 stages, activations     the graph cut at each product, and every sequence's values at such a cut
 statistics              what a matrix's inputs are like, and how far they have drifted
-rounding, rescaling     one matrix's codes; channel scales, and where their inverses go
+rounding                one matrix's codes
 layerwise               the walk through the model that joins those
 sizing                  each matrix's type, for a budget
 imatrix                 llama-imatrix's files

@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,11 @@ from .stages import Stage, cut
 from .text import CACHE_BYTES, LENGTH, cache_bytes
 
 BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
-# Beside the products, in multiply-adds: for each value that an op makes or a state holds, and for rounding each weight.
-VALUE_COST, STATE_COST, WEIGHT_COST = 50, 60, 12_000
+# Beside the products, in multiply-adds: for each value that an op makes or a state holds, and for
+# rounding each weight.
+VALUE_COST = 50
+STATE_COST = 60
+WEIGHT_COST = 12_000
 SAMPLING_COST = 0.8  # of a forward pass in float32
 
 
@@ -29,7 +33,8 @@ class Estimate:
 
 
 def multiply_adds_per_second() -> float:
-    matrix, times = np.ones((1024, 1024), np.float32), []
+    matrix = np.ones((1024, 1024), np.float32)
+    times = []
     for _ in range(3):
         start = time.perf_counter()
         matrix @ matrix
@@ -40,7 +45,9 @@ def multiply_adds_per_second() -> float:
 def _work(nodes: list[Node]) -> int:
     """For each token."""
     products = sum(node.width * node.weight.width for node in nodes if isinstance(node, Product))
-    states = sum(STATE_COST * math.prod(node.state_shape) for node in nodes if isinstance(node, Recurrent))
+    states = sum(
+        STATE_COST * math.prod(node.state_shape) for node in nodes if isinstance(node, Recurrent)
+    )
     return products + states + VALUE_COST * sum(node.width for node in nodes)
 
 
@@ -50,40 +57,57 @@ def forward_work(stages: list[Stage]) -> int:
 
 
 def rounding_work(stage: Stage, tokens: int, plans: int) -> float:
-    first, width = stage.products[0], stage.columns
-    used, matrices = (first.used, first.weight.shape[0]) if isinstance(first, ExpertMatMul) else (1, 1)
-    forward, weights = _work(stage.nodes), sum(node.weight.size for node in stage.products)
+    first = stage.products[0]
+    width = stage.columns
+    used = matrices = 1
+    if isinstance(first, ExpertMatMul):
+        used = first.used
+        matrices = first.weight.shape[0]
+    forward = _work(stage.nodes)
+    weights = sum(node.weight.size for node in stage.products)
     statistics = used * (width * width / 2 + (2 * weights if stage.residual else width * width))
     factoring = 3 * matrices * width**3 + 2 * width * weights + WEIGHT_COST * weights
     return tokens * forward + plans * (tokens * (forward + statistics) + factoring)
 
 
 def memory(graph: Graph, tokens: int) -> int:
-    """The most is taken by the widest covariance and its factors, or else by the cache while sampling."""
+    """The most is taken by the widest covariance and its factors, or else by the cache while
+    sampling.
+    """
     widest = max(stage.columns for stage in cut(graph))
     cache = min(CACHE_BYTES, cache_bytes(graph, LENGTH) * -(-tokens // LENGTH))
     return BASE_MEMORY + max(cache, 40 * widest * widest)
 
 
+def _most_values_stored(stages: list[Stage]) -> int:
+    """For each token. An array is reused only by a node of the same width, and one is spare."""
+    most: Counter[int] = Counter()
+    for stage in stages:
+        experts = [node for node in stage.nodes if isinstance(node, ExpertMatMul)]
+        most |= Counter(node.width for node in {*stage.live, *experts})
+    return sum(width * (count + 1) for width, count in most.items())
+
+
 def scratch_bytes(graph: Graph, tokens: int, plans: int) -> int:
-    """Activations, and the copy in 8 bits that writes the text. The rounded matrices come on top."""
+    """Activations, and the copy in 8 bits that writes the text. Rounded matrices come on top."""
     stages = cut(graph)
-    stored = [{*stage.live, *(node for node in stage.nodes if isinstance(node, ExpertMatMul))} for stage in stages]
-    widths = {node.width for nodes in stored for node in nodes}
-    most_of_each = (max(sum(node.width == width for node in nodes) for nodes in stored) + 1 for width in widths)
-    activations = 4 * tokens * (1 + plans) * sum(width * count for width, count in zip(widths, most_of_each))
-    return activations + sum(node.weight.size for stage in stages for node in stage.products) * 9 // 8
+    activations = 4 * tokens * (1 + plans) * _most_values_stored(stages)
+    weights = sum(node.weight.size for stage in stages for node in stage.products)
+    return activations + weights * 9 // 8
 
 
 def require(estimate: Estimate, folder: Path, output_bytes: int) -> None:
-    if (memory := available_memory()) is not None and memory < estimate.memory:
+    memory = available_memory()
+    if memory < estimate.memory:
         raise Error(
-            f"calibration needs about {estimate.memory / 1e9:.1f} GB of memory, and {memory / 1e9:.1f} GB are free. "
-            "Close other programs, or use --imatrix, which needs little."
+            f"calibration needs about {estimate.memory / 1e9:.1f} GB of memory, and "
+            f"{memory / 1e9:.1f} GB are free. Close other programs, or use --imatrix, which needs "
+            "little."
         )
     needed = estimate.scratch + output_bytes
-    if (free := shutil.disk_usage(folder).free) < needed:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
         raise Error(
-            f"calibration and its output need about {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB "
-            "free. Make room, write elsewhere, or lower --calibration-tokens."
+            f"calibration and its output need about {needed / 1e9:.1f} GB in {folder}, which has "
+            f"{free / 1e9:.1f} GB free. Make room, write elsewhere, or lower --calibration-tokens."
         )

@@ -1,4 +1,4 @@
-"""Encoding float32 rows at the speed of the kernels, with or without an importance for each column."""
+"""Encoding float32 rows by the kernels, with or without an importance for each column."""
 
 import numpy as np
 
@@ -12,9 +12,10 @@ def encode(kind: BlockType, values: Array, importance: Array | None, *, compiled
         )
     if not compiled:
         return kind.encode(values, importance)
-    from ..kernels import encoders
+    from ..jit.kernels import encoders
 
-    if (batch := encoders.batch_size(kind)) is None:
+    batch = encoders.batch_size(kind)
+    if batch is None:
         return kind.encode(values, importance)
 
     def padded(array: Array) -> Array:

@@ -1,8 +1,9 @@
 """The codes of one matrix, chosen so that its outputs change least.
 
-With e a row's error and H the covariance of the inputs, the loss is e H e. Write H = F' D F, with F lower triangular
-and ones on its diagonal. Then the loss is the sum over columns of D[k] (e[k] + F[k, :k] . e[:k])^2. So columns are
-rounded in turn, each aiming to cancel the errors before it (GPTQ), and D is what each column's own rounding costs.
+With e a row's error and H the covariance of the inputs, the loss is e H e. Write H = F' D F, with F
+lower triangular and ones on its diagonal. Then the loss is the sum over columns of D[k] (e[k] +
+F[k, :k] . e[:k])^2. So columns are rounded in turn, each aiming to cancel the errors before it
+(GPTQ), and D is what each column's own rounding costs.
 """
 
 from dataclasses import dataclass
@@ -13,13 +14,16 @@ from ..quant import Array, BlockType, Bytes
 from ..quant.layout import Blocks, Layout
 from .encoding import encode
 
-PANEL = 32  # columns whose errors are fed to each other one by one. Between panels it is a matrix product
+# Columns whose errors are fed to each other one by one. Between panels it is a matrix product.
+PANEL = 32
 REFITTED_TOGETHER = 18  # blocks of a row
 
 
 @dataclass(frozen=True)
 class Covariance:
-    """Its matrices are in `order`: the largest inputs first, while most others are left to make up for them."""
+    """Its matrices are in `order`: the largest inputs first, while most others are left to make up
+    for them.
+    """
 
     order: Array
     matrix: Array  # H, with each row over its diagonal
@@ -35,44 +39,65 @@ class Covariance:
         roots = np.diag(upper).copy()
         upper /= roots
         backwards /= np.diag(backwards).copy()[:, None]
-        matrix, feedback = (np.ascontiguousarray(each, np.float32) for each in (backwards[::-1, ::-1], upper.T))
-        return cls(order, matrix, np.diag(damped)[order].astype(np.float32), feedback, (roots**2)[np.argsort(order)])
+        return cls(
+            order=order,
+            matrix=np.ascontiguousarray(backwards[::-1, ::-1], np.float32),
+            diagonal=np.diag(damped)[order].astype(np.float32),
+            feedback=np.ascontiguousarray(upper.T, np.float32),
+            costs=(roots**2)[np.argsort(order)],
+        )
 
 
 class _Grid:
-    """The values that each weight can take, once its block's scales are fixed. Arrays are [column, row]."""
+    """The values that each weight can take, once its block's scales are fixed.
 
-    def __init__(self, layout: Layout, encoded: Bytes, scales: Array, order: Array) -> None:
-        self._layout, self._scales, self._order = layout, scales[order], order
-        self._groups, self._codes = order // layout.group, np.empty((len(order), len(encoded)), np.int8)
+    Arrays are [column, row].
+    """
+
+    def __init__(self, layout: Layout, encoded: Bytes, order: Array) -> None:
+        self._layout = layout
+        self._order = order
+        self._groups = order // layout.group
+        self._codes = np.empty((len(order), len(encoded)), np.int8)
         self._take(layout.unpack(encoded))
 
     def _take(self, blocks: Blocks) -> None:
         ones = np.ones((*blocks.codes.shape[:2], 1), np.float32)
-        offsets, steps = blocks._replace(codes=0 * ones).values(), blocks._replace(codes=ones, m=None).values()
-        self._offsets, self._steps = (each.reshape(self._codes.shape[1], -1).T.copy() for each in (offsets, steps))
-        self._inverses = np.divide(1, self._steps, out=np.zeros_like(self._steps), where=self._steps != 0)
+        rows = self._codes.shape[1]
+        self._offsets = blocks._replace(codes=0 * ones).values().reshape(rows, -1).T.copy()
+        self._steps = blocks._replace(codes=ones, m=None).values().reshape(rows, -1).T.copy()
+        self._inverses = np.divide(
+            1, self._steps, out=np.zeros_like(self._steps), where=self._steps != 0
+        )
         self._blocks = blocks
 
     def stretch(self, factors: Array) -> Array:
-        """Multiply each block's scales by its factor, as nearly as they can be stored. Returns the new values."""
-        by_block, stretched = factors.T.reshape(-1, 1, 1), {}
+        """Multiply each block's scales by its factor, as nearly as they can be stored.
+
+        Returns the new values.
+        """
+        by_block = factors.T.reshape(-1, 1, 1)
+        stretched = {}
         for name, dtype in self._layout.floats.items():
-            stretched[name] = (getattr(self._blocks, name) * by_block).astype(dtype).astype(np.float32)
+            stretched[name] = (
+                (getattr(self._blocks, name) * by_block).astype(dtype).astype(np.float32)
+            )
         self._take(self._blocks._replace(**stretched))
-        values: Array = (self._codes * self._steps[self._groups] + self._offsets[self._groups]) / self._scales[:, None]
+        values: Array = self._codes * self._steps[self._groups] + self._offsets[self._groups]
         return values
 
     def round(self, column: int, wanted: Array) -> Array:
-        group, scale = self._groups[column], self._scales[column]
-        codes = self._layout.nearest_codes((wanted * scale - self._offsets[group]) * self._inverses[group])
+        group = self._groups[column]
+        codes = self._layout.nearest_codes((wanted - self._offsets[group]) * self._inverses[group])
         self._codes[column] = codes
-        rounded: Array = (codes * self._steps[group] + self._offsets[group]) / scale
+        rounded: Array = codes * self._steps[group] + self._offsets[group]
         return rounded
 
     def packed(self) -> Bytes:
         codes = self._codes[np.argsort(self._order)].T.reshape(self._blocks.codes.shape)
-        return self._layout.pack(self._blocks._replace(codes=codes)).reshape(self._codes.shape[1], -1)
+        return self._layout.pack(self._blocks._replace(codes=codes)).reshape(
+            self._codes.shape[1], -1
+        )
 
 
 def _panels(count: int) -> list[range]:
@@ -85,46 +110,55 @@ def _feed_errors_forward(grid: _Grid, weights: Array, feedback: Array) -> Array:
         first = panel.start
         wanted = weights[first : panel.stop] + feedback[first : panel.stop, :first] @ errors[:first]
         for k in panel:
-            errors[k] = weights[k] - grid.round(k, wanted[k - first] + feedback[k, first:k] @ errors[first:k])
+            errors[k] = weights[k] - grid.round(
+                k, wanted[k - first] + feedback[k, first:k] @ errors[first:k]
+            )
     return errors
 
 
 def _descend(grid: _Grid, weights: Array, errors: Array, matrix: Array) -> None:
     """Round each column again, now that the errors of all the others are known."""
     for panel in _panels(len(weights)):
-        first, rows = panel.start, slice(panel.start, panel.stop)
+        first = panel.start
+        rows = slice(panel.start, panel.stop)
         wanted = weights[rows] - errors[rows] + matrix[rows] @ errors
         changes = np.empty_like(wanted)
         for n, k in enumerate(panel):
             error = weights[k] - grid.round(k, wanted[n] + matrix[k, first:k] @ changes[:n])
-            changes[n], errors[k] = error - errors[k], error
+            changes[n] = error - errors[k]
+            errors[k] = error
 
 
 def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: int) -> Array:
-    """[block, row]: the factors for the blocks' scales that lose least with the codes as they are."""
-    places, rows = np.argsort(inputs.order).reshape(-1, block), weights.shape[1]
-    factors, errors = np.ones((len(places), rows), np.float32), errors.copy()
+    """[block, row]: the factors for the blocks' scales that lose least with these codes."""
+    places = np.argsort(inputs.order).reshape(-1, block)
+    rows = weights.shape[1]
+    factors = np.ones((len(places), rows), np.float32)
+    errors = errors.copy()
     for first in range(0, len(places), REFITTED_TOGETHER):
         some = places[first : first + REFITTED_TOGETHER]
-        columns, count = some.ravel(), len(some)
-        values, covariance = weights[some] - errors[some], inputs.matrix[columns] * inputs.diagonal[columns, None]
+        columns = some.ravel()
+        count = len(some)
+        values = weights[some] - errors[some]
+        covariance = inputs.matrix[columns] * inputs.diagonal[columns, None]
         pull = np.einsum("bir,bir->rb", values, (covariance @ errors).reshape(values.shape))
         overlaps = np.empty((count, count, rows), np.float32)
         for n in range(count):
             reached = (covariance[n * block :, some[n]] @ values[n]).reshape(-1, block, rows)
             overlaps[n, n:] = overlaps[n:, n] = np.einsum("bir,bir->br", values[n:], reached)
         own = np.diag_indices(count)
-        overlaps[own] = np.where(overlaps[own] > 0, overlaps[own] * 1.0001, 1)  # a block of zeros stays as it is
+        overlaps[own] = np.where(
+            overlaps[own] > 0, overlaps[own] * 1.0001, 1
+        )  # a block of zeros stays as it is
         gains = np.linalg.solve(overlaps.transpose(2, 0, 1), pull[..., None])[..., 0].T
         factors[first : first + count] += gains
         errors[some] -= values * gains[:, None]
     return factors
 
 
-def round_rows(kind: BlockType, rows: Array, inputs: Covariance, scales: Array, *, compiled: bool) -> Bytes:
-    """The blocks of `rows * scales`."""
-    fitted = encode(kind, rows * scales, inputs.costs / scales**2, compiled=compiled)
-    grid = _Grid(kind.layout, fitted, scales, inputs.order)
+def round_rows(kind: BlockType, rows: Array, inputs: Covariance, *, compiled: bool) -> Bytes:
+    fitted = encode(kind, rows, inputs.costs, compiled=compiled)
+    grid = _Grid(kind.layout, fitted, inputs.order)
     weights = np.ascontiguousarray(rows.T[inputs.order])
     errors = _feed_errors_forward(grid, weights, inputs.feedback)
     _descend(grid, weights, errors, inputs.matrix)

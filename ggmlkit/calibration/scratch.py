@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.sources import Computed
 from ..errors import Error
 from ..quant import Array, Bytes, StorageType
-from ..registry import Checkpoint, Tensor
-from ..registry.sources import Computed
 
 
 class Scratch:
@@ -26,12 +26,15 @@ class Scratch:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
             with tempfile.TemporaryFile(dir=self._folder) as file:
-                if hasattr(os, "posix_fallocate"):  # or a full disk would end the process when a page is written
+                if hasattr(
+                    os, "posix_fallocate"
+                ):  # or a full disk would end the process when a page is written
                     os.posix_fallocate(file.fileno(), 0, size)
                 return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
         except OSError as error:
             raise Error(
-                f"cannot keep temporary files in {self._folder}: {error.strerror}. Make room, or write elsewhere."
+                f"cannot keep temporary files in {self._folder}: {error.strerror}. "
+                "Make room, or write elsewhere."
             ) from None
 
     def borrow(self, shape: tuple[int, ...]) -> Array:
@@ -41,10 +44,17 @@ class Scratch:
     def give_back(self, array: Array) -> None:
         self._free[array.shape].append(array)
 
-    def matrices(self, like: Mapping[str, Tensor], types: Mapping[str, StorageType]) -> dict[str, tuple[Tensor, Bytes]]:
-        """For each name in `types` a tensor of that type, and the rows that it will read. One file holds them all."""
+    def matrices(
+        self, like: Mapping[str, Tensor], types: Mapping[str, StorageType]
+    ) -> dict[str, tuple[Tensor, Bytes]]:
+        """For each name in `types` a tensor of that type, and the rows that it will read.
+
+        One file holds them all.
+        """
         sizes = {name: kind.bytes_for(like[name].size) for name, kind in types.items()}
-        whole, start, made = self.array((max(1, sum(sizes.values())),), np.uint8), 0, {}
+        whole = self.array((max(1, sum(sizes.values())),), np.uint8)
+        start = 0
+        made = {}
         for name, size in sizes.items():
             rows = whole[start : start + size].reshape(like[name].source.count, -1)
             made[name] = _tensor(like[name], types[name], rows), rows
@@ -52,7 +62,11 @@ class Scratch:
         return made
 
     def rewritten(
-        self, checkpoint: Checkpoint, names: Iterable[str], kind: StorageType, encode: Callable[[Array], Bytes]
+        self,
+        checkpoint: Checkpoint,
+        names: Iterable[str],
+        kind: StorageType,
+        encode: Callable[[Array], Bytes],
     ) -> Checkpoint:
         """With the rows of those matrices as `encode` gives them."""
         made = self.matrices(checkpoint.tensors, dict.fromkeys(names, kind))
@@ -64,4 +78,9 @@ class Scratch:
 
 
 def _tensor(like: Tensor, kind: StorageType, rows: Bytes) -> Tensor:
-    return Tensor(like.shape, kind, Computed(len(rows), lambda start, stop: rows[start:stop]), like.source_name)
+    return Tensor(
+        like.shape,
+        kind,
+        Computed(len(rows), lambda start, stop: rows[start:stop]),
+        like.source_name,
+    )

@@ -16,7 +16,8 @@ class Stage:
     nodes: list[Node]  # that lead to the cut, starting with the products of the stage before
     live: frozenset[Node]  # whose values are still needed after the cut
     products: list[Product]
-    # If the one product is added to a stream of residuals: that stream, and its share over the product's.
+    # If the one product is added to a stream of residuals: that stream, and its share over the
+    # product's.
     residual: tuple[Node, float] | None
     makes_keys: bool  # or values, of an attention
 
@@ -48,22 +49,32 @@ def _residual(product: Node, readers: Readers, live: frozenset[Node]) -> tuple[N
 
 def _makers(node: Node) -> list[Product]:
     """The last products on the way to a node."""
-    return [node] if isinstance(node, Product) else [product for source in node.inputs for product in _makers(source)]
+    if isinstance(node, Product):
+        return [node]
+    return [product for source in node.inputs for product in _makers(source)]
 
 
 def cut(graph: Graph) -> list[Stage]:
-    readers, place = readers_of(graph), {node: index for index, node in enumerate(graph.nodes)}
+    readers = readers_of(graph)
+    place = {node: index for index, node in enumerate(graph.nodes)}
     attentions = (node for node in graph.nodes if isinstance(node, Attention))
-    key_makers = {product for node in attentions for product in (*_makers(node.k), *_makers(node.v))}
+    key_makers = {
+        product for node in attentions for product in (*_makers(node.k), *_makers(node.v))
+    }
     stages: list[Stage] = []
-    start, live = 0, frozenset[Node]()
-    for source, group in groupby(graph.nodes, lambda node: node.inputs if isinstance(node, Product) else None):
+    start = 0
+    live = frozenset[Node]()
+    for source, group in groupby(
+        graph.nodes, lambda node: node.inputs if isinstance(node, Product) else None
+    ):
         if source is None:
             continue
         products = [node for node in group if isinstance(node, Product)]
         stop = place[products[0]]
         nodes = graph.nodes[start:stop]
-        live = frozenset(node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop)
+        live = frozenset(
+            node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop
+        )
         residual = _residual(products[0], readers, live) if len(products) == 1 else None
         stages.append(Stage(nodes, live, products, residual, not key_makers.isdisjoint(products)))
         start = stop

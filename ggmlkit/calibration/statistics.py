@@ -1,12 +1,13 @@
-"""What a matrix's inputs are like in the student, the rounded model, and their drift from the teacher's."""
+"""What a matrix's inputs are like in the student, the rounded model, and their drift from the
+teacher's.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.ops import ExpertMatMul
-from ..graph.reference import by_expert, expert_inputs
+from ..graph.ops import ExpertMatMul, by_expert
 from ..quant import Array
 from .activations import Activations
 from .rounding import Covariance
@@ -17,10 +18,13 @@ TOKENS_AT_ONCE = 2048
 LEAST_DAMPING = 0.01
 DAMPING_FOR_FEW_TOKENS = 6.0  # times the columns over the tokens
 DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
-# Most heads rest most of their attention on the first token, so an error in its keys and values reaches every token.
+# Most heads rest most of their attention on the first token, so an error in its keys and values
+# reaches every token.
 FIRST_TOKEN_WEIGHT = 256
 
-Chunks = Iterator[tuple[Array, Array]]  # of some tokens: the student's inputs and their drift, times their emphasis
+Chunks = Iterator[
+    tuple[Array, Array]
+]  # of some tokens: the student's inputs and their drift, times their emphasis
 
 
 class Statistics(NamedTuple):
@@ -30,16 +34,26 @@ class Statistics(NamedTuple):
     @classmethod
     def of(cls, chunks: Chunks, *, tied: bool = False) -> "Statistics":
         x, drift = next(chunks)
-        (tokens, width), covariance, pull = x.shape, (x.T @ x).astype(float), (x.T @ drift).astype(float)
+        tokens, width = x.shape
+        covariance = (x.T @ x).astype(float)
+        pull = (x.T @ drift).astype(float)
         for x, drift in chunks:
             tokens += len(x)
             covariance += x.T @ x
             pull += x.T @ drift
-        damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
+        if tied:
+            damping = DAMPING_FOR_TIED
+        else:
+            damping = LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
         energies = np.diag(covariance).copy()
-        # The second term outweighs the rounding of float32 sums, which could leave the matrix indefinite.
-        covariance[np.diag_indices(width)] += damping * (np.median(energies) or energies.mean() or 1) + 1e-4 * energies
-        solution = (np.zeros_like(pull) if tied else np.linalg.solve(covariance, pull)).astype(np.float32)
+        # The second term outweighs the rounding of float32 sums, which could leave the matrix
+        # indefinite.
+        covariance[np.diag_indices(width)] += (
+            damping * (np.median(energies) or energies.mean() or 1) + 1e-4 * energies
+        )
+        solution = (np.zeros_like(pull) if tied else np.linalg.solve(covariance, pull)).astype(
+            np.float32
+        )
         return cls(Covariance.of(covariance), solution)
 
 
@@ -48,12 +62,17 @@ def _ranges(count: int) -> Iterator[slice]:
 
 
 def chunks(stage: Stage, teacher: Activations, student: Activations) -> Chunks:
-    """The drift is the inputs' own or, for a product that is added to the residuals, that of the sum."""
-    exact, actual = teacher[stage.input], student[stage.input]
+    """The drift is the inputs' own or, for a product that is added to the residuals, that of the
+    sum.
+    """
+    exact = teacher[stage.input]
+    actual = student[stage.input]
     matrix = stage.products[0].weight.numpy() if stage.residual else None
-    emphasis = np.where(stage.makes_keys & (teacher.positions == 0), np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
+    is_first_key = stage.makes_keys & (teacher.positions == 0)
+    emphasis = np.where(is_first_key, np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
     if stage.residual:  # norms follow, so an error counts relative to the token's residuals
-        energies = np.einsum("ti,ti->t", *[teacher[stage.residual[0]]] * 2)[:, None] + np.float32(1e-30)
+        stream = teacher[stage.residual[0]]
+        energies = np.einsum("ti,ti->t", stream, stream)[:, None] + np.float32(1e-30)
         emphasis = np.sqrt((np.median(energies) / energies).clip(0.05, 20))
     for rows in _ranges(len(exact)):
         drift = exact[rows] - actual[rows]
@@ -69,18 +88,20 @@ def expert_chunks(
     """Of the tokens that chose one expert. Each counts by the share that it gave it."""
     shares = teacher[node.route][tokens, node.used + slots][:, None]
     for part in _ranges(len(tokens)):
-        exact, actual = (expert_inputs(node, each[node.x], tokens[part], slots[part]) for each in (teacher, student))
+        exact = node.rows_for(teacher[node.x], tokens[part], slots[part])
+        actual = node.rows_for(student[node.x], tokens[part], slots[part])
         yield actual * shares[part], (exact - actual) * shares[part]
 
 
 def mean_squares(stage: Stage, teacher: Activations) -> Array:
     """[experts or 1, columns]. An expert that no token chose gets ones."""
-    node, x = stage.products[0], teacher[stage.input]
+    node = stage.products[0]
+    x = teacher[stage.input]
     if not isinstance(node, ExpertMatMul):
         means: Array = np.einsum("ti,ti->i", x, x)[None] / len(x)
         return means
     means = np.ones((node.weight.shape[0], node.weight.width), np.float32)
     for expert, tokens, slots in by_expert(teacher[node.route]):
-        parts = (expert_inputs(node, x, tokens[part], slots[part]) for part in _ranges(len(tokens)))
+        parts = (node.rows_for(x, tokens[part], slots[part]) for part in _ranges(len(tokens)))
         means[expert] = sum(np.square(part).sum(axis=0) for part in parts) / len(tokens)
     return means

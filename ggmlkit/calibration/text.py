@@ -1,4 +1,7 @@
-"""The sequences to calibrate on. Narrow text overfits, and the model's own samples do not, so some are always there."""
+"""The sequences to calibrate on.
+
+Narrow text overfits, and the model's own samples do not, so some are always there.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,17 +9,17 @@ from contextlib import suppress
 
 import numpy as np
 
-from .. import graph
-from ..architectures import build_graph
+from ..checkpoint import Checkpoint, TokenType
 from ..errors import Error, UnsupportedError
+from ..graph import Graph
 from ..graph.ops import AddPositions, Product
 from ..host import is_worth_compiling
-from ..model.runner import Runner
-from ..model.state import State, feed_together
+from ..inference.context import Context
+from ..inference.runner import Runner
 from ..quant import LAYOUTS, Array, BlockType
-from ..registry import Checkpoint, TokenType
 from ..text.conversation import prompt_parts
 from ..text.tokenizer import Tokenizer
+from ..translation import build_graph
 from .encoding import encode
 from .scratch import Scratch
 
@@ -38,20 +41,31 @@ def shape_of(checkpoint: Checkpoint, tokens: int) -> tuple[int, int]:
 def from_text(checkpoint: Checkpoint, text: str, most: int, length: int) -> Array:
     """Windows from all over the text."""
     tokenizer = Tokenizer(checkpoint.require_vocabulary())
-    spacing, wanted = max(1, len(text) // most), CHARACTERS_PER_TOKEN * length
+    spacing = max(1, len(text) // most)
+    wanted = CHARACTERS_PER_TOKEN * length
     pieces = [text] if spacing <= wanted else [text[n * spacing :][:wanted] for n in range(most)]
-    ids, bos = [token for piece in pieces for token in tokenizer.encode(piece)], tokenizer.encode("", bos=True)
+    ids = [token for piece in pieces for token in tokenizer.encode(piece)]
+    bos = tokenizer.encode("", bos=True)
     size = length - len(bos)
     if len(ids) < size:
-        raise Error(f"the text has {len(ids):,} tokens, and calibration needs {size} or more. Use --calibrate auto.")
+        raise Error(
+            f"the text has {len(ids):,} tokens, and calibration needs {size} or more. "
+            "Use --calibrate auto."
+        )
     starts = np.linspace(0, len(ids) - size, min(most, len(ids) // size)).astype(int)
     return np.array([bos + ids[start : start + size] for start in starts])
 
 
 def chunks(checkpoint: Checkpoint, text: str, tokens: int) -> Array:
-    """For an importance matrix: as long as llama-imatrix's, which takes no account of the trained context either."""
-    tables = (len(node.table) for node in build_graph(checkpoint).nodes if isinstance(node, AddPositions))
-    available = len(Tokenizer(checkpoint.require_vocabulary()).encode(text[: CHARACTERS_PER_TOKEN * CHUNK]))
+    """For an importance matrix: as long as llama-imatrix's, which takes no account of the trained
+    context either.
+    """
+    tables = (
+        len(node.table) for node in build_graph(checkpoint).nodes if isinstance(node, AddPositions)
+    )
+    available = len(
+        Tokenizer(checkpoint.require_vocabulary()).encode(text[: CHARACTERS_PER_TOKEN * CHUNK])
+    )
     length = min(CHUNK, tokens, available, *tables)
     return from_text(checkpoint, text, tokens // length, length)
 
@@ -64,31 +78,48 @@ def _chat_opening(checkpoint: Checkpoint) -> list[int]:
             parts = prompt_parts(vocabulary, [{"role": "user", "content": _SENTINEL}])
             for index, part in enumerate(parts):
                 if isinstance(part, str) and _SENTINEL in part:
-                    return Tokenizer(vocabulary).encode_parts([*parts[:index], part.partition(_SENTINEL)[0]])
+                    return Tokenizer(vocabulary).encode_parts(
+                        [*parts[:index], part.partition(_SENTINEL)[0]]
+                    )
     return []
 
 
-def _openings(checkpoint: Checkpoint, count: int, length: int, random: np.random.Generator) -> list[list[int]]:
+def _openings(
+    checkpoint: Checkpoint, count: int, length: int, random: np.random.Generator
+) -> list[list[int]]:
     """Each ends in a random token, which sets the subject."""
     vocabulary = checkpoint.vocabulary
     ordinary = list(vocabulary.of_type(TokenType.NORMAL).values()) if vocabulary else []
     firsts = random.choice(ordinary or checkpoint.config["vocab_size"], count).tolist()
-    bos = [vocabulary.bos] if vocabulary and vocabulary.add_bos and vocabulary.bos is not None else []
+    bos = []
+    if vocabulary and vocabulary.add_bos and vocabulary.bos is not None:
+        bos = [vocabulary.bos]
     chat = _chat_opening(checkpoint)
-    chat = chat if chat[: len(bos)] == bos else bos + chat
-    chat = chat if len(chat) < length // 2 else bos
-    return [[*(chat if n % CHAT_EVERY == CHAT_EVERY - 1 else bos), first] for n, first in enumerate(firsts)]
+    if chat[: len(bos)] != bos:
+        chat = bos + chat
+    if len(chat) >= length // 2:
+        chat = bos
+    starts = [bos] * (CHAT_EVERY - 1) + [chat]
+    return [[*starts[number % CHAT_EVERY], first] for number, first in enumerate(firsts)]
 
 
 def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
     """It writes text just as well, and several times as fast."""
     q8_0 = LAYOUTS["ggjt3"]["q8_0"]
     assert isinstance(q8_0, BlockType)
-    multiplied = {node.weight for node in build_graph(checkpoint).nodes if isinstance(node, Product)}
-    floats = {name: t for name, t in checkpoint.tensors.items() if t in multiplied and t.storage.block == 1}
+    multiplied = {
+        node.weight for node in build_graph(checkpoint).nodes if isinstance(node, Product)
+    }
+    floats = {
+        name: t
+        for name, t in checkpoint.tensors.items()
+        if t in multiplied and t.storage.block == 1
+    }
     fitting = [name for name, tensor in floats.items() if tensor.width % q8_0.block == 0]
     compiled = is_worth_compiling(sum(tensor.size for tensor in floats.values()))
-    return scratch.rewritten(checkpoint, fitting, q8_0, lambda rows: encode(q8_0, rows, None, compiled=compiled))
+    return scratch.rewritten(
+        checkpoint, fitting, q8_0, lambda rows: encode(q8_0, rows, None, compiled=compiled)
+    )
 
 
 def _draw(logits: list[Array], random: np.random.Generator) -> list[int]:
@@ -96,18 +127,25 @@ def _draw(logits: list[Array], random: np.random.Generator) -> list[int]:
     tokens = []
     for row, point in zip(logits, random.random(len(logits))):
         sums = np.exp(row - row.max()).cumsum()
-        tokens.append(min(len(row) - 1, int(sums.searchsorted(np.float32(point) * sums[-1], side="right"))))
+        tokens.append(
+            min(len(row) - 1, int(sums.searchsorted(np.float32(point) * sums[-1], side="right")))
+        )
     return tokens
 
 
-def cache_bytes(model: graph.Graph, length: int) -> int:
+def cache_bytes(model: Graph, length: int) -> int:
     """Of one sequence."""
     keys_and_values = sum(4 * layer.k.width * length for layer in model.cache_writers)
     return keys_and_values + sum(4 * math.prod(node.state_shape) for node in model.states)
 
 
 def sampled(
-    checkpoint: Checkpoint, count: int, length: int, scratch: Scratch, threads: int, advance: Callable[[int], object]
+    checkpoint: Checkpoint,
+    count: int,
+    length: int,
+    scratch: Scratch,
+    threads: int,
+    advance: Callable[[int], object],
 ) -> Array:
     """The model's own text, the same every time. `advance` is told of each few tokens."""
     random = np.random.default_rng(0)
@@ -119,12 +157,15 @@ def sampled(
     model = Runner(eight_bits, forward, "auto", threads, together)
     sequences = []
     for first in range(0, count, together):
-        states = {State(model): opening for opening in openings[first : first + together]}
-        drawn = [0] * len(states)
+        contexts = {Context(model): opening for opening in openings[first : first + together]}
+        drawn = [0] * len(contexts)
         for position in range(length):
-            tokens = [start[position] if position < len(start) else new for start, new in zip(states.values(), drawn)]
-            logits = feed_together(dict(zip(states, tokens)))
-            drawn = _draw([logits[state] for state in states], random)
-            advance(len(states))
-        sequences += [state.tokens for state in states]
+            tokens = {
+                context: opening[position] if position < len(opening) else token
+                for (context, opening), token in zip(contexts.items(), drawn)
+            }
+            logits = Context.feed_together(tokens)
+            drawn = _draw([logits[context] for context in contexts], random)
+            advance(len(contexts))
+        sequences += [context.tokens for context in contexts]
     return np.array(sequences)

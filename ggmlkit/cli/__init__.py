@@ -41,7 +41,9 @@ def _terminate(number: int, _: object) -> None:
 
 
 class _Completion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, options: object, shell: Any, flag: str | None = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: object, shell: Any, flag: str | None = None
+    ) -> None:
         from .completion import script
 
         print(script(_parser(list(COMMANDS)), shell))
@@ -57,12 +59,19 @@ def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
     purpose = "Open, explain, convert and run model weight files."
     parser = argparse.ArgumentParser("ggmlkit", description=purpose, **_ending(EXAMPLES))
     parser.add_argument("--version", action="version", version=f"ggmlkit {__version__}")
-    parser.add_argument("--completion", action=_Completion, choices=SHELLS, help="print that shell's completion script")
+    parser.add_argument(
+        "--completion",
+        action=_Completion,
+        choices=SHELLS,
+        help="print that shell's completion script",
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (home, purpose) in COMMANDS.items():
         module = import_module(home, __name__) if name in chosen else None
         ending = _ending(module.EXAMPLES) if module else {}
-        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False, **ending)
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, allow_abbrev=False, **ending
+        )
         if module:
             add_common_options(command)
             module.add_options(command)
@@ -78,14 +87,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = joined(sys.argv[1:] if arguments is None else arguments)
     options = _parser(words[:1]).parse_args(words)
     ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    heeded = [number for number in ending if signal.getsignal(number) is not signal.SIG_IGN]  # as nohup leaves one
+    heeded = [
+        number for number in ending if signal.getsignal(number) is not signal.SIG_IGN
+    ]  # as nohup leaves one
     earlier = {number: signal.signal(number, _terminate) for number in heeded}
     try:
         with Console(quiet=options.quiet) as console:
             options.run(options, console)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python complains again as it exits
     except (KeyboardInterrupt, Terminated) as stop:
         with suppress(OSError):  # the terminal may be gone
             print("interrupted", file=sys.stderr)
@@ -108,4 +121,6 @@ def _explained(error: Exception) -> str:
         return "there is not enough memory. Close other programs, or try a smaller --batch."
     if isinstance(error, OSError):
         return f"{error.filename or 'input or output failed'}: {error.strerror or error}."
-    return f"{type(error).__name__}: {error}. This is a fault in ggmlkit: GGMLKIT_DEBUG=1 shows where."
+    return (
+        f"{type(error).__name__}: {error}. This is a fault in ggmlkit: GGMLKIT_DEBUG=1 shows where."
+    )

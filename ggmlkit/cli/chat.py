@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..chat import Chat
 from ..errors import Error, UsageError, printable
 from ..formats.reading.documents import read_json
-from ..model import Model
+from ..inference import Model
+from ..inference.chat import Chat
 from .console import Console
 from .generating import limits, result_of, sampling, stream
 
@@ -23,7 +23,10 @@ A pasted paragraph is one message. To begin one with a slash, type two."""
 
 
 def _value(text: str) -> Any:
-    """What JSON makes of it, or else the text itself. Python's spelling of a truth value counts too."""
+    """What JSON makes of it, or else the text itself.
+
+    Python's spelling of a truth value counts too.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     return text
@@ -31,8 +34,12 @@ def _value(text: str) -> Any:
 
 def _tools(options: argparse.Namespace) -> list[Any] | None:
     tools = options.tools and read_json(options.tools)
-    if options.tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise UsageError(f"{options.tools} holds no list of tools. Give a JSON list with the schema of each.")
+    if options.tools and not (
+        isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+    ):
+        raise UsageError(
+            f"{options.tools} holds no list of tools. Give a JSON list with the schema of each."
+        )
     return tools or None
 
 
@@ -43,7 +50,9 @@ def _typed_turns(conversation: Chat, console: Console) -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    session = PromptSession[str](
+        "> ", key_bindings=keys, output=create_output(always_prefer_tty=True)
+    )
     while True:
         try:
             line = session.prompt()
@@ -94,10 +103,13 @@ def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[st
         **sampling(options),
     )
     if not (options.template or model.checkpoint.require_vocabulary().chat_template):
-        console.tell("note", ["the model has no chat template, so Llama 2's [INST] form is assumed."])
+        console.tell(
+            "note", ["the model has no chat template, so Llama 2's [INST] form is assumed."]
+        )
     if options.show_prompt:
         return _show_prompt(conversation, options)
-    interactive, result = sys.stdin.isatty(), {}
+    interactive = sys.stdin.isatty()
+    result = {}
     if interactive:
         console.tell("note", ["/help lists the keys and commands."])
     for turn in _turns(options.prompt, conversation, console):
@@ -107,10 +119,16 @@ def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[st
         except (KeyboardInterrupt, Error) as error:
             if not interactive:
                 raise
-            print(f"error: {printable(error)}\n" if isinstance(error, Error) else "", end="", file=sys.stderr)
+            print(
+                f"error: {printable(error)}\n" if isinstance(error, Error) else "",
+                end="",
+                file=sys.stderr,
+            )
             continue
         result = result_of(reply, options)
-        out_of_steps = options.steps and 0 < options.steps < len(reply.prompt_tokens) + len(reply.tokens)
+        out_of_steps = options.steps and 0 < options.steps < len(reply.prompt_tokens) + len(
+            reply.tokens
+        )
         if out_of_steps or (reply.stopped_by == "context" and not interactive):
             break
     return result | {"messages": conversation.messages}

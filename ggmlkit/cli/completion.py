@@ -1,12 +1,14 @@
-"""Shell completion: a script that shtab makes from the parser, so that a key press does not start Python."""
+"""Shell completion: a script that shtab makes from the parser, so that a key press does not start
+Python.
+"""
 
 import argparse
 import re
 
 import shtab
 
-from ..architectures import FORMATS
 from ..conversion.planning import OUTTYPES
+from ..translation import FORMATS
 
 _NAMES_A_FILE = re.compile(r"MODEL|OUT|PATH|FILE|ADAPTER|OTHER|REFERENCE")
 # The parser leaves these to the library, which ignores case and takes several.
@@ -14,7 +16,9 @@ _CHOICES = {"to": FORMATS, "outtype": OUTTYPES}
 
 
 def script(parser: argparse.ArgumentParser, shell: str) -> str:
-    (commands,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    (commands,) = (
+        action for action in parser._actions if isinstance(action, argparse._SubParsersAction)
+    )
     for command in commands.choices.values():
         for action in command._actions:
             if action.dest in _CHOICES:

@@ -18,6 +18,7 @@ class Console(logging.Handler):
     def __init__(self, *, quiet: bool) -> None:
         super().__init__()
         self.quiet = quiet
+        self._told: set[str] = set()
 
     def __enter__(self) -> Self:
         if self.quiet or not sys.stderr.isatty():
@@ -30,11 +31,18 @@ class Console(logging.Handler):
         logging.getLogger("ggmlkit").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.tell("note", [record.getMessage()])
+        self.tell_once("note", [record.getMessage()])
 
     def tell(self, kind: str, messages: Iterable[str]) -> None:
-        for message in () if self.quiet else messages:
+        if self.quiet:
+            return
+        for message in messages:
             print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+    def tell_once(self, kind: str, messages: Iterable[str]) -> None:
+        new = [message for message in dict.fromkeys(messages) if message not in self._told]
+        self._told.update(new)
+        self.tell(kind, new)
 
     @contextmanager
     def progress(self, unit: str) -> Iterator[Callable[[int, int], None] | None]:
@@ -61,7 +69,8 @@ class Console(logging.Handler):
             def update(stage: str, done: int, total: int) -> None:
                 if stage not in bars:
                     bars[stage] = current.enter_context(self.progress("step"))
-                if bar := bars[stage]:
+                bar = bars[stage]
+                if bar:
                     bar(done, total)
                 if done >= total:
                     current.close()
@@ -85,7 +94,9 @@ def print_fields(fields: Iterable[tuple[str, str]]) -> None:
     """Labelled paragraphs that fit the terminal, or 80 columns in a pipe."""
     width = min(110, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 80
     for label, value in fields:
-        lines = textwrap.wrap(printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False)
+        lines = textwrap.wrap(
+            printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False
+        )
         print(f"{label:<14}" + ("\n" + " " * 14).join(lines))
 
 
@@ -95,14 +106,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left
     widths = [min(64, max(map(len, column))) for column in zip(*cells)]
     for row in cells:
         padded = (
-            cell.ljust(width) if n < left else cell.rjust(width) for n, (cell, width) in enumerate(zip(row, widths))
+            cell.ljust(width) if n < left else cell.rjust(width)
+            for n, (cell, width) in enumerate(zip(row, widths))
         )
         print("  ".join(padded).rstrip())
 
 
 def in_units(count: float, units: Sequence[str] = (" bytes", " kB", " MB", " GB", " TB")) -> str:
     power = min(len(units) - 1, int(math.log10(max(1, count)) // 3))
-    return f"{count / 1000**power:.{0 if power == 0 else 1 if count >= 10 * 1000**power else 2}f}{units[power]}"
+    if power == 0:
+        return f"{count:.0f}{units[0]}"
+    number = count / 1000**power
+    decimals = 1 if number >= 10 else 2
+    return f"{number:.{decimals}f}{units[power]}"
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -1,25 +1,23 @@
 """`ggmlkit convert`"""
 
 import argparse
+import inspect
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from ..architectures import FORMATS
 from ..calibration.procedure import DEFAULT_TOKENS, in_words
+from ..checkpoint import Checkpoint
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
 from ..errors import Error, UsageError, listing, printable
 from ..formats.reading.plain_text import read_text
 from ..loading import as_adapter
+from ..translation import FORMATS
 from .console import Console, in_units, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
 
-_FLAGS = (
-    "to", "outtype", "pure", "parts", "group_size", "quantisation_version", "dry_run", "force", "lossy", "check",
-    "threads", "calibrate", "calibration_tokens", "imatrix", "save_imatrix", "size", "base", "modelfile",
-    "remove_meta",
-)  # fmt: skip
 EXAMPLES = """\
 ggmlkit convert my-model model.gguf --outtype q4_k_m --calibrate auto --check
 ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct tuned.gguf --lora my-adapter --modelfile
@@ -30,14 +28,22 @@ ggmlkit convert model.gguf my-folder --to hf --outtype bf16"""
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the file to write; for torch and hf, the folder")
-    add("--to", metavar="FORMAT", help=f"{', '.join(FORMATS)}. Not needed for a .gguf, a .pt or a tokenizer")
+    add(
+        "--to",
+        metavar="FORMAT",
+        help=f"{', '.join(FORMATS)}. Not needed for a .gguf, a .pt or a tokenizer",
+    )
     add(
         "--outtype",
         metavar="TYPE",
         help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible. "
         "Several, with commas, need {type} in OUT",
     )
-    add("--pure", action="store_true", help="give all matrices that very type, where llama-quantize would mix")
+    add(
+        "--pure",
+        action="store_true",
+        help="give all matrices that very type, where llama-quantize would mix",
+    )
     add(
         "--tensor-type",
         type=pair,
@@ -54,73 +60,152 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="set a GGUF key; KEY=@FILE reads the value from a file",
     )
-    add("--remove-meta", action="append", default=[], metavar="GLOB", help="leave out the GGUF keys that match")
-    add("--calibrate", metavar="auto|TEXTFILE", help="choose the codes by what the model computes; auto needs no text")
-    add("--calibration-tokens", type=positive, metavar="N", help=f"{DEFAULT_TOKENS:,} by default")
-    add("--imatrix", metavar="FILE", help="weigh the rounding by llama-imatrix's file, a GGUF or a .dat")
-    add("--save-imatrix", metavar="FILE", help="with --calibrate, also write such a file")
-    add("--size", metavar="BYTES|4.2GB|4.5bpw", help="choose each matrix's type for the least loss within that size")
     add(
-        "--base", metavar="MODEL", help="with an adapter in place of the model: write llama.cpp's adapter for this base"
+        "--remove-meta",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave out the GGUF keys that match",
+    )
+    add(
+        "--calibrate",
+        metavar="auto|TEXTFILE",
+        help="choose the codes by what the model computes; auto needs no text",
+    )
+    add("--calibration-tokens", type=positive, metavar="N", help=f"{DEFAULT_TOKENS:,} by default")
+    add(
+        "--imatrix",
+        metavar="FILE",
+        help="weigh the rounding by llama-imatrix's file, a GGUF or a .dat",
+    )
+    add("--save-imatrix", metavar="FILE", help="with --calibrate, also write such a file")
+    add(
+        "--size",
+        metavar="BYTES|4.2GB|4.5bpw",
+        help="choose each matrix's type for the least loss within that size",
+    )
+    add(
+        "--base",
+        metavar="MODEL",
+        help="with an adapter in place of the model: write llama.cpp's adapter for this base",
     )
     add("--modelfile", action="store_true", help="write an Ollama Modelfile beside the GGUF")
-    add("--parts", type=positive, metavar="N", help="write N parts or shards (ggml, ggmf, gguf, torch, hf)")
+    add(
+        "--parts",
+        type=positive,
+        metavar="N",
+        help="write N parts or shards (ggml, ggmf, gguf, torch, hf)",
+    )
     add("--group-size", type=positive, metavar="N", help="weights that share a scale in llama2c-v2")
     add(
         "--quantisation-version",
         type=int,
         metavar="N",
-        help="the blocks that ggml's examples read before 14 May 2023 (0), before 20 May (1), or since (2)",
+        help=(
+            "the blocks that ggml's examples read before 14 May 2023 (0), before 20 May (1), or "
+            "since (2)"
+        ),
     )
-    add("--dry-run", action="store_true", help="print the plan and the exact size, and write nothing")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print the plan and the exact size, and write nothing",
+    )
     add("--force", action="store_true", help="replace an existing output")
     add("--lossy", action="store_true", help="write even if the format cannot express the model")
-    add("--check", action="store_true", help="reopen the result, run it beside the source, and report the distance")
-    add("--threads", type=positive, metavar="N", help="by default, all the cores that this process may use")
+    add(
+        "--check",
+        action="store_true",
+        help="reopen the result, run it beside the source, and report the distance",
+    )
+    add(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="by default, all the cores that this process may use",
+    )
+
+
+def _keywords(options: argparse.Namespace) -> dict[str, Any]:
+    """The flags that `convert` takes as they are. Adapters are merged in as the model is opened."""
+    names = inspect.signature(convert).parameters.keys() - {"out", "lora", "meta"}
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
+
+
+def _source(options: argparse.Namespace) -> Checkpoint:
+    if not options.base:
+        return open_model(options, for_keys=bool(options.meta))
+    if options.lora or options.tokenizer or options.set:
+        raise UsageError(
+            "--base writes one adapter as it is. Leave out --lora, --tokenizer and --set."
+        )
+    return as_adapter(options.model)
 
 
 def run(options: argparse.Namespace, console: Console) -> None:
-    meta = {key: read_text(Path(value[1:])) if value.startswith("@") else text(value) for key, value in options.meta}
-    if options.base and (options.lora or options.tokenizer or options.set):
-        raise UsageError("--base writes one adapter as it is. Leave out --lora, --tokenizer and --set.")
-    checkpoint = as_adapter(options.model) if options.base else open_model(options, for_keys=bool(meta))
-    read = [Path(value[1:]) for _, value in options.meta if value.startswith("@")]
-    checkpoint = replace(checkpoint, files=(*checkpoint.files, *read))  # so that none is overwritten
-    console.tell("note", checkpoint.notes)
+    files = {key: Path(value[1:]) for key, value in options.meta if value.startswith("@")}
+    meta = {key: text(value) for key, value in options.meta}
+    meta |= {key: read_text(path) for key, path in files.items()}
+    source = _source(options)
+    source = replace(source, files=(*source.files, *files.values()))  # so that none is overwritten
     with console.progress("B") as progress, console.stages() as stage_progress:
         found: Conversion | list[Conversion] = convert(
-            checkpoint,
+            source,
             options.out,
             tensor_types=dict(options.tensor_type),
             meta=meta,
             progress=progress,
             stage_progress=stage_progress,
-            **{flag: getattr(options, flag) for flag in _FLAGS},
+            **_keywords(options),
         )
     results = found if isinstance(found, list) else [found]
-    console.tell("note", dict.fromkeys(note for each in results for note in each.notes if note not in checkpoint.notes))
-    console.tell("warning", dict.fromkeys(warning for each in results for warning in each.warnings))
+    for result in results:
+        console.tell_once("note", result.notes)
+        console.tell_once("warning", result.warnings)
+    _report(found, options)
+    for result in results:
+        if result.check and not result.check.passed:
+            cause = "splits text differently"
+            if result.check.same_tokens:
+                cause = "computes other logits"
+            raise Error(
+                f"the check failed: the result was written, but it {cause}. "
+                "See the warnings for what was lost."
+            )
+
+
+def _report(found: Conversion | list[Conversion], options: argparse.Namespace) -> None:
     if options.json:
-        print_json({"conversions": list(map(asdict, results))} if isinstance(found, list) else asdict(found))
-    elif isinstance(found, list):
-        _print_table(results, [name.strip().lower() for name in options.outtype.split(",")])
+        print_json(
+            {"conversions": list(map(asdict, found))} if isinstance(found, list) else asdict(found)
+        )
+        return
+    if isinstance(found, list):
+        _print_table(found, [name.strip().lower() for name in options.outtype.split(",")])
+        estimate = found[0].estimate
     else:
         _print(found, dry_run=options.dry_run)
-    if options.dry_run and not options.json and (estimate := results[0].estimate):
-        needs = f"{in_units(estimate.memory)} of memory and {in_units(estimate.scratch)} of temporary files"
-        print_fields([("calibration", f"about {in_words(estimate.seconds)}, with {needs}")])
-        print_fields(
-            [("note", "the types above are a guess, until the real run measures them")] if options.size else []
+        estimate = found.estimate
+    if options.dry_run and estimate:
+        needs = (
+            f"{in_units(estimate.memory)} of memory and {in_units(estimate.scratch)} of temporary "
+            "files"
         )
-    for check in (each.check for each in results if each.check and not each.check.passed):
-        cause = "computes other logits" if check.same_tokens else "splits text differently"
-        raise Error(f"the check failed: the result was written, but it {cause}. See the warnings for what was lost.")
+        print_fields([("calibration", f"about {in_words(estimate.seconds)}, with {needs}")])
+    if options.dry_run and options.size:
+        print_fields([("note", "the types above are a guess, until the real run measures them")])
 
 
 def _print_table(results: list[Conversion], types: list[str]) -> None:
     """In Markdown, for a model card."""
     checked = all(each.check and each.check.kl_mean is not None for each in results)
-    header = ["File", "Type", "Size", "Bits per weight", *(["Mean KL", "Same top token"] if checked else [])]
+    header = [
+        "File",
+        "Type",
+        "Size",
+        "Bits per weight",
+        *(["Mean KL", "Same top token"] if checked else []),
+    ]
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for result, name in zip(results, types):
         file = printable(result.files[0].name).replace("|", "\\|")
@@ -132,7 +217,10 @@ def _print_table(results: list[Conversion], types: list[str]) -> None:
 
 def _print(result: Conversion, *, dry_run: bool) -> None:
     if dry_run and result.tensors:
-        rows = [(t.name, shape_text(t.shape), t.source_type, t.type, t.method, f"{t.bytes:,}") for t in result.tensors]
+        rows = [
+            (t.name, shape_text(t.shape), t.source_type, t.type, t.method, f"{t.bytes:,}")
+            for t in result.tensors
+        ]
         print_table(("tensor", "shape", "from", "to", "how", "bytes"), rows, left=5)
         print()
     fields = [
@@ -142,17 +230,30 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
     if result.bits_per_weight:
         types = Counter(tensor.type for tensor in result.tensors).most_common()
         fields.append(
-            ("weights", f"{result.bits_per_weight:.2f} bits per weight; " + ", ".join(f"{n} {t}" for t, n in types))
+            (
+                "weights",
+                f"{result.bits_per_weight:.2f} bits per weight; "
+                + ", ".join(f"{n} {t}" for t, n in types),
+            )
         )
     if result.tensors and not dry_run:
         worst = max(result.tensors, key=lambda tensor: tensor.error or 0)
         kept = "none: every value is kept exactly"
         fields.append(
-            ("worst error", f"{100 * worst.error:.3g}% in {worst.name} (relative RMS)" if worst.error else kept)
+            (
+                "worst error",
+                f"{100 * worst.error:.3g}% in {worst.name} (relative RMS)" if worst.error else kept,
+            )
         )
-    if (check := result.check) and check.kl_mean is not None:
-        figures = f"largest logit difference {check.max_logit_difference:.3g}, mean KL {check.kl_mean:.3g}"
-        fields.append(("check", f"{figures}, same top token at {check.top1_agreement:.0%} of positions"))
+    check = result.check
+    if check and check.kl_mean is not None:
+        figures = (
+            f"largest logit difference {check.max_logit_difference:.3g}, mean KL "
+            f"{check.kl_mean:.3g}"
+        )
+        fields.append(
+            ("check", f"{figures}, same top token at {check.top1_agreement:.0%} of positions")
+        )
     elif check:
         fields.append(("check", "the result opens; it is nothing that ggmlkit can run"))
     print_fields(fields)

@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from ..architectures import canonical
+from ..checkpoint import Checkpoint
+from ..comparison.perplexity import perplexity
 from ..errors import UsageError
-from ..evaluation import bench, perplexity
 from ..formats.reading.plain_text import read_text
-from ..graph import BACKENDS
+from ..inference import Model
+from ..inference.backends import BACKENDS
+from ..inference.context import Context
+from ..inference.speed import bench
 from ..loading import load
-from ..model import Model
-from ..registry import Checkpoint
 from . import chat, generating
 from .console import Console, print_fields, print_json
 from .files import saving
 from .options import open_model, pair, positive, text
 
 CRLF_NOTE = (
-    "the text has CRLF line ends. They are scored as they are, as in llama.cpp, and most models find them surprising. "
-    "To compare with published figures, save it with LF."
+    "the text has CRLF line ends. They are scored as they are, as in llama.cpp, and most models "
+    "find them surprising. To compare with published figures, save it with LF."
 )
 EXAMPLES = """\
 ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20 --logprobs 3
@@ -32,9 +33,17 @@ ggmlkit eval small.gguf --perplexity text.txt --against original.gguf"""
 # The flags that only some tasks heed.
 _GOES_WITH = {
     **dict.fromkeys(("against", "chunks"), ({"perplexity"}, "--perplexity TEXTFILE. Add that")),
-    "ctx": ({"perplexity"}, "--perplexity TEXTFILE. To change the context, use --set context_length=N"),
-    **dict.fromkeys(("template", "variable", "tools", "show_prompt"), ({"chat"}, "--chat. Add that")),
-    "special": ({"generate", "save_logits"}, "a plain prompt. Leave it out, or leave out the other task"),
+    "ctx": (
+        {"perplexity"},
+        "--perplexity TEXTFILE. To change the context, use --set context_length=N",
+    ),
+    **dict.fromkeys(
+        ("template", "variable", "tools", "show_prompt"), ({"chat"}, "--chat. Add that")
+    ),
+    "special": (
+        {"generate", "save_logits"},
+        "a plain prompt. Leave it out, or leave out the other task",
+    ),
     "logprobs": ({"generate", "chat"}, "generating or --chat. Leave it out"),
 }
 
@@ -48,8 +57,15 @@ def _ids(argument: str) -> list[int]:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("generating (llama2.c's flags work as they stand)")
-    add, one_prompt = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    one_prompt("-i", "--prompt", type=text, metavar="TEXT", help="the text to continue; in a chat, the first message")
+    add = group.add_argument
+    one_prompt = group.add_mutually_exclusive_group().add_argument
+    one_prompt(
+        "-i",
+        "--prompt",
+        type=text,
+        metavar="TEXT",
+        help="the text to continue; in a chat, the first message",
+    )
     one_prompt("-f", "--file", type=Path, metavar="PATH", help="read the prompt from a file")
     one_prompt("--tokens", type=_ids, metavar="1,2,3", help="the prompt as token ids")
     add("--max-tokens", type=int, metavar="N", help="stop after N new tokens")
@@ -62,9 +78,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--stop", type=text, action="append", default=[], metavar="TEXT", help="stop at this text")
     add("--special", action="store_true", help="special tokens in the prompt are tokens, not text")
-    add("--logprobs", type=int, metavar="K", help="each new token's log probability, and those of the K likeliest")
+    add(
+        "--logprobs",
+        type=int,
+        metavar="K",
+        help="each new token's log probability, and those of the K likeliest",
+    )
     add = parser.add_argument_group("chatting").add_argument
-    add("--chat", dest="mode", action="store_const", const="chat", help="talk with the model, in its chat template")
+    add(
+        "--chat",
+        dest="mode",
+        action="store_const",
+        const="chat",
+        help="talk with the model, in its chat template",
+    )
     add("-m", "--mode", choices=("generate", "chat"), help="-m chat is --chat")
     add("-y", "--system", type=text, metavar="TEXT", help="the chat's system prompt")
     add("--template", metavar="NAME", help="which of the model's chat templates, if it has several")
@@ -76,9 +103,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a variable of the template, as in enable_thinking=false",
     )
-    add("--tools", type=Path, metavar="JSONFILE", help="a list of the schemas of tools, for the template")
-    add("--show-prompt", action="store_true", help="print the rendered template and its ids, and stop")
-    add = parser.add_argument_group("sampling (a model's own defaults come before these)").add_argument
+    add(
+        "--tools",
+        type=Path,
+        metavar="JSONFILE",
+        help="a list of the schemas of tools, for the template",
+    )
+    add(
+        "--show-prompt",
+        action="store_true",
+        help="print the rendered template and its ids, and stop",
+    )
+    add = parser.add_argument_group(
+        "sampling (a model's own defaults come before these)"
+    ).add_argument
     add(
         "-t",
         "--temp",
@@ -92,13 +130,27 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("-k", "--top-k", type=int, metavar="K", help="0, which is off")
     add("--min-p", type=float, metavar="P", help="0, which is off")
     add("--repeat-penalty", type=float, metavar="R", help="1, which is off")
-    add("--repeat-last-n", type=int, metavar="N", help="the tokens that the penalty looks at (64; -1 is all)")
+    add(
+        "--repeat-last-n",
+        type=int,
+        metavar="N",
+        help="the tokens that the penalty looks at (64; -1 is all)",
+    )
     add("-s", "--seed", type=int, metavar="N", help="by default, the clock")
     add = parser.add_argument_group("measuring").add_argument
-    add("--perplexity", type=Path, metavar="TEXTFILE", help="measure perplexity as llama-perplexity does")
+    add(
+        "--perplexity",
+        type=Path,
+        metavar="TEXTFILE",
+        help="measure perplexity as llama-perplexity does",
+    )
     add("-c", "--ctx", type=positive, metavar="N", help="tokens in each window (512)")
     add("--chunks", type=positive, metavar="N", help="use only the first N windows")
-    add("--against", metavar="REFERENCE", help="add KL divergence from this model, and top-token agreement")
+    add(
+        "--against",
+        metavar="REFERENCE",
+        help="add KL divergence from this model, and top-token agreement",
+    )
     add(
         "--save-logits",
         type=Path,
@@ -107,13 +159,23 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--bench", action="store_true", help="time a 256-token prompt and 64 decode steps")
     add = parser.add_argument_group("running").add_argument
-    add("--backend", type=str.lower, choices=BACKENDS, default="auto", help="numpy is the reference, and jit is fast")
-    add("--threads", type=positive, metavar="N", help="for jit; by default, all the cores that this process may use")
+    add(
+        "--backend",
+        type=str.lower,
+        choices=BACKENDS,
+        default="auto",
+        help="numpy is the reference, and jit is fast",
+    )
+    add(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="for jit; by default, all the cores that this process may use",
+    )
     add("--batch", type=positive, metavar="N", help="tokens in each forward pass (256)")
 
 
 def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console) -> Model:
-    checkpoint = canonical(checkpoint)
     console.tell("note", checkpoint.notes)
     return Model(checkpoint, options.backend, threads=options.threads, batch=options.batch)
 
@@ -125,16 +187,27 @@ def _perplexity(model: Model, options: argparse.Namespace, console: Console) -> 
         console.tell("note", [CRLF_NOTE])
     with console.progress("chunk") as progress:
         result = perplexity(
-            model, sample, context=options.ctx, chunks=options.chunks, against=against, progress=progress
+            model,
+            sample,
+            context=options.ctx,
+            chunks=options.chunks,
+            against=against,
+            progress=progress,
         )
-    fields = [("perplexity", f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens scored)")]
+    fields = [
+        (
+            "perplexity",
+            f"{result.perplexity:.4f} +/- {result.stderr:.4f} ({result.tokens:,} tokens scored)",
+        )
+    ]
     if against:
         fields += [
             ("reference", f"{result.reference_perplexity:.4f}"),
             ("KL divergence", f"mean {result.kl_mean:.5f}, 99th percentile {result.kl_p99:.5f}"),
             ("top token", f"the same at {result.top1_agreement:.1%} of positions"),
         ]
-    print_fields([] if options.json else fields)
+    if not options.json:
+        print_fields(fields)
     return {key: value for key, value in asdict(result).items() if value is not None}
 
 
@@ -145,19 +218,27 @@ def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[
         ("prompt", f"{speed.prompt_tps:.1f} tokens/s"),
         ("decode", f"{speed.decode_tps:.1f} tokens/s"),
     ]
-    print_fields([] if options.json else fields)
+    if not options.json:
+        print_fields(fields)
     return asdict(speed)
 
 
 def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     """Batch by batch, so that they are never all in memory."""
-    ids = options.tokens or model.tokenizer.encode(options.prompt or "", bos=True, special=options.special)
+    ids = options.tokens or model.tokenizer.encode(
+        options.prompt or "", bos=True, special=options.special
+    )
     shape = len(ids), model.checkpoint.config["vocab_size"]
-    with saving(options.save_logits, [*model.checkpoint.files, *filter(None, [options.file])]) as out:
-        np.lib.format.write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for logits in model.start()._advance(ids, skip=0):
+    with saving(
+        options.save_logits, [*model.checkpoint.files, *filter(None, [options.file])]
+    ) as out:
+        np.lib.format.write_array_header_1_0(
+            out, {"descr": "<f4", "fortran_order": False, "shape": shape}
+        )
+        for logits in Context(model.runner).advance(ids):
             out.write(np.ascontiguousarray(logits, "<f4").data)
-    print_fields([] if options.json else [("wrote", f"{options.save_logits}: float32 {list(shape)}")])
+    if not options.json:
+        print_fields([("wrote", f"{options.save_logits}: float32 {list(shape)}")])
     return {"shape": shape}
 
 
@@ -170,14 +251,27 @@ def _refuse_stray_flags(options: argparse.Namespace, task: str) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> None:
     options.chat = options.mode == "chat"
-    tasks = {"perplexity": _perplexity, "bench": _bench, "save_logits": _save_logits, "chat": chat.chat}
+    tasks = {
+        "perplexity": _perplexity,
+        "bench": _bench,
+        "save_logits": _save_logits,
+        "chat": chat.chat,
+    }
     asked = [name for name in tasks if getattr(options, name)]
     if len(asked) > 1:
-        raise UsageError(f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace("_", "-"))
+        raise UsageError(
+            f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace(
+                "_", "-"
+            )
+        )
     _refuse_stray_flags(options, asked[0] if asked else "generate")
     if options.temperature and options.temperature >= 2 and options.temperature.is_integer():
         console.tell(
-            "warning", [f"-t {options.temperature:g} is a very high temperature. For threads, give --threads."]
+            "warning",
+            [
+                f"-t {options.temperature:g} is a very high temperature. "
+                "For threads, give --threads."
+            ],
         )
     if options.system and not options.chat:
         console.tell("warning", ["--system is ignored without --chat."])

@@ -6,7 +6,7 @@ import time
 from dataclasses import fields
 from typing import Any
 
-from ..model import Generation, Model
+from ..inference import Generation, Model
 from ..text.sampling import Sampling
 from .console import Console, print_table
 
@@ -30,13 +30,28 @@ def _print_logprobs(generation: Generation, model: Model) -> None:
     rows = []
     for entry in generation.logprobs:
         likeliest = ", ".join(f"{top['token']!r} {top['logprob']:.3f}" for top in entry["top"])
-        rows.append((entry["id"], repr(model.tokenizer.spelling(entry["id"])), f"{entry['logprob']:.3f}", likeliest))
+        rows.append(
+            (
+                entry["id"],
+                repr(model.tokenizer.spelling(entry["id"])),
+                f"{entry['logprob']:.3f}",
+                likeliest,
+            )
+        )
     print()
     print_table(("id", "token", "logprob", "likeliest"), rows, left=4)
 
 
-def stream(generation: Generation, model: Model, options: argparse.Namespace, console: Console, echo: str = "") -> None:
-    """The echo waits for the first piece, so that a note on compiling does not land in the middle of the text."""
+def stream(
+    generation: Generation,
+    model: Model,
+    options: argparse.Namespace,
+    console: Console,
+    echo: str = "",
+) -> None:
+    """The echo waits for the first piece, so that a note on compiling does not land in the middle
+    of the text.
+    """
     marks = []
     try:
         for piece in generation:
@@ -48,12 +63,18 @@ def stream(generation: Generation, model: Model, options: argparse.Namespace, co
     if generation.logprobs and not options.json:
         _print_logprobs(generation, model)
     if generation.stopped_by == "context":
-        console.tell("note", [f"stopped because the context of {model.context_length:,} tokens is full."])
+        console.tell(
+            "note", [f"stopped because the context of {model.context_length:,} tokens is full."]
+        )
     if generation.thinking and not generation.text:
         console.tell("note", ["it was still thinking when it stopped. --json shows its thinking."])
     if len(marks) > 1 and not options.chat:
-        (start, first), (end, last) = marks[0], marks[-1]
-        console.tell("speed", [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"])
+        (start, first) = marks[0]
+        (end, last) = marks[-1]
+        console.tell(
+            "speed",
+            [f"{(last - first) / (end - start):.1f} tokens/s on the {model.backend} backend"],
+        )
 
 
 def result_of(generation: Generation, options: argparse.Namespace) -> dict[str, Any]:
@@ -65,6 +86,10 @@ def result_of(generation: Generation, options: argparse.Namespace) -> dict[str, 
 
 def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     prompt = options.tokens or options.prompt or ""
-    generation = model.generate(prompt, special=options.special, **limits(options), **sampling(options))
-    stream(generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens))
+    generation = model.generate(
+        prompt, special=options.special, **limits(options), **sampling(options)
+    )
+    stream(
+        generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens)
+    )
     return result_of(generation, options)

@@ -9,21 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Checkpoint, Tensor, TokenType
+from ..checkpoint.names import matching
 from ..errors import Error, UsageError, listing
 from ..formats import hub
-from ..inspection import diff, drawing, inspect, metadata
+from ..inspection import drawing, inspect, metadata
 from ..inspection.statistics import statistics
 from ..inspection.summary import with_names
 from ..inspection.verification import verification
 from ..loading import load
-from ..registry import Checkpoint, Tensor, TokenType
-from ..registry.names import matching
 from . import reports
 from .console import Console, print_json
 from .files import saving
 from .options import open_model, positive
 
-_READING_WEIGHTS = ("stats", "tensor", "verify", "diff", "graph", "plot", "hash", "lora")  # so hf: downloads them
+_READING_WEIGHTS = (
+    "stats",
+    "tensor",
+    "verify",
+    "diff",
+    "graph",
+    "plot",
+    "hash",
+    "lora",
+)  # so hf: downloads them
 _LISTING = ("vocab", "metadata", "memory", "ctx")
 EXAMPLES = """\
 ggmlkit inspect model.gguf --verify
@@ -35,35 +44,82 @@ ggmlkit inspect tuned.gguf --diff base.gguf"""
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--no-tensors", action="store_true", help="print the summary alone")
-    add("--canonical", action="store_true", help="ggmlkit's tensor names and config keys, in place of the file's")
+    add(
+        "--canonical",
+        action=argparse.BooleanOptionalAction,
+        help="insist on ggmlkit's tensor names and config keys; or show the file's own",
+    )
     add("--vocab", action="store_true", help="list the tokens")
     add("--metadata", action="store_true", help="every key as the file has it, with its type")
     add("--key", metavar="NAME", help="one value, exactly and alone, for a pipe or a file")
-    add("--hash", action="store_true", help="SHA-256 of each tensor's stored bytes and of them all, as gguf-hash gives")
-    add("--memory", action="store_true", help="what llama.cpp needs for the weights and an f16 cache")
-    add("-c", "--ctx", type=positive, metavar="N", help="the context for --memory; by default, the model's own")
-    add("--stats", action="store_true", help="min, max, mean, std and NaN/inf counts of each tensor")
+    add(
+        "--hash",
+        action="store_true",
+        help="SHA-256 of each tensor's stored bytes and of them all, as gguf-hash gives",
+    )
+    add(
+        "--memory",
+        action="store_true",
+        help="what llama.cpp needs for the weights and an f16 cache",
+    )
+    add(
+        "-c",
+        "--ctx",
+        type=positive,
+        metavar="N",
+        help="the context for --memory; by default, the model's own",
+    )
+    add(
+        "--stats", action="store_true", help="min, max, mean, std and NaN/inf counts of each tensor"
+    )
     add("--tensor", metavar="GLOB", help="values and a histogram of the tensors that match")
-    add("--dump", type=Path, metavar="OUT.npz", help="save the tensors that --tensor matches as NumPy arrays")
+    add(
+        "--dump",
+        type=Path,
+        metavar="OUT.npz",
+        help="save the tensors that --tensor matches as NumPy arrays",
+    )
     add(
         "--verify",
         action="store_true",
-        help="read every byte, and exit with 1 unless the model is whole; of a GGUF, say whether llama.cpp loads it",
+        help=(
+            "read every byte, and exit with 1 unless the model is whole; "
+            "of a GGUF, say whether llama.cpp loads it"
+        ),
     )
-    add("--diff", metavar="OTHER", help="compare tensors, config and vocabulary with another model, in any format")
+    add(
+        "--diff",
+        metavar="OTHER",
+        help="compare tensors, config and vocabulary with another model, in any format",
+    )
     add("--graph", type=Path, metavar="OUT.dot", help="save the compute graph for Graphviz")
-    add("--plot", type=Path, metavar="OUT.png", help="plot histograms of the weights or, with --diff, error by layer")
+    add(
+        "--plot",
+        type=Path,
+        metavar="OUT.png",
+        help="plot histograms of the weights or, with --diff, error by layer",
+    )
 
 
 def run(options: argparse.Namespace, console: Console) -> None:
     if options.dump and options.tensor is None:
-        raise UsageError("--dump saves the tensors that --tensor chooses. For all of them, add --tensor '*'.")
+        raise UsageError(
+            "--dump saves the tensors that --tensor chooses. For all of them, add --tensor '*'."
+        )
     reading = [flag for flag in _READING_WEIGHTS if getattr(options, flag) not in (None, False, [])]
-    if options.key is not None and (others := [flag for flag in (*reading, *_LISTING) if getattr(options, flag)]):
+    if options.key is not None and (
+        others := [flag for flag in (*reading, *_LISTING) if getattr(options, flag)]
+    ):
         raise UsageError(f"--key prints one value alone. Leave out --{others[0]}.")
-    with nullcontext(hub.Located(options.model)) if reading else hub.headers_only(options.model) as located:
+    with (
+        nullcontext(hub.Located(options.model))
+        if reading
+        else hub.headers_only(options.model) as located
+    ):
         for_keys = options.metadata or options.key is not None
-        checkpoint = open_model(options, located.path, canonical=options.canonical, for_keys=for_keys)
+        checkpoint = open_model(
+            options, located.path, canonical=options.canonical, for_keys=for_keys
+        )
         if options.key is None:
             _report(checkpoint, located.renamed, options, console)
         else:
@@ -71,17 +127,28 @@ def run(options: argparse.Namespace, console: Console) -> None:
 
 
 def _report(
-    checkpoint: Checkpoint, renamed: Callable[[str], str], options: argparse.Namespace, console: Console
+    checkpoint: Checkpoint,
+    renamed: Callable[[str], str],
+    options: argparse.Namespace,
+    console: Console,
 ) -> None:
     chosen = _matching(checkpoint, options.tensor) if options.tensor is not None else {}
-    asked = {"metadata": options.metadata, "hash": options.hash, "memory": options.memory, "context": options.ctx}
+    asked = {
+        "metadata": options.metadata,
+        "hash": options.hash,
+        "memory": options.memory,
+        "context": options.ctx,
+    }
     with console.progress("tensor") if options.hash else nullcontext() as progress:
         report = with_names(
-            inspect(checkpoint, stats=options.stats and not chosen, **asked, progress=progress), renamed
+            inspect(checkpoint, stats=options.stats and not chosen, **asked, progress=progress),
+            renamed,
         )
     if chosen:
         report["tensors"] = [
-            entry | statistics(chosen[entry["name"]]) for entry in report["tensors"] if entry["name"] in chosen
+            entry | statistics(chosen[entry["name"]])
+            for entry in report["tensors"]
+            if entry["name"] in chosen
         ]
     if not options.json and (options.hash or options.memory or not chosen):
         reports.print_summary(report)  # before any verdict, since it says what the file is
@@ -90,10 +157,14 @@ def _report(
             report |= verification(checkpoint, progress)
     if options.vocab:
         report["vocabulary"] = _tokens(checkpoint)
-    other = load(options.diff) if options.diff else None
-    if other:
+    inputs = list(checkpoint.files)
+    if options.diff:
+        from ..comparison.diff import diff
+
+        other = load(options.diff, canonical=options.canonical)
         report["diff"] = diff(checkpoint, other)
-    _save_files(options, checkpoint, chosen, report, [*checkpoint.files, *(other.files if other else ())])
+        inputs += other.files
+    _save_files(options, checkpoint, chosen, report, inputs)
     if options.no_tensors:
         report["tensors"] = []
     if options.json:
@@ -108,16 +179,21 @@ def _report(
 def _matching(checkpoint: Checkpoint, glob: str) -> dict[str, Tensor]:
     chosen = matching(checkpoint.tensors, glob)
     if not chosen:
-        raise Error(f"no tensor matches {glob}. The names are: {listing(checkpoint.tensors) or 'none'}.")
+        raise Error(
+            f"no tensor matches {glob}. The names are: {listing(checkpoint.tensors) or 'none'}."
+        )
     return chosen
 
 
 def _tokens(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    vocabulary, names = checkpoint.require_vocabulary(), {kind.value: kind.name.lower() for kind in TokenType}
+    vocabulary = checkpoint.require_vocabulary()
+    names = {kind.value: kind.name.lower() for kind in TokenType}
     scores = vocabulary.scores or (None,) * len(vocabulary)
     return [
         {"id": index, "token": token, "type": names.get(kind, "undefined"), "score": score}
-        for index, (token, kind, score) in enumerate(zip(vocabulary.tokens, vocabulary.types, scores))
+        for index, (token, kind, score) in enumerate(
+            zip(vocabulary.tokens, vocabulary.types, scores)
+        )
     ]
 
 
@@ -139,6 +215,7 @@ def _save_files(
     if options.plot:
         kind = options.plot.suffix[1:].lower() or "png"
         with saving(options.plot, inputs) as out:
-            out.write(
-                drawing.plot_errors(report["diff"], kind) if options.diff else drawing.plot_weights(checkpoint, kind)
-            )
+            if options.diff:
+                out.write(drawing.plot_errors(report["diff"], kind))
+            else:
+                out.write(drawing.plot_weights(checkpoint, kind))

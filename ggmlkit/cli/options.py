@@ -5,26 +5,38 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ..checkpoint import Checkpoint
 from ..loading import Location, load, load_for_keys
-from ..registry import Checkpoint
 
-_FREE_TEXT = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--system": "--system", "--stop": "--stop"}
+_FREE_TEXT = {
+    "-i": "--prompt",
+    "--prompt": "--prompt",
+    "-y": "--system",
+    "--system": "--system",
+    "--stop": "--stop",
+}
 
 
 class _ScaledAdapter(argparse.Action):
     """It shares its list with --lora, so that adapters keep their order."""
 
-    def __call__(self, parser: object, options: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+    def __call__(
+        self, parser: object, options: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
         try:
             options.lora = [*options.lora, (values[0], float(values[1]))]
         except ValueError:
-            raise argparse.ArgumentError(self, f"{values[1]!r} is not a number such as 0.5") from None
+            raise argparse.ArgumentError(
+                self, f"{values[1]!r} is not a number such as 0.5"
+            ) from None
 
 
 def add_common_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "model", metavar="MODEL", help="a file, a folder, any part of a split model, or hf:OWNER/NAME[@REVISION][/FILE]"
+        "model",
+        metavar="MODEL",
+        help="a file, a folder, any part of a split model, or hf:OWNER/NAME[@REVISION][/FILE]",
     )
     add("-z", "--tokenizer", metavar="PATH", help="use this tokenizer, or this other model's")
     add(
@@ -35,17 +47,48 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="override a config value, such as norm_eps",
     )
-    add("--lora", action="append", default=[], metavar="ADAPTER", help="merge this LoRA adapter in; it can be repeated")
-    add("--lora-scaled", action=_ScaledAdapter, nargs=2, dest="lora", metavar=("ADAPTER", "SCALE"), help="at a scale")
+    add(
+        "--ignore-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="pass over a config key that ggmlkit does not know",
+    )
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="ADAPTER",
+        help="merge this LoRA adapter in; it can be repeated",
+    )
+    add(
+        "--lora-scaled",
+        action=_ScaledAdapter,
+        nargs=2,
+        dest="lora",
+        metavar=("ADAPTER", "SCALE"),
+        help="at a scale",
+    )
     add("--json", action="store_true", help="print the result as JSON")
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
 def open_model(
-    options: argparse.Namespace, path: Location | None = None, *, canonical: bool = False, for_keys: bool = False
+    options: argparse.Namespace,
+    path: Location | None = None,
+    *,
+    canonical: bool | None = None,
+    for_keys: bool = False,
 ) -> Checkpoint:
-    changes = {"tokenizer": options.tokenizer, "config": dict(options.set), "lora": options.lora}
-    return (load_for_keys if for_keys else load)(path or options.model, canonical=canonical, **changes)
+    changes = {
+        "tokenizer": options.tokenizer,
+        "config": dict(options.set),
+        "lora": options.lora,
+        "ignore_keys": options.ignore_key,
+    }
+    return (load_for_keys if for_keys else load)(
+        path or options.model, canonical=canonical, **changes
+    )
 
 
 def joined(arguments: Sequence[str]) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Tensor
 from ..errors import listing, printable
 from ..inspection.metadata import Entry
 from ..inspection.statistics import histogram
-from ..registry import Tensor
 from .console import in_units, print_fields, print_json, print_table, shape_text
 
 Report = Mapping[str, Any]
@@ -22,8 +22,10 @@ _USUALLY_OFF = {
     "rope_original_context_length",
 }
 _FIGURES = ("min", "max", "mean", "std")
-BINS, BAR = 12, 40
-LISTED_ITEMS, LISTED_CHARACTERS = 6, 100
+BINS = 12
+BAR = 40
+LISTED_ITEMS = 6
+LISTED_CHARACTERS = 100
 _VERDICTS = {
     True: "today's loads it",
     False: "today's does not load it",
@@ -36,7 +38,8 @@ def _number(value: float | None) -> str:
 
 
 def _summary(report: Report) -> Iterator[tuple[str, str]]:
-    config, tokenizer = report["config"], report["tokenizer"]
+    config = report["config"]
+    tokenizer = report["tokenizer"]
 
     def short(path: str) -> str:
         """Files in the model's own folder go by their names."""
@@ -48,30 +51,53 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         yield "files", listing(map(short, report["files"]))
     if report["tensors"] or report["architecture"]:
         yield "architecture", report["architecture"] or "not recognised"
-        total, active = (in_units(report[key], ("", "k", "M", "B", "T")) for key in ("parameters", "active_parameters"))
-        in_use = (
-            f", {active} of them active for each token" if report["active_parameters"] < report["parameters"] else ""
+        total, active = (
+            in_units(report[key], ("", "k", "M", "B", "T"))
+            for key in ("parameters", "active_parameters")
         )
+        in_use = ""
+        if report["active_parameters"] < report["parameters"]:
+            in_use = f", {active} of them active for each token"
         yield "parameters", f"{total} in {len(report['tensors']):,} tensors{in_use}"
     if report["bits_per_weight"]:
         types = ", ".join(f"{count} {name}" for name, count in report["types"].items())
-        yield ("size", f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight ({types})")
+        yield (
+            "size",
+            f"{in_units(report['bytes'])}, {report['bits_per_weight']:.2f} bits per weight "
+            f"({types})",
+        )
     if tokenizer:
         template = ", with a chat template" if tokenizer["chat_template"] else ""
         source = short(tokenizer["source"])
-        yield "tokenizer", f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {source}"
+        yield (
+            "tokenizer",
+            f"{tokenizer['kind']}, {tokenizer['size']:,} tokens{template}, from {source}",
+        )
     else:
         yield "tokenizer", "none"
     if "sha256" in report:
         yield "sha256", report["sha256"]
-    if memory := report.get("memory"):
-        weights, cache = memory["weights"], memory["kv_cache"]
+    memory = report.get("memory")
+    if memory:
+        weights = memory["weights"]
+        cache = memory["kv_cache"]
         parts = f"{in_units(weights)} of weights and {in_units(cache)} of cache"
-        yield "memory", f"{in_units(weights + cache)} at a context of {memory['context']:,}: {parts}"
+        yield (
+            "memory",
+            f"{in_units(weights + cache)} at a context of {memory['context']:,}: {parts}",
+        )
     if report["tensors"]:
-        yield "runs with", "; ".join(report["runs_with"]) or "no program that ggmlkit knows of, as it stands"
+        yield (
+            "runs with",
+            "; ".join(report["runs_with"]) or "no program that ggmlkit knows of, as it stands",
+        )
     hidden = set() if config.get("rope_scaling") else _USUALLY_OFF
-    if shown := [f"{key}={value!s:.60}" for key, value in config.items() if value is not None and key not in hidden]:
+    shown = [
+        f"{key}={value!s:.60}"
+        for key, value in config.items()
+        if value is not None and key not in hidden
+    ]
+    if shown:
         yield "config", " ".join(shown)
     yield from (("note", note) for note in report["notes"])
 
@@ -84,7 +110,14 @@ def _print_verification(report: Report) -> None:
     """A command stays on one line, so that it can be copied."""
     judged = report.get("llama_cpp")
     commands = [fault["mend"] for fault in judged["faults"]] if judged else []
-    print_fields([("verified", "every byte was read, and " + ("it is whole" if commands else "no fault was found"))])
+    print_fields(
+        [
+            (
+                "verified",
+                "every byte was read, and " + ("it is whole" if commands else "no fault was found"),
+            )
+        ]
+    )
     print_fields([("llama.cpp", _VERDICTS[judged["loads"]])] if judged else [])
     for remark in report["remarks"]:
         command = next(filter(remark.endswith, commands), "")
@@ -97,13 +130,17 @@ def _shortened(value: Any) -> str:
     if isinstance(value, list | tuple) and len(value) > LISTED_ITEMS:
         return f"[{', '.join(map(_shortened, value[:LISTED_ITEMS]))}, ...]"
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= LISTED_CHARACTERS else f"{text[:LISTED_CHARACTERS]}... ({len(text):,} characters)"
+    if len(text) <= LISTED_CHARACTERS:
+        return text
+    return f"{text[:LISTED_CHARACTERS]}... ({len(text):,} characters)"
 
 
 def print_metadata(entries: Mapping[str, Entry]) -> None:
     print()
     print_table(
-        ("key", "type", "value"), [(key, kind, _shortened(value)) for key, (kind, value) in entries.items()], left=3
+        ("key", "type", "value"),
+        [(key, kind, _shortened(value)) for key, (kind, value) in entries.items()],
+        left=3,
     )
 
 
@@ -127,7 +164,11 @@ def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) 
         print()
         _print_tensors(report["tensors"])
     if "sha256" in report and report["tensors"]:
-        print_table(("sha256", "tensor"), [(entry["sha256"], entry["name"]) for entry in report["tensors"]], left=2)
+        print_table(
+            ("sha256", "tensor"),
+            [(entry["sha256"], entry["name"]) for entry in report["tensors"]],
+            left=2,
+        )
     if "vocabulary" in report:
         print()
         rows = [
@@ -142,7 +183,10 @@ def print_details(report: Report, chosen: Mapping[str, Tensor], *, table: bool) 
 
 def _print_tensors(entries: list[dict[str, Any]]) -> None:
     if "mean" in entries[0]:
-        rows = [(e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}") for e in entries]
+        rows = [
+            (e["name"], *(_number(e[key]) for key in _FIGURES), f"{e['nan']}/{e['inf']}")
+            for e in entries
+        ]
         print_table(("tensor", *_FIGURES, "NaN/inf"), rows, left=1)
     elif "sha256" not in entries[0]:
         rows = [(e["name"], shape_text(e["shape"]), e["type"], f"{e['bytes']:,}") for e in entries]
@@ -160,27 +204,44 @@ def _print_values(entry: Report, tensor: Tensor) -> None:
     count = tensor.source.count if tensor.size else 0
     for row in sorted(row for row in {0, 1, count - 1} if 0 <= row < count):
         values = np.array2string(
-            tensor.rows(row, row + 1)[0], precision=4, threshold=6, max_line_width=200, suppress_small=True
+            tensor.rows(row, row + 1)[0],
+            precision=4,
+            threshold=6,
+            max_line_width=200,
+            suppress_small=True,
         )
         print(f"  row {row:<6}{values}" if count > 1 else f"  {values}")
     if entry["min"] is not None and tensor.size > BINS:
         counts, edges = histogram(tensor, entry["min"], entry["max"], BINS)
         for low, high, hits in zip(edges, edges[1:], counts):
-            print(f"  {low:>10.3g} to {high:<10.3g} {'#' * int(np.ceil(BAR * hits / counts.max())):<{BAR}} {hits:,}")
+            print(
+                f"  {low:>10.3g} to {high:<10.3g} "
+                f"{'#' * int(np.ceil(BAR * hits / counts.max())):<{BAR}} {hits:,}"
+            )
     print()
 
 
 def _print_difference(difference: Report) -> None:
     def change(key: str, value: Any) -> str:
         if isinstance(value, dict):
-            return f"{value['count']:,} {key} differ, first at {value['first_id']}: " + change("", value["first"])
+            return f"{value['count']:,} {key} differ, first at {value['first_id']}: " + change(
+                "", value["first"]
+            )
         return f"{key} {value[0]!r:.40} here, {value[1]!r:.40} there".strip()
 
     fields = []
     for part in ("config", "vocabulary"):
-        fields += [(part, change(*item)) for item in difference[part].items()] or [(part, "the same")]
+        fields += [(part, change(*item)) for item in difference[part].items()] or [
+            (part, "the same")
+        ]
     if "rescaled" in difference["config"]:
-        fields.append(("note", "calibration rescaled one's channels, so tensors differ by design. Use eval --against."))
+        fields.append(
+            (
+                "note",
+                "calibration rescaled one's channels, so tensors differ by design. "
+                "Use eval --against.",
+            )
+        )
     sides = {"only here": difference["only_in_model"], "only there": difference["only_in_other"]}
     fields += [(side, listing(names, 8)) for side, names in sides.items() if names]
     entries = difference["tensors"]

@@ -1,4 +1,6 @@
-"""`convert`: choose each tensor's type, recode lazily, and let the target's writer stream the result."""
+"""`convert`: choose each tensor's type, recode lazily, and let the target's writer stream the
+result.
+"""
 
 from .pipeline import convert
 from .results import Conversion

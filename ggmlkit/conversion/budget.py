@@ -1,22 +1,38 @@
 """`--size`: a budget in bytes or in bits per weight, and the types that it leaves a choice of."""
 
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from ..calibration.sizing import Option, candidates, spend
+from ..checkpoint import Tensor
 from ..errors import UnsupportedError, UsageError
 from ..quant import BlockType
 from .job import Job
 
 SMALLEST_OUTTYPE = "q2_k"
 ALIGNMENT = 32
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+
+
+def _parsed(size: int | str) -> tuple[float, str]:
+    found = _SIZE.fullmatch(str(size).strip().lower())
+    if not found or found[2] not in (*_UNITS, "bpw"):
+        raise UsageError(
+            f"--size cannot be {size!r:.40}. Give bytes, or a size such as 4.2GB or 4.5bpw."
+        )
+    return float(found[1]), found[2]
+
+
+def _may_need_padding(tensor: Tensor, kinds: list[BlockType]) -> bool:
+    return any(kind.bytes_for(tensor.size) % ALIGNMENT for kind in kinds)
 
 
 @dataclass(frozen=True)
@@ -26,28 +42,29 @@ class Budget:
 
     @classmethod
     def of(cls, size: int | str, job: Job) -> "Budget":
-        parsed = _SIZE.fullmatch(str(size).strip().lower())
-        if not parsed or (parsed[2] not in _UNITS and parsed[2] != "bpw"):
-            raise UsageError(f"--size cannot be {size!r:.40}. Give bytes, or a size such as 4.2GB or 4.5bpw.")
-        tensors, offered = job.source.tensors, job.target.types(job.source, job.request)
-        choices = {name: kinds for name in job.free_matrices if (kinds := candidates(tensors[name], offered))}
+        number, unit = _parsed(size)
+        tensors = job.source.tensors
+        offered = job.target.types(job.source, job.request)
+        choices = {name: candidates(tensors[name], offered) for name in job.free_matrices}
+        choices = {name: kinds for name, kinds in choices.items() if kinds}
         job.types |= {name: kinds[0] for name, kinds in choices.items()}
-        weights = sum(tensor.size for tensor in tensors.values())
-        if parsed[2] == "bpw":
+        if unit == "bpw":
+            weights = sum(tensor.size for tensor in tensors.values())
             least = sum(job.types[name].bytes_for(tensor.size) for name, tensor in tensors.items())
-            allowed, smallest = int(float(parsed[1]) * weights / 8), f"{-(-800 * least // weights) / 100:.2f}bpw"
+            allowed = int(number * weights / 8)
+            smallest = f"{math.ceil(Fraction(800 * least, weights)) / 100:.2f}bpw"
         else:
-            unaligned = [
-                n for n, kinds in choices.items() if any(k.bytes_for(tensors[n].size) % ALIGNMENT for k in kinds)
-            ]
-            least = job.delivery().size + ALIGNMENT * len(unaligned)
-            allowed, smallest = int(float(parsed[1]) * _UNITS[parsed[2]]), str(least)
+            padded = [name for name in choices if _may_need_padding(tensors[name], choices[name])]
+            least = job.outputs().size + ALIGNMENT * len(padded)
+            allowed = int(number * _UNITS[unit])
+            smallest = str(least)
         if allowed < least:
             raise UnsupportedError(
-                f"no types fit this model into {size}. The smallest that can be met is --size {smallest}."
+                f"no types fit this model into {size}. "
+                f"The smallest that can be met is --size {smallest}."
             )
         return cls(choices, allowed - least)
 
     def apply(self, job: Job, options: Mapping[str, list[Option]]) -> None:
         job.types |= spend(options, self.spare)
-        job.request.outtype = None  # which was only a start
+        job.request = replace(job.request, outtype=None)  # which was only a start

@@ -1,21 +1,21 @@
 """One output of a conversion: its types, its planned files, and the report on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..calibration.imatrix import Importance
 from ..calibration.layerwise import Calibrated
+from ..checkpoint import Checkpoint, Tensor
 from ..errors import Error, listing
 from ..formats import refuse_other_models
-from ..formats.gguf.model_keys import RESCALED
 from ..formats.writing.output import OutputFile
-from ..formats.writing.publish import Delivery, prepare
+from ..formats.writing.publish import OutputSet, prepare
 from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..quant import BlockType, DecodedType
-from ..registry import Checkpoint, Tensor
 from .admission import admit
 from .modelfile import modelfile
+from .options import CalibrationOptions, TypeOptions
 from .planning import Planner
 from .recoding import Recoded, method
 from .results import Conversion, ConvertedTensor
@@ -28,11 +28,18 @@ def _is_merged_into_codes(tensor: Tensor) -> bool:
 
 class Job:
     def __init__(
-        self, checkpoint: Checkpoint, request: Request, pure: bool, overrides: Mapping[str, str], *, calibrated: bool
+        self,
+        checkpoint: Checkpoint,
+        request: Request,
+        types: TypeOptions,
+        calibration: CalibrationOptions,
     ) -> None:
-        self.request = request
-        self.source, self.target = admit(checkpoint, request)
-        planner = Planner(self.source, self.target, request, pure, overrides, calibrated)
+        self.warnings: list[str] = []
+        self.request = replace(request, warn=self.warnings.append)
+        self.source, self.target = admit(
+            checkpoint, self.request, may_copy=not calibration.runs_model
+        )
+        planner = Planner(self.source, self.target, self.request, types, calibration.are_given)
         self.types = planner.plan()
         self.free_matrices = planner.free_matrices
         self.inputs = list(self.source.files)
@@ -43,71 +50,104 @@ class Job:
 
     def add_modelfile(self, base: Checkpoint | None, *, alone: bool) -> None:
         """`base` is an adapter's. Where there are several outputs, each one's is named after it."""
-        path = self.request.path.with_name("Modelfile" if alone else f"{self.request.path.stem}.Modelfile")
-        self._beside.append(OutputFile(path, modelfile(self.source, base, self.request).encode(), shared=True))
+        path = self.request.path.with_name(
+            "Modelfile" if alone else f"{self.request.path.stem}.Modelfile"
+        )
+        self._beside.append(
+            OutputFile(path, modelfile(self.source, base, self.request).encode(), shared=True)
+        )
 
     @property
     def to_quantise(self) -> dict[str, BlockType]:
         kinds = ((name, kind) for name, kind in self.types.items() if isinstance(kind, BlockType))
-        return {name: kind for name, kind in kinds if method(self.source.tensors[name].storage, kind) == "quantise"}
+        return {
+            name: kind
+            for name, kind in kinds
+            if method(self.source.tensors[name].storage, kind) == "quantise"
+        }
 
     def _recoded(self) -> Checkpoint:
         arranged = self.target.arrange(self.source.replace(tensors=self.calibrated.tensors))
-        changed = {name: old for name, old in arranged.tensors.items() if old.storage is not self.types[name]}
+        changed = {
+            name: old
+            for name, old in arranged.tensors.items()
+            if old.storage is not self.types[name]
+        }
         compiled = is_worth_compiling(sum(tensor.size for tensor in changed.values()))
         tensors = {}
         for name, old in changed.items():
-            source = Recoded(name, old, self.types[name], compiled=compiled, importance=self.importance.get(name))
+            source = Recoded(
+                name, old, self.types[name], compiled=compiled, importance=self.importance.get(name)
+            )
             tensors[name] = Tensor(old.shape, self.types[name], source, old.source_name)
         return arranged.replace(tensors=tensors)
 
-    def delivery(self) -> Delivery:
+    def outputs(self) -> OutputSet:
         """The files as they would now be written. No weight is read yet."""
-        if self.calibrated.rescaled:
-            self.request = replace(self.request, meta={**self.request.meta, RESCALED: "true"})
         self._written = self._recoded()
         try:
-            refuse_other_models(files := self.target.write(self._written, self.request), self.request)
-            return prepare([*files, *self._beside], self.request.leftovers, self.inputs)
+            files = self.target.write(self._written, self.request)
+            refuse_other_models(files, self.request)
+            return prepare([*files, *self._beside], self.inputs)
         except OSError as error:
-            raise Error(f"cannot write {self.request.path}: {error.strerror}. Choose another place.") from None
+            raise Error(
+                f"cannot write {self.request.path}: {error.strerror}. Choose another place."
+            ) from None
 
     def _tensor_report(self, name: str, dry_run: bool) -> ConvertedTensor:
-        old, new = self.source.tensors[name], self._written.tensors[name]
-        error = new.source.error if isinstance(new.source, Recoded) else self.calibrated.errors.get(name, 0.0)
+        old = self.source.tensors[name]
+        new = self._written.tensors[name]
+        if isinstance(new.source, Recoded):
+            error = new.source.error
+        else:
+            error = self.calibrated.errors.get(name, 0.0)
         how = method(old.storage, new.storage)
-        return ConvertedTensor(name, old.shape, old.type, new.type, new.nbytes, how, None if dry_run else error)
+        return ConvertedTensor(
+            name, old.shape, old.type, new.type, new.nbytes, how, None if dry_run else error
+        )
 
     def _repacking_note(self, tensors: Sequence[ConvertedTensor]) -> list[str]:
         kept = [each for each in tensors if each.method == "repack" and self.source.format == "hf"]
         types = " and ".join(dict.fromkeys(each.type for each in kept))
-        return [f"{len(kept)} tensors keep their codes in {types}, and are not rounded again."] if kept else []
+        if kept:
+            return [f"{len(kept)} tensors keep their codes in {types}, and are not rounded again."]
+        return []
 
-    def report(self, delivery: Delivery, *, dry_run: bool) -> Conversion:
+    def report(self, outputs: OutputSet, *, dry_run: bool) -> Conversion:
         tensors = tuple(self._tensor_report(name, dry_run) for name in self.source.tensors)
-        warnings = [*self.request.warnings, *self.calibrated.warnings]
-        if twice := [name for name in self.to_quantise if self.source.tensors[name].storage.quantised]:
+        warnings = [*self.warnings, *self.calibrated.warnings]
+        twice = [name for name in self.to_quantise if self.source.tensors[name].storage.quantised]
+        if twice:
             warnings.append(
-                f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and quantising them again adds to "
-                "their error. The original weights would give a better result."
+                f"{len(twice)} tensors are already quantised ({listing(twice, 2)}), and "
+                "quantising them again adds to their error. The original weights would give a "
+                "better result."
             )
-        if merged := [name for name in self.to_quantise if _is_merged_into_codes(self.source.tensors[name])]:
+        merged = [
+            name for name in self.to_quantise if _is_merged_into_codes(self.source.tensors[name])
+        ]
+        if merged:
             warnings.append(
-                f"the adapter is merged into {len(merged)} tensors that were already quantised ({listing(merged, 2)}), "
-                "so they are rounded twice, and a small change may be lost. Merge into the original weights; or "
-                "keep the adapter apart, with `ggmlkit convert ADAPTER OUT.gguf --base MODEL`."
+                f"the adapter is merged into {len(merged)} tensors that were already quantised "
+                f"({listing(merged, 2)}), so they are rounded twice, and a small change may be "
+                "lost. Merge into the original weights; or keep the adapter apart, with `ggmlkit "
+                "convert ADAPTER OUT.gguf --base MODEL`."
             )
-        if delivery.obsolete:
-            warnings.append(f"the rest of the earlier output goes too: {listing(delivery.obsolete, 20)}.")
-        if rounding := max((each.error or 0 for each in tensors if each.method == "repack"), default=0):
+        if outputs.obsolete:
             warnings.append(
-                f"codes were kept, but scales were rounded to f16: the largest relative error is {rounding:.1e}."
+                f"the rest of the earlier output goes too: {listing(outputs.obsolete, 20)}."
+            )
+        rounding = max((each.error or 0 for each in tensors if each.method == "repack"), default=0)
+        if rounding:
+            warnings.append(
+                "codes were kept, but scales were rounded to f16: "
+                f"the largest relative error is {rounding:.1e}."
             )
         weights = sum(tensor.size for tensor in self.source.tensors.values())
         return Conversion(
             self.request.to,
-            tuple(file.path for file in delivery.files),
-            delivery.size,
+            tuple(file.path for file in outputs.files),
+            outputs.size,
             8 * sum(each.bytes for each in tensors) / weights if weights else None,
             tensors,
             (*self.source.notes, *self._repacking_note(tensors)),

@@ -1,10 +1,10 @@
-"""Which tensors get more bits than the type that was asked for. The choices are llama-quantize's."""
+"""Which tensors get more bits than the type that was asked for, as in llama-quantize."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     layer: int  # for attn_v, counted over the layers that have one
     layers: int
     sharing: int  # query heads for each key/value head
@@ -15,16 +15,20 @@ class Place(NamedTuple):
     def favoured(self) -> bool:
         """The first and last eighth of the layers, and every third between."""
         eighth = self.layers // 8
-        return self.layer < eighth or self.layer >= 7 * self.layers // 8 or (self.layer - eighth) % 3 == 2
+        return (
+            self.layer < eighth
+            or self.layer >= 7 * self.layers // 8
+            or (self.layer - eighth) % 3 == 2
+        )
 
 
 MXFP4_MOE = "mxfp4_moe"  # the experts in mxfp4, and all else in q8_0
-Choice = Callable[[Place], str | bool]  # a type, or False for the plain one
+Choice = Callable[[Position], str | bool]  # a type, or False for the plain one
 Mix = dict[str, Choice]
 
 
 def _always(name: str, *roles: str) -> Mix:
-    return dict.fromkeys(roles, lambda place: name)
+    return dict.fromkeys(roles, lambda at: name)
 
 
 _SENSITIVE = ("attn_v", "attn_output", "ffn_down")
@@ -71,11 +75,27 @@ MIXES: dict[str, dict[str, Mix]] = {
 }
 # Each name of a mix, and the type of the tensors that it leaves alone.
 PLAIN_TYPES = {
-    f"q{bits}_k_{size}": f"q{bits}_k" for bits, sizes in {2: "s", 3: "sml", 4: "sm", 5: "sm"}.items() for size in sizes
+    f"q{bits}_k_{size}": f"q{bits}_k"
+    for bits, sizes in {2: "s", 3: "sml", 4: "sm", 5: "sm"}.items()
+    for size in sizes
 } | {MXFP4_MOE: "mxfp4"}
-ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "fp16": "f16", "fp32": "f32", "mxfp4": MXFP4_MOE}
+ALIASES = {
+    "q3_k": "q3_k_m",
+    "q4_k": "q4_k_m",
+    "q5_k": "q5_k_m",
+    "fp16": "f16",
+    "fp32": "f32",
+    "mxfp4": MXFP4_MOE,
+}
 # For rows that are not whole blocks of 256. Rows that are not whole blocks of 32 become f16.
-FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
+FALLBACKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
+}
 
 
 def _with_eight_experts(outtype: str, role: str) -> str:
@@ -86,12 +106,12 @@ def _with_eight_experts(outtype: str, role: str) -> str:
     return "q5_k" if raised else PLAIN_TYPES.get(outtype, outtype)
 
 
-def mixed_type(table: str, outtype: str, role: str, place: Place) -> str:
-    name = MIXES[table].get(outtype, {}).get(role, lambda at: False)(place)
+def mixed_type(table: str, outtype: str, role: str, at: Position) -> str:
+    name = MIXES[table].get(outtype, {}).get(role, lambda at: False)(at)
     chosen = name if isinstance(name, str) else PLAIN_TYPES.get(outtype, outtype)
-    if table == "gguf" and place.experts == 8 and role in ("attn_k", "attn_v", "attn_output"):
+    if table == "gguf" and at.experts == 8 and role in ("attn_k", "attn_v", "attn_output"):
         return _with_eight_experts(outtype, role)
-    is_70b = table == "gguf" and (place.layers, role) == (80, "attn_v") and place.sharing > 1
+    is_70b = table == "gguf" and (at.layers, role) == (80, "attn_v") and at.sharing > 1
     return "q5_k" if is_70b and chosen in ("q3_k", "q4_k") else chosen
 
 

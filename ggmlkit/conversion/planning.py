@@ -4,16 +4,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..architectures import family_of
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, matching, role
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, DecodedType, StorageType
 from ..quant.storage import BorrowedType
-from ..registry import Checkpoint, Tensor
-from ..registry.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, matching, role
-from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Place, mixed_type, output_type
+from ..translation import canonical_if_sound, family_of
+from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Position, mixed_type, output_type
+from .options import TypeOptions
 
-OUTTYPES = list(dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"], "mxfp4"]))
+OUTTYPES = list(
+    dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"], "mxfp4"])
+)
 # Small or delicate matrices, which runtimes expect unquantised.
 _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
@@ -28,8 +31,7 @@ def _is_experts(name: str) -> bool:
 
 
 def _layer(name: str) -> int:
-    found = re.match(r"blk\.(\d{1,9})\.", name)
-    return int(found[1]) if found else 0
+    return layer_of(name) or 0
 
 
 def _kind(name: str) -> str:
@@ -42,11 +44,17 @@ def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) 
     """The smallest of the types that holds a tensor with no loss, or a negligible one."""
     if isinstance(storage, DecodedType) and storage.stands_for:
         usual = nearest(storage.stands_for, width, types)
-        return nearest(F16, width, types) if isinstance(usual, BorrowedType) else usual  # which cannot be encoded
+        if isinstance(usual, BorrowedType):
+            return nearest(F16, width, types)
+        return usual
     if storage in types.values():
         return storage
-    fitting = sorted((kind for kind in types.values() if width % kind.block == 0), key=lambda kind: kind.bits)
-    exact = [kind for kind in fitting if isinstance(kind, BlockType) and kind.holds_codes_of(storage)]
+    fitting = sorted(
+        (kind for kind in types.values() if width % kind.block == 0), key=lambda kind: kind.bits
+    )
+    exact = [
+        kind for kind in fitting if isinstance(kind, BlockType) and kind.holds_codes_of(storage)
+    ]
     if exact:
         return next((kind for kind in exact if kind.name == storage.name), exact[0])
     bits = min(storage.bits, 16) if storage.quantised else storage.bits
@@ -59,51 +67,80 @@ class Planner:
     checkpoint: Checkpoint
     target: Target
     request: Request
-    pure: bool
-    overrides: Mapping[str, str]  # by glob
-    calibrated: bool = False
+    options: TypeOptions
+    calibrated: bool
 
     def __post_init__(self) -> None:
         self.types = self.target.types(self.checkpoint, self.request)
-        self.known = family_of(self.checkpoint) is not None
+        model = self.checkpoint
+        if model.format == self.request.to == "gguf":  # whose names are ours, even in a copy
+            model = canonical_if_sound(model)
+        self._known = family_of(model) is not None
+        self._config = model.config
         tensors = self.checkpoint.tensors
         self._depth = 1 + max(map(_layer, tensors), default=0)
         self._value_layers = sorted(_layer(name) for name in tensors if _kind(name) == "attn_v")
-        self._experts = next((tensor.shape[0] for name, tensor in tensors.items() if _is_experts(name)), 0)
+        self._experts = next(
+            (tensor.shape[0] for name, tensor in tensors.items() if _is_experts(name)), 0
+        )
         self.fallen_back: list[str] = []
         self.free_matrices: list[str] = []  # those whose type the user has not fixed
 
     def plan(self) -> dict[str, StorageType]:
-        tensors, outtype = self.checkpoint.tensors, self.request.outtype
+        tensors = self.checkpoint.tensors
+        outtype = self.request.outtype
         plain = self._named(PLAIN_TYPES.get(outtype, outtype)) if outtype else None
-        matrices = {name: tensor for name, tensor in tensors.items() if self._is_matrix(name, tensor)}
-        if outtype == MXFP4_MOE and not self._experts and not self.pure:
-            raise UsageError(f"{MXFP4_MOE} is for the experts of a mixture, and this model has none. Choose q4_k_m.")
+        matrices = {
+            name: tensor for name, tensor in tensors.items() if self._is_matrix(name, tensor)
+        }
+        if outtype == MXFP4_MOE and not self._experts and not self.options.pure:
+            raise UsageError(
+                f"{MXFP4_MOE} is for the experts of a mixture, and this model has none. "
+                "Choose q4_k_m."
+            )
         if self.target.one_type:
             chosen = dict.fromkeys(matrices, self._common_type(matrices, plain))
         else:
-            chosen = {name: self._matrix_type(name, tensor, plain) for name, tensor in matrices.items()}
+            chosen = {
+                name: self._matrix_type(name, tensor, plain) for name, tensor in matrices.items()
+            }
         fixed = self._overridden(matrices)
         chosen |= fixed
         self.free_matrices = [
-            name for name, t in matrices.items() if name not in fixed and (len(t.shape) == 2 or _is_experts(name))
+            name
+            for name, t in matrices.items()
+            if name not in fixed and (len(t.shape) == 2 or _is_experts(name))
         ]
         if self.fallen_back and not self.request.chose_types:
             self.request.warn(
-                f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their type, and fall "
-                f"back to a larger one: {listing(self.fallen_back, 3)}."
+                f"{len(self.fallen_back)} tensors have rows that are not whole blocks of their "
+                f"type, and fall back to a larger one: {listing(self.fallen_back, 3)}."
             )
         if self.target.one_type:
             convolution = F32 if F32 in chosen.values() else F16  # ggml's kernel takes no other
-            chosen |= {name: convolution for name, tensor in tensors.items() if len(tensor.shape) == 3}
-        return {name: chosen.get(name) or self._other_type(tensor, plain) for name, tensor in tensors.items()}
+            chosen |= {
+                name: convolution for name, tensor in tensors.items() if len(tensor.shape) == 3
+            }
+        return {
+            name: chosen.get(name) or self._other_type(tensor, plain)
+            for name, tensor in tensors.items()
+        }
 
     def _named(self, name: str) -> StorageType:
-        offered = [each for each in OUTTYPES if PLAIN_TYPES.get(each, each) in self.types and each != "mxfp4"]
+        offered = [
+            each
+            for each in OUTTYPES
+            if PLAIN_TYPES.get(each, each) in self.types and each != "mxfp4"
+        ]
         if name not in OUTTYPES:
-            raise UsageError(f"{name} is no type that ggmlkit writes. For {self.request.to}: {', '.join(offered)}.")
+            raise UsageError(
+                f"{name} is no type that ggmlkit writes. For {self.request.to}: "
+                f"{', '.join(offered)}."
+            )
         if name not in self.types:
-            raise UnsupportedError(f"{self.request.to} has no {name}. Choose one of: {', '.join(offered)}.")
+            raise UnsupportedError(
+                f"{self.request.to} has no {name}. Choose one of: {', '.join(offered)}."
+            )
         return self.types[name]
 
     def _is_matrix(self, name: str, tensor: Tensor) -> bool:
@@ -111,13 +148,25 @@ class Planner:
             return False
         if not self.target.f32_vectors:
             return True
-        return sum(n > 1 for n in tensor.shape) > 1 and name.endswith(_MATRICES) and not _DELICATE.search(name)
+        return (
+            sum(n > 1 for n in tensor.shape) > 1
+            and name.endswith(_MATRICES)
+            and not _DELICATE.search(name)
+        )
 
     def _other_type(self, tensor: Tensor, plain: StorageType | None) -> StorageType:
-        return F32 if tensor.storage.is_float and tensor.size and (self.known or plain is F32) else tensor.storage
+        """Runtimes want floats that are not matrices in f32. A copy keeps its delicate matrices."""
+        if not (tensor.storage.is_float and tensor.size):
+            return tensor.storage
+        is_widened = self._known and (self.checkpoint.canonical or len(tensor.shape) == 1)
+        return F32 if is_widened or plain is F32 else tensor.storage
 
-    def _common_type(self, matrices: Mapping[str, Tensor], plain: StorageType | None) -> StorageType:
-        options = {nearest(tensor.storage, tensor.width, self.types) for tensor in matrices.values()}
+    def _common_type(
+        self, matrices: Mapping[str, Tensor], plain: StorageType | None
+    ) -> StorageType:
+        options = {
+            nearest(tensor.storage, tensor.width, self.types) for tensor in matrices.values()
+        }
         if plain is None and len(options) > 1:
             floats = [kind for kind in (F32, F16) if kind in options]
             return floats[0] if floats else self.types.get("q8_0", F16)
@@ -125,42 +174,57 @@ class Planner:
         for name, tensor in matrices.items():
             if tensor.width % common.block:
                 raise UnsupportedError(
-                    f"the rows of {name} have {tensor.width} weights, which is not whole {common} blocks, and "
-                    f"{self.request.to} cannot mix types. Choose another type, or a format that can."
+                    f"the rows of {name} have {tensor.width} weights, which is not whole {common} "
+                    f"blocks, and {self.request.to} cannot mix types. "
+                    "Choose another type, or a format that can."
                 )
         return common
 
     def _matrix_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
-        if plain is None and self.known and self.target.mixes and tensor.type == "f64":  # which ggml cannot multiply
+        if (
+            plain is None and self._known and self.target.mixes and tensor.type == "f64"
+        ):  # which ggml cannot multiply
             return F32
         if plain is None:
             return nearest(tensor.storage, tensor.width, self.types)
-        wanted, table = plain.name, self.target.mixes
-        if self.request.outtype == MXFP4_MOE and not _is_experts(name) and not (self.pure and table):
+        wanted = plain.name
+        table = self.target.mixes
+        if (
+            self.request.outtype == MXFP4_MOE
+            and not _is_experts(name)
+            and not (self.options.pure and table)
+        ):
             others = self.types.get("q8_0") or nearest(tensor.storage, tensor.width, self.types)
             return self._fitting(name, tensor, others)
         # A tensor that is in the requested type already can only lose by being given more bits.
-        if table and plain.quantised and not self.pure and tensor.type != wanted:
-            if name == OUTPUT or (name.endswith(EMBEDDING) and OUTPUT not in self.checkpoint.tensors):
+        if table and plain.quantised and not self.options.pure and tensor.type != wanted:
+            if name == OUTPUT or (
+                name.endswith(EMBEDDING) and OUTPUT not in self.checkpoint.tensors
+            ):
                 wanted = output_type(table, wanted, tensor.shape, plain.block)
                 return self._fitting(name, tensor, self.types[wanted], quietly=wanted != plain.name)
-            wanted = mixed_type(table, self.request.outtype or wanted, _kind(name), self._place(name))
+            wanted = mixed_type(
+                table, self.request.outtype or wanted, _kind(name), self._position(name)
+            )
         return self._fitting(name, tensor, self.types[wanted])
 
-    def _place(self, name: str) -> Place:
-        config = self.checkpoint.config
-        layers, heads, kv_heads = (
-            value if type(value := config.get(key)) is int and value > 0 else 1
-            for key in ("layer_count", "head_count", "kv_head_count")
-        )
-        sharing = heads // kv_heads if "kv_head_count" in config else 1
-        if _kind(name) == "attn_v" and _layer(name) in self._value_layers:
-            place = self._value_layers.index(_layer(name)), len(self._value_layers)
-        else:
-            place = _layer(name), max(layers, self._depth)
-        return Place(*place, sharing, self.calibrated, self._experts)
+    def _count(self, key: str) -> int | None:
+        value = self._config.get(key)
+        return value if type(value) is int and value > 0 else None
 
-    def _fitting(self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False) -> StorageType:
+    def _position(self, name: str) -> Position:
+        heads = self._count("head_count") or 1
+        sharing = heads // (self._count("kv_head_count") or heads)
+        layer = _layer(name)
+        layers = max(self._count("layer_count") or 1, self._depth)
+        if _kind(name) == "attn_v" and layer in self._value_layers:
+            layer = self._value_layers.index(layer)
+            layers = len(self._value_layers)
+        return Position(layer, layers, sharing, self.calibrated, self._experts)
+
+    def _fitting(
+        self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False
+    ) -> StorageType:
         options = (wanted, self.types.get(FALLBACKS.get(wanted.name, ""), F16), F16)
         chosen = next(kind for kind in options if tensor.width % kind.block == 0)
         if chosen is not wanted and not quietly:
@@ -168,13 +232,20 @@ class Planner:
         return chosen
 
     def _overridden(self, matrices: Mapping[str, Tensor]) -> dict[str, StorageType]:
-        if self.overrides and self.target.one_type:
-            raise UnsupportedError(f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf.")
+        if self.options.by_glob and self.target.one_type:
+            raise UnsupportedError(
+                f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf."
+            )
         chosen: dict[str, StorageType] = {}
-        for glob, type_name in self.overrides.items():
+        for glob, type_name in self.options.by_glob.items():
             wanted = self._named(type_name.lower())
             matches = matching(matrices, glob)
             if not matches:
-                raise UsageError(f"--tensor-type {glob} matches no matrix. Names are like {listing(matrices, 3)}.")
-            chosen = {name: self._fitting(name, matrices[name], wanted) for name in matches} | chosen
+                raise UsageError(
+                    f"--tensor-type {glob} matches no matrix. Names are like "
+                    f"{listing(matrices, 3)}."
+                )
+            chosen = {
+                name: self._fitting(name, matrices[name], wanted) for name in matches
+            } | chosen
         return chosen

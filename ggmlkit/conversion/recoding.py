@@ -1,4 +1,6 @@
-"""A tensor in another storage type, made tile by tile as the writer asks, and what that cost in accuracy."""
+"""A tensor in another storage type, made tile by tile as the writer asks, and what that cost in
+accuracy.
+"""
 
 import math
 import threading
@@ -6,12 +8,12 @@ import threading
 import numpy as np
 
 from ..calibration.encoding import encode
+from ..checkpoint import Tensor
+from ..checkpoint.names import with_alias
+from ..checkpoint.sources import Source
+from ..checkpoint.tensor import TILE
 from ..errors import UnsupportedError
 from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
-from ..registry import Tensor
-from ..registry.names import with_alias
-from ..registry.sources import Source
-from ..registry.tensor import TILE
 
 
 def method(source: StorageType, target: StorageType) -> str:
@@ -24,22 +26,39 @@ def method(source: StorageType, target: StorageType) -> str:
 
 
 def _overflowed(sums: Array) -> bool:
-    """A value beyond a type's range comes back as infinity or, where a search overflowed, as next to nothing."""
+    """A value beyond a type's range comes back as infinity or, where a search overflowed, as next
+    to nothing.
+    """
     error, energy = sums
     return not np.isfinite(sums).all() or error > max(energy / 2, 1e12)
 
 
 class Recoded(Source):
     def __init__(
-        self, name: str, tensor: Tensor, target: StorageType, *, compiled: bool, importance: Array | None = None
+        self,
+        name: str,
+        tensor: Tensor,
+        target: StorageType,
+        *,
+        compiled: bool,
+        importance: Array | None = None,
     ) -> None:
         self.count = tensor.source.count
-        self._name, self._tensor, self._target, self._compiled = name, tensor, target, compiled
+        self._name = name
+        self._tensor = tensor
+        self._target = target
+        self._compiled = compiled
         self._method = method(tensor.storage, target)
-        self._importance = importance if self._method == "quantise" else None  # [experts or 1, columns]
-        self.divides_rows = tensor.source.divides_rows and importance is None and TILE % tensor.storage.block == 0
-        # Squared errors and squared values. Arrays kept for each tile would pin the heap between the large buffers.
-        self._sums, self._summing = np.zeros(2), threading.Lock()
+        self._importance = None
+        if self._method == "quantise":
+            self._importance = importance
+        self.divides_rows = (
+            tensor.source.divides_rows and importance is None and TILE % tensor.storage.block == 0
+        )
+        # Squared errors and squared values. Arrays kept for each tile would pin the heap between
+        # the large buffers.
+        self._sums = np.zeros(2)
+        self._summing = threading.Lock()
 
     @property
     def error(self) -> float:
@@ -52,25 +71,38 @@ class Recoded(Source):
         if self._importance is not None and isinstance(target, BlockType):
             values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
             experts = np.arange(start, stop) * len(self._importance) // self.count
-            # Only each input's own energy is known here. Clipping large weights errs in step, so they count for more.
+            # Only each input's own energy is known here. Clipping large weights errs in step, so
+            # they count for more.
             sizes = np.sqrt(np.mean(values * values, axis=1, keepdims=True) + values * values)
-            blocks = encode(target, values, self._importance[experts] * sizes, compiled=self._compiled)
+            blocks = encode(
+                target, values, self._importance[experts] * sizes, compiled=self._compiled
+            )
             return self._measured(blocks, values)
         return self._recode(self._tensor.raw(start, stop)).reshape(stop - start, -1)
 
     def span(self, row: int, start: int, stop: int) -> Bytes:
-        source, target = self._tensor.storage, self._target
-        first, last = (source.bytes_for(place // target.size * target.block) for place in (start, stop))
+        source = self._tensor.storage
+        target = self._target
+        first, last = (
+            source.bytes_for(place // target.size * target.block) for place in (start, stop)
+        )
         return self._recode(self._tensor.source.span(row, first, last))[None]
 
     def _recode(self, stored: Bytes) -> Bytes:
-        source, target, data = self._tensor.storage, self._target, np.ascontiguousarray(stored).ravel()
-        count, unit = len(data) // source.size * source.block, math.lcm(source.block, target.block)
+        source = self._tensor.storage
+        target = self._target
+        data = np.ascontiguousarray(stored).ravel()
+        count = len(data) // source.size * source.block
+        unit = math.lcm(source.block, target.block)
         out = np.empty(target.bytes_for(count), np.uint8)
-        done = self._with_kernel(out, data, count) if self._compiled and self._method != "repack" else 0
+        done = 0
+        if self._compiled and self._method != "repack":
+            done = self._with_kernel(out, data, count)
         for first in range(done, count, step := max(1, TILE // unit) * unit):
             tile = data[source.bytes_for(first) : source.bytes_for(first + step)]
-            out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(tile[None])
+            out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(
+                tile[None]
+            )
         return out
 
     def _count(self, sums: Array) -> None:
@@ -78,15 +110,17 @@ class Recoded(Source):
             self._sums += sums
 
     def _with_kernel(self, out: Bytes, data: Bytes, count: int) -> int:
-        """Returns how many weights it did. The last few are left to NumPy, and so is any trouble."""
-        from ..kernels import encoders
+        """Returns how many weights it did. The last few, and any trouble, are left to NumPy."""
+        from ..jit.kernels import encoders
 
-        source, batch = self._tensor.storage, encoders.batch_size(self._target)
+        source = self._tensor.storage
+        batch = encoders.batch_size(self._target)
         if batch is None:
             return 0
         count -= count % math.lcm(batch, source.block)
         if source not in (F32, F16, BF16):
-            data, source = F32.encode(source.decode(data[None])), F32
+            data = F32.encode(source.decode(data[None]))
+            source = F32
         sums = encoders.encode(out, self._target, data, source, count)
         if _overflowed(sums):
             return 0
@@ -94,9 +128,14 @@ class Recoded(Source):
         return count
 
     def _with_numpy(self, tile: Bytes) -> Bytes:
-        source, target = self._tensor.storage, self._target
+        source = self._tensor.storage
+        target = self._target
         values = source.decode(tile)
-        if isinstance(source, BlockType) and isinstance(target, BlockType) and self._method == "repack":
+        if (
+            isinstance(source, BlockType)
+            and isinstance(target, BlockType)
+            and self._method == "repack"
+        ):
             encoded = target.repack(tile, source)
         else:
             encoded = target.encode(values)
@@ -115,10 +154,10 @@ class Recoded(Source):
         name = with_alias(self._name, self._tensor)
         if not np.isfinite(values).all():
             return UnsupportedError(
-                f"{name} holds NaN or infinity, so it cannot become {self._target}. The source is probably "
-                "damaged: check it with `ggmlkit inspect --verify`."
+                f"{name} holds NaN or infinity, so it cannot become {self._target}. "
+                "The source is probably damaged: check it with `ggmlkit inspect --verify`."
             )
         return UnsupportedError(
-            f"{name} holds values up to {np.abs(values).max():.3g}, beyond the range of {self._target}. "
-            "Give it a wider type, such as f32, with --outtype or --tensor-type."
+            f"{name} holds values up to {np.abs(values).max():.3g}, beyond the range of "
+            f"{self._target}. Give it a wider type, such as f32, with --outtype or --tensor-type."
         )

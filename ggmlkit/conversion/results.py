@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..calibration.cost import Estimate
-from .checking import Check
+from ..comparison.check import Check
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,28 @@
-"""Torch and safetensors files as named tensors, and the model among whatever a training script wrapped around it."""
+"""Torch and safetensors files as named tensors, and the model among whatever a training script
+wrapped around it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ..checkpoint import Checkpoint, File, Tensor
 from ..errors import DamagedError, UnsupportedError, UsageError
 from ..quant import PLAIN
-from ..registry import Checkpoint, File, Tensor
 from . import safetensors, torch
 from .writing.output import OutputFile
 from .writing.target import Request, Target
 
 _CONTAINERS = re.compile(r"((model|state_dict|model_state_dict|module)/)*")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
-_BUFFERS = ("rope.freqs", "rotary_emb.inv_freq", "freqs_cos", "freqs_sin", "freqs_cis", "attention.mask")
+_BUFFERS = (
+    "rope.freqs",
+    "rotary_emb.inv_freq",
+    "freqs_cos",
+    "freqs_sin",
+    "freqs_cis",
+    "attention.mask",
+)
 
 
 def sniff(file: File) -> bool:
@@ -24,8 +33,12 @@ def read(file: File) -> Checkpoint:
     """The metadata are the plain values that a torch file holds beside its tensors."""
     if safetensors.sniff(file):
         tensors, header = safetensors.read_tensors(file)
-        found = Checkpoint("safetensors", None, {}, tensors, files=file.paths, description="safetensors")
-        return replace(found, metadata={safetensors.METADATA: header} if header else {}, canonical=False)
+        found = Checkpoint(
+            "safetensors", None, {}, tensors, files=file.paths, description="safetensors"
+        )
+        return replace(
+            found, metadata={safetensors.METADATA: header} if header else {}, canonical=False
+        )
     if not torch.sniff(file):
         file.require(32, "the header")
         raise file.damaged("it is neither a safetensors nor a torch file")
@@ -39,12 +52,16 @@ def read(file: File) -> Checkpoint:
 
 def header_of(state: Checkpoint) -> dict[str, Mapping[str, str]]:
     """The part of its metadata that a safetensors header gave."""
-    header = state.metadata.get(safetensors.METADATA) if state.format in ("safetensors", "hf") else None
+    header = None
+    if state.format in ("safetensors", "hf"):
+        header = state.metadata.get(safetensors.METADATA)
     return {safetensors.METADATA: header} if header else {}
 
 
 def unwrapped(tensors: Mapping[str, Tensor], anchor: str | None = None) -> dict[str, Tensor]:
-    """The tensors of the dict that holds `anchor`, or of the outermost one, less wrappers and buffers."""
+    """The tensors of the dict that holds `anchor`, or of the outermost one, less wrappers and
+    buffers.
+    """
     dicts: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         path, slash, name = key.rpartition("/")
@@ -74,14 +91,16 @@ def as_named(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if not checkpoint.canonical:
         return dict(checkpoint.tensors)
     names = [tensor.source_name or name for name, tensor in checkpoint.tensors.items()]
-    return dict(zip(names if checkpoint.architecture else checkpoint.tensors, checkpoint.tensors.values()))
+    return dict(
+        zip(names if checkpoint.architecture else checkpoint.tensors, checkpoint.tensors.values())
+    )
 
 
 def dimension(tensors: Mapping[str, Tensor], name: str, axis: int, origin: object) -> int:
     if name in tensors and not tensors[name].size:
         raise DamagedError(
-            f"{origin}: {tensors[name].source_name or name} is empty, as when a sharded training run saves only its "
-            "own part. Gather the weights, and save the model again."
+            f"{origin}: {tensors[name].source_name or name} is empty, as when a sharded training "
+            "run saves only its own part. Gather the weights, and save the model again."
         )
     if name not in tensors or len(tensors[name].shape) <= axis:
         raise DamagedError(f"{origin} lacks the matrix {name}. Download it again.")
@@ -90,8 +109,11 @@ def dimension(tensors: Mapping[str, Tensor], name: str, axis: int, origin: objec
 
 def _copy_to_torch(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     refuse_shards(request)
-    if packed := [name for name, tensor in checkpoint.tensors.items() if tensor.storage.quantised]:
-        raise UnsupportedError(f"ggmlkit writes no {checkpoint.tensors[packed[0]].type} to torch files. Choose hf.")
+    packed = [name for name, tensor in checkpoint.tensors.items() if tensor.storage.quantised]
+    if packed:
+        raise UnsupportedError(
+            f"ggmlkit writes no {checkpoint.tensors[packed[0]].type} to torch files. Choose hf."
+        )
     if checkpoint.config:
         request.warn("only the tensors are written, without a config or a tokenizer.")
     path = request.path if is_one_file(request) else request.path / "model.pt"

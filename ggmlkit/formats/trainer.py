@@ -10,11 +10,15 @@ from .reading.documents import Document
 
 CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 # Torch files that hold no model.
-STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth")
+STATE = re.compile(
+    r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+)
 
 
 def by_step(names: Iterable[str]) -> list[str]:
-    return sorted(filter(CHECKPOINT.fullmatch, names), key=lambda name: int(name.removeprefix("checkpoint-")))
+    return sorted(
+        filter(CHECKPOINT.fullmatch, names), key=lambda name: int(name.removeprefix("checkpoint-"))
+    )
 
 
 def _has_weights(folder: Path) -> bool:

@@ -1,36 +1,44 @@
-"""What a backend is, and what it is given."""
+"""What a backend is, and the one that only interprets."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Protocol
+
+import numpy as np
 
 from ..quant import Floats
-from .cache import Cache
-
-
-class Stretch(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    cache: Cache
-    positions: range
-    length: int  # of the sequence, once all that is being fed is in it
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Some tokens of one sequence, or the next token of each of several."""
-
-    tokens: Sequence[int]
-    previous: Sequence[int]  # the token before each, or -1
-    stretches: Sequence[Stretch]
-    outputs: int  # how many of the last tokens need logits
+from .batch import Batch
+from .cache import Cache, Shape
+from .interpreter import interpret
+from .ops import Attention
+from .structure import Graph
 
 
 class Backend(Protocol):
     name: str
-    most_sequences: int  # that one batch can take, and still give each the very logits that it gets alone
+    most_sequences: int  # that one batch can take, and give each the very values that it gets alone
 
     def new_cache(self) -> Cache: ...
 
-    def run(self, batch: Batch) -> Floats:
-        """Add the tokens to their caches, which have room, and return logits [outputs, vocabulary]."""
+    def run(self, batch: Batch) -> dict[str, Floats]:
+        """Add the tokens to their caches, which have room, and return the graph's outputs."""
+
+
+def _cache_shapes(layer: Attention, slots: int) -> list[Shape]:
+    return [(layer.kv_heads, slots, layer.head_size)] * 2
+
+
+class NumPyBackend:
+    name = "numpy"
+    most_sequences = 1  # BLAS adds up a row in another order when there are several
+
+    def __init__(self, graph: Graph, batch: int) -> None:
+        self._graph = graph
+        self._batch = batch
+
+    def new_cache(self) -> Cache:
+        return Cache(self._graph, self._batch, _cache_shapes, partial(np.zeros, dtype=np.float32))
+
+    def run(self, batch: Batch) -> dict[str, Floats]:
+        outputs = self._graph.outputs
+        values = interpret(self._graph.nodes, batch, set(outputs.values()))
+        return {name: values[node] for name, node in outputs.items()}

@@ -1,50 +1,42 @@
-"""A graph as a whole: the order of its nodes, and passes over it."""
+"""A graph as a whole: its outputs, the names and the order of its nodes, and its caches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 
-from ..quant import Array
-from .ops import AddPositions, Angles, Attention, Concatenation, Node, Outputs, Product, Recurrent, Temperature
-
-_POSITIONAL = (Attention, Recurrent, AddPositions, Temperature)  # a row's result depends on where the row is
-
-
-def _with_inputs(node: Node, new: Callable[[Node], Node]) -> Node:
-    if isinstance(node, Concatenation):
-        return Concatenation(tuple(map(new, node.parts)))
-    inputs = {name: new(value) for name, value in vars(node).items() if isinstance(value, Node)}
-    return replace(node, **inputs)  # type: ignore[type-var]
+from .ops import Angles, Attention, Node, Product, Recurrent
 
 
 @dataclass(frozen=True)
 class Graph:
-    logits: Node
-    vectors: Mapping[str, Array] = field(default_factory=dict)  # the tensors that nodes hold as arrays, by name
+    """Nodes go by llama.cpp's names, such as `inp_embd`, `Qcur-0` and `l_out-0`."""
+
+    outputs: Mapping[str, Node]
+    names: Mapping[str, Node] = field(default_factory=dict)  # in the order of the forward pass
+
+    def ending_in(self, names: Iterable[str]) -> "Graph":
+        """The graph whose outputs are those nodes."""
+        return replace(self, outputs={name: self.names[name] for name in names})
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Each after its inputs, and the products of one input together. A recursive walk would overflow."""
-        done: dict[Node, None] = {}
-        stack = [self.logits]
-        while stack:
-            waiting = [node for node in stack[-1].inputs if node not in done]
-            if waiting:
-                stack.append(waiting[0])
-            else:
-                done[stack.pop()] = None
+        """Each after its inputs, and the products of one input together."""
         together: dict[object, list[Node]] = defaultdict(list)
-        for node in done:
-            together[tuple(node.inputs) if isinstance(node, Product) else node].append(node)
+        for node in _inputs_first(self.outputs.values()):
+            group = tuple(node.inputs) if isinstance(node, Product) else node
+            together[group].append(node)
         return [node for nodes in together.values() for node in nodes]
 
     @cached_property
     def layers(self) -> dict[Attention, int]:
         """Each attention, and the number of its cache."""
         caches: dict[object, int] = {}
-        attentions = (node for node in self.nodes if isinstance(node, Attention))
-        return {node: caches.setdefault((node.k, node.v, node.window), len(caches)) for node in attentions}
+        numbers = {}
+        for node in self.nodes:
+            if isinstance(node, Attention):
+                numbers[node] = caches.setdefault((node.k, node.v, node.window), len(caches))
+        return numbers
 
     @cached_property
     def cache_writers(self) -> list[Attention]:
@@ -57,41 +49,31 @@ class Graph:
     @cached_property
     def states(self) -> dict[Recurrent, int]:
         """Each recurrent node, and the number of its state."""
-        return {node: n for n, node in enumerate(node for node in self.nodes if isinstance(node, Recurrent))}
+        recurrent = [node for node in self.nodes if isinstance(node, Recurrent)]
+        return {node: number for number, node in enumerate(recurrent)}
 
     @cached_property
     def last_readers(self) -> dict[Node, Node]:
-        """After its last reader, a node's memory is free."""
+        """After its last reader, a node's memory is free, unless the node is an output."""
         return {source: node for node in self.nodes for source in node.inputs}
 
     @cached_property
-    def _longrope(self) -> list[Angles]:
-        return [node for node in self.nodes if isinstance(node, Angles) and node.long_frequencies is not None]
+    def _angles(self) -> list[Angles]:
+        return [node for node in self.nodes if isinstance(node, Angles)]
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of that length takes LongRoPE's other frequencies."""
-        return any(node.is_long(length) for node in self._longrope)
+        return any(node.is_long(length) for node in self._angles)
 
-    def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
-        """With what `change` makes of each node in its place."""
-        rebuilt: dict[Node, Node] = {}
-        for node in self.nodes:
-            rebuilt[node] = change(_with_inputs(node, rebuilt.__getitem__))
-        return replace(self, logits=rebuilt[self.logits])
 
-    def pruned(self) -> "Graph":
-        """The same graph, in which all that follows the last attention sees only the tokens whose logits are wanted."""
-        every_token: set[Node] = set()
-        for node in reversed(self.nodes):
-            if node in every_token or not node.inputs or isinstance(node, _POSITIONAL):
-                every_token.update([node, *node.inputs])
-        rebuilt: dict[Node, Node] = {}
-        outputs = cache(Outputs)
-
-        def wanted(node: Node) -> Node:
-            return outputs(node) if node in every_token else rebuilt[node]
-
-        for node in self.nodes:
-            if node not in every_token:
-                rebuilt[node] = _with_inputs(node, wanted)
-        return replace(self, logits=wanted(self.logits))
+def _inputs_first(outputs: Iterable[Node]) -> list[Node]:
+    """A recursive walk would overflow the stack of a deep model."""
+    done: dict[Node, None] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        waiting = [node for node in stack[-1].inputs if node not in done]
+        if waiting:
+            stack.append(waiting[0])
+        else:
+            done[stack.pop()] = None
+    return list(done)

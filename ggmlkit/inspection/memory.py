@@ -1,4 +1,6 @@
-"""What llama.cpp holds for one sequence of a model: the weights, and its caches in their default types."""
+"""What llama.cpp holds for one sequence of a model: the weights, and its caches in their default
+types.
+"""
 
 import math
 from dataclasses import replace
@@ -6,20 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ..architectures import build_graph, family_of, runs
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.sources import Computed
 from ..errors import UnsupportedError, UsageError
 from ..formats.gguf import own_keys
 from ..formats.reading.cursor import MAX_LAYERS
 from ..formats.reading.documents import Document
 from ..graph.ops import Convolution, Recurrent
 from ..quant import F32
-from ..registry import Checkpoint, Tensor
-from ..registry.sources import Computed
+from ..translation import build_graph, family_of, runs
 
 PADDING = 256  # of a cache's positions
 BATCH = 512  # llama.cpp's default, which a window's cache holds beside the window
-F16_BYTES, F32_BYTES = 2, 4
-ASSUMPTION = "the memory estimate assumes that every layer attends to the whole context, so it may be too high."
+F16_BYTES = 2
+F32_BYTES = 4
+ASSUMPTION = (
+    "the memory estimate assumes that every layer attends to the whole context, so it may be too "
+    "high."
+)
 _OTHER_CACHES = ("ssm.", "wkv.", "shortconv.", "attention.kv_lora_rank")
 
 
@@ -41,11 +47,16 @@ def _state_size(node: Recurrent) -> int:
 
 def _from_graph(ours: Checkpoint, context: int) -> int:
     """The graph is built without reading a weight, since they may be far away."""
-    graph = build_graph(replace(ours, tensors={name: _without_values(each) for name, each in ours.tensors.items()}))
+    graph = build_graph(
+        replace(ours, tensors={name: _without_values(each) for name, each in ours.tensors.items()})
+    )
     applies_windows = getattr(family_of(ours), "window_period", 0) > 0
     total = F32_BYTES * sum(map(_state_size, graph.states))
     for layer in graph.cache_writers:
-        positions = min(context, layer.window + BATCH) if layer.window and applies_windows else context
+        if layer.window and applies_windows:
+            positions = min(context, layer.window + BATCH)
+        else:
+            positions = context
         total += F16_BYTES * (layer.k.width + layer.v.width) * _padded(positions)
     return total
 
@@ -53,10 +64,14 @@ def _from_graph(ours: Checkpoint, context: int) -> int:
 def _from_keys(keys: Document, context: int) -> int:
     def by_layer(key: str) -> list[int]:
         counts = keys.items(key, int)
-        return counts if len(counts) != 1 else counts * min(MAX_LAYERS, keys.need("block_count", int))
+        if len(counts) != 1:
+            return counts
+        return counts * min(MAX_LAYERS, keys.need("block_count", int))
 
     usual_size = keys.need("embedding_length", int) // max([1, *by_layer("attention.head_count")])
-    sizes = keys.get("attention.key_length", usual_size) + keys.get("attention.value_length", usual_size)
+    sizes = keys.get("attention.key_length", usual_size) + keys.get(
+        "attention.value_length", usual_size
+    )
     heads = by_layer("attention.head_count_kv") or by_layer("attention.head_count")
     return F16_BYTES * sizes * sum(heads) * _padded(context)
 
@@ -69,11 +84,17 @@ def memory_needed(ours: Checkpoint, context: int | None) -> tuple[dict[str, int]
     if runs(ours):
         context = context or ours.config["context_length"]
         return {"weights": weights, "kv_cache": _from_graph(ours, context), "context": context}, []
-    keys = Document(own_keys(ours.metadata, ours.architecture) if ours.format == "gguf" else {}, ours.name)
-    if "attention.head_count" not in keys or any(key.startswith(_OTHER_CACHES) for key in keys.values):
+    keys = Document(
+        own_keys(ours.metadata, ours.architecture) if ours.format == "gguf" else {}, ours.name
+    )
+    if "attention.head_count" not in keys or any(
+        key.startswith(_OTHER_CACHES) for key in keys.values
+    ):
         raise UnsupportedError(
-            f"ggmlkit does not know what cache {ours.name} needs. Its weights take {weights:,} bytes. "
-            "Leave out --memory."
+            f"ggmlkit does not know what cache {ours.name} needs. "
+            f"Its weights take {weights:,} bytes. Leave out --memory."
         )
     context = context or keys.need("context_length", int)
-    return {"weights": weights, "kv_cache": _from_keys(keys, context), "context": context}, [ASSUMPTION]
+    return {"weights": weights, "kv_cache": _from_keys(keys, context), "context": context}, [
+        ASSUMPTION
+    ]

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from ..checkpoint import Checkpoint
 from ..errors import Error, listing
 from ..formats import adapter_files, hf, safetensors
 from ..formats.gguf.container import plain, type_name
-from ..registry import Checkpoint
 
 MAX_DEPTH = 16
 MAX_VALUES = 1 << 22
 _SCALARS = {str: "string", bool: "bool", int: "integer", float: "float", type(None): "null"}
-# The keys of the first of these that a model has go by their own names. Those of the others have its name before them.
+# The keys of the first of these that a model has go by their own names. Those of the others have
+# its name before them.
 _DOCUMENTS = (hf.CONFIG, adapter_files.CONFIG, safetensors.METADATA)
 
 
@@ -31,7 +32,10 @@ def _flat(values: Mapping[Any, Any], origin: str) -> Iterator[tuple[str, Entry]]
 
     def is_plain(value: Any, depth: int) -> bool:
         if next(budget, None) is None:
-            raise Error(f"{origin} holds over {MAX_VALUES:,} values, which are too many to list. Leave out --metadata.")
+            raise Error(
+                f"{origin} holds over {MAX_VALUES:,} values, which are too many to list. "
+                "Leave out --metadata."
+            )
         if type(value) in (list, tuple, dict) and depth < MAX_DEPTH:
             items = [*value, *value.values()] if isinstance(value, dict) else value
             return all(is_plain(item, depth + 1) for item in items)
@@ -44,7 +48,9 @@ def _flat(values: Mapping[Any, Any], origin: str) -> Iterator[tuple[str, Entry]]
             elif is_plain(value, depth):
                 yield (
                     f"{prefix}{key}",
-                    Entry(_SCALARS.get(type(value)) or f"{type(value).__name__}[{len(value)}]", value),
+                    Entry(
+                        _SCALARS.get(type(value)) or f"{type(value).__name__}[{len(value)}]", value
+                    ),
                 )
 
     return walk(values, "", 0)
@@ -55,7 +61,9 @@ def entries(checkpoint: Checkpoint) -> dict[str, Entry]:
     if checkpoint.format == "gguf":
         return {key: Entry(type_name(value), _of_gguf(value)) for key, value in stored.items()}
     main = next((name for name in _DOCUMENTS if isinstance(stored.get(name), dict)), None)
-    others = {name: values for name, values in stored.items() if name != main and (values or not main)}
+    others = {
+        name: values for name, values in stored.items() if name != main and (values or not main)
+    }
     return dict(_flat({**(stored[main] if main else {}), **others}, checkpoint.name))
 
 

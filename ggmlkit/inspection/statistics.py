@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Tensor
 from ..quant import Array
-from ..registry import Tensor
 
 
 def finite_tiles(tensor: Tensor) -> Iterator[tuple[Array, Array]]:
@@ -20,15 +20,23 @@ def finite_tiles(tensor: Tensor) -> Iterator[tuple[Array, Array]]:
 def statistics(tensor: Tensor) -> dict[str, Any]:
     """min, max, mean and std are of the finite values, and None if there are none."""
     count = nans = 0
-    mean, spread, low, high = 0.0, 0.0, math.inf, -math.inf
+    mean = 0.0
+    spread = 0.0
+    low = math.inf
+    high = -math.inf
     for finite, values in finite_tiles(tensor):
         nans += int(np.isnan(values).sum()) if len(finite) < len(values) else 0
         if len(finite):
             with np.errstate(all="ignore"):
-                shift, total = float(finite.mean()) - mean, count + len(finite)
-                spread += float(finite.var()) * len(finite) + shift * shift * count * len(finite) / total
-            mean, count = mean + shift * len(finite) / total, total
-            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+                shift = float(finite.mean()) - mean
+                total = count + len(finite)
+                spread += (
+                    float(finite.var()) * len(finite) + shift * shift * count * len(finite) / total
+                )
+            mean = mean + shift * len(finite) / total
+            count = total
+            low = min(low, float(finite.min()))
+            high = max(high, float(finite.max()))
     figures = {"min": low, "max": high, "mean": mean, "std": math.sqrt(spread / max(1, count))}
     return {key: value if count else None for key, value in figures.items()} | {
         "nan": nans,
@@ -38,6 +46,12 @@ def statistics(tensor: Tensor) -> dict[str, Any]:
 
 def histogram(tensor: Tensor, low: float, high: float, bins: int) -> tuple[Array, Array]:
     """Counts, and the edges of their bins."""
-    edges = np.linspace(low, high, bins + 1) if math.isfinite(high - low) and high > low else np.array([low, high])
-    counts = sum((np.histogram(finite, edges)[0] for finite, _ in finite_tiles(tensor)), np.zeros(len(edges) - 1, int))
+    if math.isfinite(high - low) and high > low:
+        edges = np.linspace(low, high, bins + 1)
+    else:
+        edges = np.array([low, high])
+    counts = sum(
+        (np.histogram(finite, edges)[0] for finite, _ in finite_tiles(tensor)),
+        np.zeros(len(edges) - 1, int),
+    )
     return counts, edges

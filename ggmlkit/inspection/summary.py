@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..architectures import canonical_if_sound, family_of, is_quantised_folder, runs
 from ..arguments import checked
+from ..checkpoint import Checkpoint, Tensor, Vocabulary
 from ..errors import UsageError
 from ..formats import hub
 from ..host import Progress
 from ..loading import Location, as_checkpoint
-from ..registry import Checkpoint, Tensor, Vocabulary
+from ..translation import canonical_if_sound, family_of, is_quantised_folder, runs
 from .hashing import digests
 from .memory import memory_needed
 from .metadata import entries
@@ -25,29 +25,29 @@ _TOKENIZERS = {
 }
 
 
-def _programs(ours: Checkpoint) -> list[str]:
-    if not (ours.architecture and ours.tensors):
+def _programs(model: Checkpoint) -> list[str]:
+    if not (model.architecture and model.tensors):
         return []
-    holds_any = ours.format in ("gguf", "hf")
-    doubt = ", if it knows this architecture" if holds_any and not family_of(ours) else ""
-    return ["ggmlkit"] * runs(ours) + [program + doubt for program in ours.programs]
+    programs = list(model.programs)
+    if model.format in ("gguf", "hf") and not family_of(model):
+        programs = [f"{program}, if it knows this architecture" for program in programs]
+    return ["ggmlkit", *programs] if runs(model) else programs
 
 
-def _active_parameters(ours: Checkpoint) -> int | None:
-    """Where one token passes through fewer than all, as in a mixture of experts."""
-    family = family_of(ours)
+def _idle_parameters(model: Checkpoint) -> int:
+    """Those that one token does not pass through, as in a mixture of experts."""
+    family = family_of(model)
     if family is None:
-        return None
-    config = family.of(ours)
-    active = round(sum(tensor.size * config.share_in_use(name) for name, tensor in ours.tensors.items()))
-    return active if active < sum(tensor.size for tensor in ours.tensors.values()) else None
+        return 0
+    table = family.of(model).table
+    return round(
+        sum(tensor.size * (1 - table[name].share) for name, tensor in model.tensors.items())
+    )
 
 
-def _tokenizer(vocabulary: Vocabulary, checkpoint: Checkpoint) -> dict[str, Any]:
-    # Gemma 4's model is none of those that have a name in a GGUF's own terms.
-    is_unnamed = checkpoint.format == "gguf" and not checkpoint.canonical and vocabulary.scores and vocabulary.merges
+def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
     return {
-        "kind": _TOKENIZERS["other" if is_unnamed else vocabulary.kind],
+        "kind": _TOKENIZERS[vocabulary.kind],
         "size": len(vocabulary),
         "source": vocabulary.origin,
         "bos": vocabulary.bos,
@@ -80,7 +80,10 @@ def inspect(
     context: int | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """What `ggmlkit inspect --json` prints. Only `stats` and `hash` read the weights, or download them."""
+    """What `ggmlkit inspect --json` prints.
+
+    Only `stats` and `hash` read the weights, or download them.
+    """
     if context is not None and not memory:
         raise UsageError("a context is only for the estimate of memory. Add --memory.")
     if isinstance(model, Checkpoint) or stats or hash:
@@ -88,7 +91,10 @@ def inspect(
     else:
         with hub.headers_only(model) as located:
             found = inspect(
-                as_checkpoint(located.path, for_keys=metadata), metadata=metadata, memory=memory, context=context
+                as_checkpoint(located.path, for_keys=metadata),
+                metadata=metadata,
+                memory=memory,
+                context=context,
             )
             return with_names(found, located.renamed)
     ours = canonical_if_sound(checkpoint)
@@ -97,7 +103,8 @@ def inspect(
         report["metadata"] = {key: entry.value for key, entry in entries(checkpoint).items()}
     if hash:
         report["sha256"], each = digests(checkpoint, progress)
-        report["tensors"] = [entry | {"sha256": each[entry["name"]]} for entry in report["tensors"]]
+        for entry in report["tensors"]:
+            entry["sha256"] = each[entry["name"]]
     if memory:
         report["memory"], assumptions = memory_needed(ours, context)
         report["notes"] += assumptions
@@ -105,13 +112,22 @@ def inspect(
 
 
 def with_names(report: dict[str, Any], renamed: Callable[[str], str]) -> dict[str, Any]:
-    tokenizer = report["tokenizer"] and report["tokenizer"] | {"source": renamed(report["tokenizer"]["source"])}
-    return report | {key: list(map(renamed, report[key])) for key in ("files", "notes")} | {"tokenizer": tokenizer}
+    tokenizer = report["tokenizer"] and report["tokenizer"] | {
+        "source": renamed(report["tokenizer"]["source"])
+    }
+    return (
+        report
+        | {key: list(map(renamed, report[key])) for key in ("files", "notes")}
+        | {"tokenizer": tokenizer}
+    )
 
 
 def _summary(checkpoint: Checkpoint, ours: Checkpoint, stats: bool) -> dict[str, Any]:
-    tensors = [describe_tensor(*item) | (statistics(item[1]) if stats else {}) for item in checkpoint.tensors.items()]
-    counted = ours if is_quantised_folder(checkpoint) else checkpoint  # whose own tensors are packed codes and scales
+    tensors = []
+    for name, tensor in checkpoint.tensors.items():
+        tensors.append(describe_tensor(name, tensor) | (statistics(tensor) if stats else {}))
+    # A quantised folder's own tensors are packed codes and scales.
+    counted = ours if is_quantised_folder(checkpoint) else checkpoint
     parameters = sum(tensor.size for tensor in counted.tensors.values())
     size = sum(entry["bytes"] for entry in tensors)
     unsupported = [f"this is not plain {ours.architecture}: {cause}." for cause in ours.unsupported]
@@ -122,11 +138,11 @@ def _summary(checkpoint: Checkpoint, ours: Checkpoint, stats: bool) -> dict[str,
         "architecture": checkpoint.architecture,
         "config": dict(checkpoint.config),
         "parameters": parameters,
-        "active_parameters": _active_parameters(ours) or parameters,
+        "active_parameters": parameters - _idle_parameters(ours),
         "bytes": size,
         "bits_per_weight": 8 * size / parameters if parameters else None,
         "types": dict(Counter(entry["type"] for entry in tensors).most_common()),
-        "tokenizer": _tokenizer(checkpoint.vocabulary, checkpoint) if checkpoint.vocabulary else None,
+        "tokenizer": _tokenizer(checkpoint.vocabulary) if checkpoint.vocabulary else None,
         "runs_with": _programs(ours),
         "notes": [*unsupported, *ours.notes],
         "tensors": tensors,

@@ -18,7 +18,10 @@ def look_up(index: Any, table: tuple[int, ...]) -> Any:
 
 @dataclass(frozen=True)
 class Codebook:
-    """Sixteen signed bytes in rising order. Its functions keep to what a rule may do, so they can be traced."""
+    """Sixteen signed bytes in rising order.
+
+    Its functions keep to what a rule may do, so they can be traced.
+    """
 
     values: tuple[int, ...]
 
@@ -40,7 +43,8 @@ class Codebook:
     def nearest(self, x: Array) -> Array:
         place = self._place(np.minimum(np.maximum(x, self.values[0]), self.values[-1]))
         below = np.minimum(np.trunc(np.maximum(place, 0.0)), len(self.values) - 2)
-        low, high = look_up(below, self.values), look_up(below, (*self.values[1:], 0))
+        low = look_up(below, self.values)
+        high = look_up(below, (*self.values[1:], 0))
         nearest: Array = np.where(x + x > low + high, high, low)
         return nearest
 
@@ -59,5 +63,7 @@ class Fp4(Codebook):
     def nearest(self, x: Array) -> Array:
         size = abs(x)
         even = np.minimum(2 * np.rint(size / 2), 8.0)
-        nearest: Array = np.copysign(np.where(size > 10, 12.0, np.where(size > 4, even, np.rint(size))), x)
+        nearest: Array = np.copysign(
+            np.where(size > 10, 12.0, np.where(size > 4, even, np.rint(size))), x
+        )
         return nearest

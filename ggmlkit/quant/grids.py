@@ -1,4 +1,5 @@
-"""The IQ2 and IQ3 types, in which a few weights together are one entry of a grid, with a sign for each.
+"""The IQ2 and IQ3 types, in which a few weights together are one entry of a grid, with a sign for
+each.
 
 A place is (bit, width) within a block. The grids themselves are the gguf package's.
 """
@@ -14,13 +15,17 @@ Place = tuple[int, int]
 
 
 class Grid(NamedTuple):
-    """weight = d * unit * (2 * scale + 1) * sign * entry, where d is the float16 that starts the block."""
+    """weight = d * unit * (2 * scale + 1) * sign * entry, where d is the float16 that starts the
+    block.
+    """
 
     entry_size: int  # weights
     group: int  # weights that share a scale
     unit: float
     entry: Callable[[int], list[Place]]  # the index of the nth, low bits first
-    signs: Callable[[int], Place]  # of the nth eight weights. With 7 bits, the eighth makes their parity even
+    signs: Callable[
+        [int], Place
+    ]  # of the nth eight weights. With 7 bits, the eighth makes their parity even
     scale: Callable[[int], int]  # the first of the nth group's four bits
 
 

@@ -19,7 +19,10 @@ Floats = NDArray[np.float32]
 
 
 class Blocks(NamedTuple):
-    """Unpacked blocks. Every array has the axes (block, group, weight), with length 1 where it is shared."""
+    """Unpacked blocks.
+
+    Every array has the axes (block, group, weight), with length 1 where it is shared.
+    """
 
     codes: Array
     d: Array  # the block's scale
@@ -40,10 +43,14 @@ class Bits:
 
     area: str
     width: int
-    place: Callable[[Any], tuple[Any, Any]]  # a number's index -> its byte in the area, its shift in the byte
+    place: Callable[
+        [Any], tuple[Any, Any]
+    ]  # a number's index -> its byte in the area, its shift in the byte
     low: int = 0
     only: slice = field(default_factory=lambda: slice(None))  # the numbers that keep bits here
-    _located: dict[int, tuple[Array, Array, Array]] = field(default_factory=dict, repr=False, compare=False)
+    _located: dict[int, tuple[Array, Array, Array]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @property
     def mask(self) -> int:
@@ -73,7 +80,10 @@ class Piece(NamedTuple):
 
 
 class Field(NamedTuple):
-    """Small integers, stored with `bias` added. Eight bits are whole bytes in order, in two's complement."""
+    """Small integers, stored with `bias` added.
+
+    Eight bits are whole bytes in order, in two's complement.
+    """
 
     parts: tuple[Bits, ...]
     bias: int = 0
@@ -87,11 +97,15 @@ class Field(NamedTuple):
 class Layout:
     block: int  # weights per block
     group: int  # weights that share a scale
-    areas: Mapping[str, int]  # sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent
+    areas: Mapping[
+        str, int
+    ]  # sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent
     codes: Field
     scales: Field | None = None
     mins: Field | None = None
-    codebook: Codebook | None = None  # the stored codes are indices into it. `Blocks` holds its values
+    codebook: Codebook | None = (
+        None  # the stored codes are indices into it. `Blocks` holds its values
+    )
 
     @cached_property
     def size(self) -> int:
@@ -107,12 +121,20 @@ class Layout:
         """Each integer field under its name in `Blocks`, with its count per block."""
         groups = self.block // self.group
         counts = {"codes": self.block, "scales": groups, "mins": groups}
-        return {name: (getattr(self, name), count) for name, count in counts.items() if getattr(self, name)}
+        return {
+            name: (getattr(self, name), count)
+            for name, count in counts.items()
+            if getattr(self, name)
+        }
 
     @cached_property
     def floats(self) -> dict[str, str]:
         """The dtype that holds the values of "d", and of "m" if there is one."""
-        return {area: "<f2" if self.areas[area] == 2 else "<f4" for area in ("d", "m") if area in self.areas}
+        return {
+            area: "<f2" if self.areas[area] == 2 else "<f4"
+            for area in ("d", "m")
+            if area in self.areas
+        }
 
     @property
     def has_exponents(self) -> bool:
@@ -128,7 +150,9 @@ class Layout:
         numbers = np.zeros((len(raw), count), np.uint8)
         for bits in spec.parts:
             _, byte, shift = bits.locate(count)
-            numbers[:, bits.only] |= (self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask) << bits.low
+            numbers[:, bits.only] |= (
+                self.area(raw, bits.area).take(byte, 1) >> shift & bits.mask
+            ) << bits.low
         return numbers
 
     def unpack(self, data: Bytes) -> Blocks:
@@ -136,24 +160,33 @@ class Layout:
         found: dict[str, Array] = {}
         for name, dtype in self.floats.items():
             stored = self.area(raw, name)
-            values = np.ldexp(1.0, stored.astype(np.int32) - 128) if self.has_exponents else stored.view(dtype)
+            if self.has_exponents:
+                values = np.ldexp(1.0, stored.astype(np.int32) - 128)
+            else:
+                values = stored.view(dtype)
             found[name] = values.astype(np.float32).reshape(-1, 1, 1)
         for name, (spec, count) in self.fields.items():
-            numbers, groups = self._numbers(raw, spec, count), self.block // self.group
-            found[name] = (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
+            numbers = self._numbers(raw, spec, count)
+            groups = self.block // self.group
+            found[name] = (
+                (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
+            )
         if self.codebook:
             found["codes"] = np.array(self.codebook.values, np.int8).take(found["codes"])
         return Blocks(**found)
 
     def with_indices(self, blocks: Blocks) -> Blocks:
-        return blocks._replace(codes=self.codebook.index(blocks.codes * 1.0)) if self.codebook else blocks
+        if self.codebook:
+            return blocks._replace(codes=self.codebook.index(blocks.codes * 1.0))
+        return blocks
 
     def pieces(self, field: Field, group: int) -> list[Piece]:
         """Where a group's scale or min lies, low bits first."""
         groups = range(self.block // self.group)
         places = ((bits, *bits.place(group)) for bits in field.parts if group in groups[bits.only])
         return [
-            Piece(8 * (self.offsets[bits.area] + byte) + shift, bits.mask, bits.low) for bits, byte, shift in places
+            Piece(8 * (self.offsets[bits.area] + byte) + shift, bits.mask, bits.low)
+            for bits, byte, shift in places
         ]
 
     def nearest_codes(self, x: Array) -> Array:
@@ -169,10 +202,17 @@ class Layout:
         raw = np.zeros((len(blocks.codes), self.size), np.uint8)
         for name, dtype in self.floats.items():
             values = getattr(blocks, name).reshape(-1, 1).astype(dtype)
-            self.area(raw, name)[:] = np.frexp(values)[1] + 127 if self.has_exponents else values.view(np.uint8)
+            if self.has_exponents:
+                self.area(raw, name)[:] = np.frexp(values)[1] + 127
+            else:
+                self.area(raw, name)[:] = values.view(np.uint8)
         for name, (spec, count) in self.fields.items():
-            numbers = getattr(blocks, name).astype(np.int8).view(np.uint8).reshape(-1, count) + spec.bias
+            numbers = (
+                getattr(blocks, name).astype(np.int8).view(np.uint8).reshape(-1, count) + spec.bias
+            )
             for bits in spec.parts:
                 for index, byte, shift in bits.by_shift(count):
-                    self.area(raw, bits.area)[:, byte] |= (numbers[:, index] >> bits.low & bits.mask) << shift
+                    self.area(raw, bits.area)[:, byte] |= (
+                        numbers[:, index] >> bits.low & bits.mask
+                    ) << shift
         return raw

@@ -32,7 +32,9 @@ def highest(x: Array) -> Array:
 
 def peak(x: Array) -> Array:
     """The first value of the largest magnitude, with its sign. Adding zero turns -0 into 0."""
-    return reduce(lambda best, other: np.where(abs(other) > abs(best), other, best), columns(x)) + 0.0
+    return (
+        reduce(lambda best, other: np.where(abs(other) > abs(best), other, best), columns(x)) + 0.0
+    )
 
 
 def ratio(top: Array | float, bottom: Array) -> Array:

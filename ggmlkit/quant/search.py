@@ -1,7 +1,8 @@
 """The rules that search: fit each group by weighted least squares, then quantise the fits.
 
-`w` is each weight's importance. Without it large weights count for more, since they matter more to a model's
-output. With `steps` of 0 a block is one group, whose fit is stored as it is. Like `rules`, this is traced.
+`w` is each weight's importance. Without it large weights count for more, since they matter more to
+a model's output. With `steps` of 0 a block is one group, whose fit is stored as it is. Like
+`rules`, this is traced.
 """
 
 from collections.abc import Callable, Iterable
@@ -37,18 +38,25 @@ def _importance(x: Array) -> Array:
     return weights
 
 
-def with_minimum(x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...]) -> Blocks:
-    """value = d * scale * code - m * min, with codes up to `top`, and scales and mins up to `steps`."""
+def with_minimum(
+    x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...]
+) -> Blocks:
+    """value = d * scale * code - m * min, with codes up to `top`, and scales and mins up to
+    `steps`.
+    """
     w = _importance(x) if w is None else w
     wx = w * x
-    sum_w, sum_x = total(w), total(wx)
+    sum_w = total(w)
+    sum_x = total(wx)
     low = np.minimum(lowest(x), 0.0)
     spread = (x - low) * ratio(1.0, highest(x) - low)
 
     def fit(stretch: float) -> tuple[Array, Array, Array]:
         q = clip(np.rint(spread * (top + stretch)), 0, top)
         wq = w * q
-        sum_q, sum_qq, sum_qx = total(wq), total(wq * q), total(wx * q)
+        sum_q = total(wq)
+        sum_qq = total(wq * q)
+        sum_qx = total(wx * q)
         determinant = sum_w * sum_qq - sum_q * sum_q
         shift = np.maximum(ratio(sum_q * sum_qx - sum_qq * sum_x, determinant), 0.0)
         shift = np.where(determinant > 1e-6 * sum_w * sum_qq, shift, -low)  # all codes are alike
@@ -60,9 +68,11 @@ def with_minimum(x: Array, w: Array | None = None, *, top: int, steps: int, stre
 
     scale, shift = _best(map(fit, stretches))
     if not steps:
-        d, m = _as_stored(scale), _as_stored(shift)
+        d = _as_stored(scale)
+        m = _as_stored(shift)
         return Blocks(codes(d, m), d, -m)
-    d, m = _as_stored(_block_maximum(scale) / steps), _as_stored(_block_maximum(shift) / steps)
+    d = _as_stored(_block_maximum(scale) / steps)
+    m = _as_stored(_block_maximum(shift) / steps)
 
     def rounded(scale_up: int, min_up: int) -> tuple[Array, Array, Array]:
         scales = np.minimum(np.trunc(ratio(scale, d)) + scale_up, steps)
@@ -95,7 +105,8 @@ def centred(
     (scale,) = _best(map(fit, stretches))
     if not steps:
         return Blocks(codes(ratio(1.0, _as_stored(scale))), _as_stored(scale))
-    most, least = _block_maximum(scale), -_block_maximum(-scale)
+    most = _block_maximum(scale)
+    least = -_block_maximum(-scale)
     d = _as_stored(np.where(most > -least, most, least) / -steps)
 
     def rounded(up: int) -> tuple[Array, Array]:
@@ -108,7 +119,10 @@ def centred(
 
 
 def power_of_two(x: Array, w: Array | None = None, *, nearest: Callable[[Array], Array]) -> Blocks:
-    """value = d * code, where the codes reach 12. Of two powers for d, the smaller may clip the peak."""
+    """value = d * code, where the codes reach 12.
+
+    Of two powers for d, the smaller may clip the peak.
+    """
     below_peak = np.spacing(np.maximum(abs(peak(x)), 2.0**-100)) * 2.0**23
 
     def fit(share: float) -> tuple[Array, Array]:

@@ -36,13 +36,18 @@ class StorageType:
         return weights // self.block * self.size
 
     def decode(self, rows: Bytes) -> Array:
-        """[rows, bytes] -> [rows, weights]: float32, unless the type is an integer, bool or float64."""
+        """[rows, bytes] -> [rows, weights]: float32, unless the type is an integer, bool or
+        float64.
+        """
         raise UnsupportedError(
-            f"ggmlkit lists and copies {self.name} tensors, but cannot decode them. Save them as floats first."
+            f"ggmlkit lists and copies {self.name} tensors, but cannot decode them. "
+            "Save them as floats first."
         )
 
     def encode(self, rows: Array) -> Bytes:
-        raise UnsupportedError(f"ggmlkit reads {self.name} but cannot write it. Choose another type.")
+        raise UnsupportedError(
+            f"ggmlkit reads {self.name} but cannot write it. Choose another type."
+        )
 
     def __str__(self) -> str:
         return self.name
@@ -74,20 +79,28 @@ class BrainFloat(StorageType):
     def encode(self, rows: Array) -> Bytes:
         bits = np.ascontiguousarray(rows, np.float32).view(np.uint32)
         to_even = bits + 0x7FFF + (bits >> 16 & 1)
-        return (np.where(np.isnan(rows), bits | 0x400000, to_even) >> 16).astype("<u2").view(np.uint8)
+        return (
+            (np.where(np.isnan(rows), bits | 0x400000, to_even) >> 16).astype("<u2").view(np.uint8)
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ByteFloat(StorageType):
-    """The two float8 types. With 5 exponent bits it has infinities; with 4, one NaN and no infinity."""
+    """The two float8 types.
+
+    With 5 exponent bits it has infinities; with 4, one NaN and no infinity.
+    """
 
     exponent_bits: int
 
     @cached_property
     def _values(self) -> Floats:
-        fraction_bits, bias = 7 - self.exponent_bits, 2 ** (self.exponent_bits - 1) - 1
+        fraction_bits = 7 - self.exponent_bits
+        bias = 2 ** (self.exponent_bits - 1) - 1
         exponent, fraction = np.divmod(np.arange(128), 2**fraction_bits)
-        values = (fraction / 2**fraction_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+        values = (fraction / 2**fraction_bits + (exponent > 0)) * 2.0 ** (
+            np.maximum(exponent, 1) - bias
+        )
         special = [np.inf, np.nan, np.nan, np.nan] if self.exponent_bits == 5 else [np.nan]
         values[-len(special) :] = special
         return np.concatenate([values, -values], dtype=np.float32)
@@ -101,7 +114,9 @@ class DecodedType(StorageType):
     """Of a tensor that is computed from others. Its rows are float32, and no file has it."""
 
     stored_bits: float  # for each weight, in what it is computed from
-    stands_for: StorageType | None = None  # the type that it is written in, unless another is asked for
+    stands_for: StorageType | None = (
+        None  # the type that it is written in, unless another is asked for
+    )
 
     @property
     def bits(self) -> float:
@@ -116,10 +131,15 @@ class DecodedType(StorageType):
 
 
 class UnknownType(StorageType):
-    """A fork's, a withdrawn one or a new one. Its tensors are listed, and none of their bytes is read."""
+    """A fork's, a withdrawn one or a new one.
+
+    Its tensors are listed, and none of their bytes is read.
+    """
 
     def decode(self, rows: Bytes) -> Array:
-        raise UnsupportedError(f"ggmlkit does not know the type {self.name}. Get the model in another type.")
+        raise UnsupportedError(
+            f"ggmlkit does not know the type {self.name}. Get the model in another type."
+        )
 
 
 class BorrowedType(StorageType):
@@ -134,7 +154,8 @@ class BorrowedType(StorageType):
                 return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
         except (KeyError, NotImplementedError):
             raise UnsupportedError(
-                f"the installed gguf package cannot decode {self.name}. Try: pip install --upgrade gguf"
+                f"the installed gguf package cannot decode {self.name}. Try: "
+                "pip install --upgrade gguf"
             ) from None
 
 
@@ -157,10 +178,15 @@ class BlockType(StorageType):
         def groups(values: Array) -> Array:
             """Rules sweep the last axis, so it is made the slowest in memory."""
             shape = (-1, self.block // self.layout.group, self.layout.group)
-            return np.asfortranarray(np.broadcast_to(values, rows.shape).astype(np.float32, copy=False).reshape(shape))
+            return np.asfortranarray(
+                np.broadcast_to(values, rows.shape).astype(np.float32, copy=False).reshape(shape)
+            )
 
         with np.errstate(all="ignore"):
-            blocks = self.rule(groups(rows)) if importance is None else self.search(groups(rows), groups(importance))
+            if importance is None:
+                blocks = self.rule(groups(rows))
+            else:
+                blocks = self.search(groups(rows), groups(importance))
             packed = self.layout.pack(blocks)
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
 
@@ -168,7 +194,11 @@ class BlockType(StorageType):
         """Whether `repack` applies: the other type's codes fit ours as they are."""
         if not isinstance(other, BlockType):
             return False
-        if self.layout.scales or other.layout.scales or self.layout.codebook != other.layout.codebook:
+        if (
+            self.layout.scales
+            or other.layout.scales
+            or self.layout.codebook != other.layout.codebook
+        ):
             return False
         return (
             other.block % self.block == 0
@@ -178,9 +208,16 @@ class BlockType(StorageType):
 
     def repack(self, rows: Bytes, source: "BlockType") -> Bytes:
         """Move codes from another layout to this one. Only a narrower scale can change a value."""
-        old, new = (replace(kind.layout, codebook=None) for kind in (source, self))  # indices move as they are
+        old, new = (
+            replace(kind.layout, codebook=None) for kind in (source, self)
+        )  # indices move as they are
         blocks = old.unpack(rows)
-        floats = {name: getattr(blocks, name).repeat(source.block // self.block) for name in self.layout.floats}
+        floats = {
+            name: getattr(blocks, name).repeat(source.block // self.block)
+            for name in self.layout.floats
+        }
         with np.errstate(all="ignore"):
             packed = new.pack(Blocks(blocks.codes.reshape(-1, 1, self.block), **floats))
-        return packed.reshape(len(rows), self.bytes_for(rows.shape[1] // source.size * source.block))
+        return packed.reshape(
+            len(rows), self.bytes_for(rows.shape[1] // source.size * source.block)
+        )

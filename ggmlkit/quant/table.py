@@ -11,7 +11,16 @@ from .codebook import Codebook, Fp4
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, power_of_two, with_minimum
-from .storage import BlockType, BorrowedType, BrainFloat, ByteFloat, DecodedType, NumPyType, StorageType, UnknownType
+from .storage import (
+    BlockType,
+    BorrowedType,
+    BrainFloat,
+    ByteFloat,
+    DecodedType,
+    NumPyType,
+    StorageType,
+    UnknownType,
+)
 
 Rule = Callable[[Array], Blocks]
 
@@ -19,7 +28,10 @@ _DTYPES = {"f64": "<f8", "f32": "<f4", "f16": "<f2", "bool": "?"} | {
     f"{kind}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
 PLAIN: dict[str, StorageType] = {
-    **{name: NumPyType(name, 1, np.dtype(code).itemsize, dtype=np.dtype(code)) for name, code in _DTYPES.items()},
+    **{
+        name: NumPyType(name, 1, np.dtype(code).itemsize, dtype=np.dtype(code))
+        for name, code in _DTYPES.items()
+    },
     "bf16": BrainFloat("bf16", 1, 2),
     "f8_e4m3": ByteFloat("f8_e4m3", 1, 1, exponent_bits=4),
     "f8_e5m2": ByteFloat("f8_e5m2", 1, 1, exponent_bits=5),
@@ -30,7 +42,9 @@ PLAIN: dict[str, StorageType] = {
     "c64": StorageType("c64", 1, 8),
     "c128": StorageType("c128", 1, 16),
 }
-F32, F16, BF16 = PLAIN["f32"], PLAIN["f16"], PLAIN["bf16"]
+F32 = PLAIN["f32"]
+F16 = PLAIN["f16"]
+BF16 = PLAIN["bf16"]
 
 
 def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
@@ -38,15 +52,20 @@ def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
     return tuple(np.linspace(first, last, count).tolist())
 
 
-def _searching(name: str, layout: Layout, search: Callable[..., Blocks], **settings: Any) -> BlockType:
+def _searching(
+    name: str, layout: Layout, search: Callable[..., Blocks], **settings: Any
+) -> BlockType:
     rule = partial(search, **settings)
     return BlockType(name, layout.block, layout.size, layout=layout, rule=rule, search=rule)
 
 
-def _simple(name: str, areas: dict[str, int], codes: Field, rule: Rule, variant: str = "") -> BlockType:
-    """A type with one scale for each block. Its own rule only rounds, so it is given a search too."""
+def _simple(
+    name: str, areas: dict[str, int], codes: Field, rule: Rule, variant: str = ""
+) -> BlockType:
+    """A type with one scale for each block. Its own rule only rounds, so it gets a search too."""
     block = areas["q"] * 8 // codes.parts[0].width
-    layout, levels = Layout(block, block, areas, codes), 1 << codes.width
+    layout = Layout(block, block, areas, codes)
+    levels = 1 << codes.width
 
     def search(x: Array, w: Array) -> Blocks:
         if codes.width == 8:  # too fine to gain anything
@@ -54,7 +73,9 @@ def _simple(name: str, areas: dict[str, int], codes: Field, rule: Rule, variant:
         if "m" in areas:
             return with_minimum(x, w, top=levels - 1, steps=0, stretches=_tries(-1.2, 1.2, 9))
         tries = _tries(-1.5 * levels / 16, 1.5, 13)
-        return centred(x, w, nearest=layout.nearest_codes, half=levels // 2, steps=0, stretches=tries)
+        return centred(
+            x, w, nearest=layout.nearest_codes, half=levels // 2, steps=0, stretches=tries
+        )
 
     return BlockType(name, block, layout.size, variant, layout=layout, rule=rule, search=search)
 
@@ -64,16 +85,22 @@ SPLIT = Bits("q", 4, lambda i: (i % 16, i // 16 * 4))
 FIFTH = Bits("h", 1, lambda i: (i // 8, i % 8), low=4)
 INT8 = Field((Bits("q", 8, lambda i: (i, 0)),))
 
-_q4_0, _q4_1 = partial(signed_peak, half=8, rounding=upward), partial(min_max, top=15, rounding=upward)
-_q5_0, _q5_1 = partial(signed_peak, half=16, rounding=upward), partial(min_max, top=31, rounding=upward)
+_q4_0 = partial(signed_peak, half=8, rounding=upward)
+_q4_1 = partial(min_max, top=15, rounding=upward)
+_q5_0 = partial(signed_peak, half=16, rounding=upward)
+_q5_1 = partial(min_max, top=31, rounding=upward)
 _q8_0 = partial(symmetric, limit=127)
 
 _GGML = [
     _simple("q4_0", {"d": 4, "q": 16}, Field((ADJACENT,), 8), partial(symmetric, limit=7), "ggml"),
-    _simple("q4_1", {"d": 4, "m": 4, "q": 16}, Field((ADJACENT,)), partial(_q4_1, rounding=away), "ggml"),
+    _simple(
+        "q4_1", {"d": 4, "m": 4, "q": 16}, Field((ADJACENT,)), partial(_q4_1, rounding=away), "ggml"
+    ),
 ]
 _GGJT1 = [
-    _simple("q4_0", {"d": 4, "q": 16}, Field((ADJACENT,), 8), partial(_q4_0, rounding=away), "ggjt1"),
+    _simple(
+        "q4_0", {"d": 4, "q": 16}, Field((ADJACENT,), 8), partial(_q4_0, rounding=away), "ggjt1"
+    ),
     _GGML[1],
     _simple("q4_2", {"d": 2, "q": 8}, Field((ADJACENT,), 8), _q4_0, "ggjt1"),
     _simple("q4_3", {"d": 2, "m": 2, "q": 8}, Field((ADJACENT,)), _q4_1, "ggjt1"),
@@ -115,7 +142,9 @@ _Q3_K = Layout(
     scales=Field((Bits("s", 4, lambda g: (g % 8, g // 8 * 4)),
                   Bits("s", 2, lambda g: (8 + g % 4, g // 4 * 2), low=4)), 32),
 )  # fmt: skip
-_Q4_K = Layout(256, 32, {"d": 2, "m": 2, "s": 12, "q": 128}, Field((_NIBBLES,)), _six_bits(0), _six_bits(1))
+_Q4_K = Layout(
+    256, 32, {"d": 2, "m": 2, "s": 12, "q": 128}, Field((_NIBBLES,)), _six_bits(0), _six_bits(1)
+)
 _Q5_K = Layout(
     256, 32, {"d": 2, "m": 2, "s": 12, "h": 32, "q": 128}, Field((_NIBBLES, _top_bit(low=4))),
     _six_bits(0), _six_bits(1),
@@ -131,25 +160,44 @@ _Q6_K = Layout(
 _NONLINEAR = Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _IQ4_NL = Layout(32, 32, {"d": 2, "q": 16}, Field((SPLIT,)), codebook=_NONLINEAR)
 _IQ4_XS = Layout(
-    256, 32, {"d": 2, "h": 2, "s": 4, "q": 128},
+    256,
+    32,
+    {"d": 2, "h": 2, "s": 4, "q": 128},
     Field((Bits("q", 4, lambda i: (i // 32 * 16 + i % 16, i // 16 % 2 * 4)),)),
-    scales=Field((Bits("s", 4, lambda g: (g // 2, g % 2 * 4)), Bits("h", 2, lambda g: (g // 4, g % 4 * 2), low=4)), 32),
+    scales=Field(
+        (
+            Bits("s", 4, lambda g: (g // 2, g % 2 * 4)),
+            Bits("h", 2, lambda g: (g // 4, g % 4 * 2), low=4),
+        ),
+        32,
+    ),
     codebook=_NONLINEAR,
-)  # fmt: skip
+)
 # The last two tries give the peak the greatest value of the codebook, in place of the least.
 _IQ4_TRIES = (*_tries(-14, 21, 8), -235.0, -247.0)
 IQ4 = {
-    name: _searching(name, layout, centred, nearest=layout.nearest_codes, half=127, steps=steps, stretches=_IQ4_TRIES)
+    name: _searching(
+        name,
+        layout,
+        centred,
+        nearest=layout.nearest_codes,
+        half=127,
+        steps=steps,
+        stretches=_IQ4_TRIES,
+    )
     for name, layout, steps in [("iq4_nl", _IQ4_NL, 0), ("iq4_xs", _IQ4_XS, 32)]
 }
 
 
 def _mxfp4(codes: Bits, variant: str) -> BlockType:
     layout = Layout(32, 32, {"d": 1, "q": 16}, Field((codes,)), codebook=Fp4())
-    return replace(_searching("mxfp4", layout, power_of_two, nearest=layout.nearest_codes), variant=variant)
+    return replace(
+        _searching("mxfp4", layout, power_of_two, nearest=layout.nearest_codes), variant=variant
+    )
 
 
-MXFP4, HF_MXFP4 = _mxfp4(SPLIT, ""), _mxfp4(ADJACENT, "hf")
+MXFP4 = _mxfp4(SPLIT, "")
+HF_MXFP4 = _mxfp4(ADJACENT, "hf")
 
 _TODAY = [
     _simple("q4_0", {"d": 2, "q": 16}, Field((SPLIT,), 8), _q4_0),
@@ -157,10 +205,26 @@ _TODAY = [
     *_Q5,
     _simple("q8_0", {"d": 2, "q": 32}, INT8, _q8_0),
     _searching("q2_k", _Q2_K, with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7)),
-    _searching("q3_k", _Q3_K, centred, nearest=_Q3_K.nearest_codes, half=4, steps=32, stretches=_tries(-1, 1, 9)),
+    _searching(
+        "q3_k",
+        _Q3_K,
+        centred,
+        nearest=_Q3_K.nearest_codes,
+        half=4,
+        steps=32,
+        stretches=_tries(-1, 1, 9),
+    ),
     _searching("q4_k", _Q4_K, with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9)),
     _searching("q5_k", _Q5_K, with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7)),
-    _searching("q6_k", _Q6_K, centred, nearest=_Q6_K.nearest_codes, half=32, steps=128, stretches=_tries(-5, 0.5, 12)),
+    _searching(
+        "q6_k",
+        _Q6_K,
+        centred,
+        nearest=_Q6_K.nearest_codes,
+        half=32,
+        steps=128,
+        stretches=_tries(-5, 0.5, 12),
+    ),
 ]
 
 # The types that can be written, by the container that introduced their layout. GGUF uses ggjt3's.
@@ -181,10 +245,10 @@ _BORROWED = {
 
 GGML_IDS = {
     "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q4_2": 4, "q4_3": 5, "q5_0": 6, "q5_1": 7, "q8_0": 8,
-    "q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17, "iq3_xxs": 18,
-    "iq1_s": 19, "iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "i8": 24, "i16": 25, "i32": 26,
-    "i64": 27, "f64": 28, "iq1_m": 29, "bf16": 30, "tq1_0": 34, "tq2_0": 35, "mxfp4": 39, "nvfp4": 40,
-    "q1_0": 41,
+    "q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17,
+    "iq3_xxs": 18, "iq1_s": 19, "iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "i8": 24,
+    "i16": 25, "i32": 26, "i64": 27, "f64": 28, "iq1_m": 29, "bf16": 30, "tq1_0": 34, "tq2_0": 35,
+    "mxfp4": 39, "nvfp4": 40, "q1_0": 41,
 }  # fmt: skip
 _NAMES = {number: name for name, number in GGML_IDS.items()}
 _GGUF = PLAIN | _BORROWED | IQ4 | {"mxfp4": MXFP4} | LAYOUTS["ggjt3"]
@@ -203,10 +267,18 @@ def int8_groups(size: int) -> BlockType:
 
 @cache
 def integer_type(bits: int, block: int, *, symmetric: bool) -> BlockType:
-    """Other libraries' codes, in nibbles or bytes, with float32 scales. ggml's types can take them as they are."""
+    """Other libraries' codes, in nibbles or bytes, with float32 scales.
+
+    ggml's types can take them as they are.
+    """
     codes = INT8 if bits > 4 else Field((ADJACENT,), 8 * symmetric)
     areas = {"d": 4, **({} if symmetric else {"m": 4}), "q": block * codes.width // 8}
-    rule = _q8_0 if bits > 4 else _q4_0 if symmetric else _q4_1
+    if bits > 4:
+        rule = _q8_0
+    elif symmetric:
+        rule = _q4_0
+    else:
+        rule = _q4_1
     return _simple(f"int{bits}" + "_offset" * (not symmetric), areas, codes, rule, f"g{block}")
 
 

@@ -1,10 +1,12 @@
-"""Tokens that are found in raw text before any merging, and the spaces that some of them take along."""
+"""Tokens that are found in raw text before any merging, and the spaces that some of them take
+along.
+"""
 
 import re
 import string
 from collections.abc import Mapping, Sequence
 
-from ..registry import Vocabulary
+from ..checkpoint import Vocabulary
 
 Parts = list[str | int]  # stretches of text, and the ids between them
 
@@ -19,15 +21,22 @@ def leftmost_first(text: str, tokens: Mapping[str, int]) -> Parts:
 def longest_first(text: str, tokens: Mapping[str, int]) -> Parts:
     """As llama.cpp does. It differs only where two tokens overlap."""
     parts: Parts = [text]
-    for token in sorted((token for token in tokens if token in text), key=lambda token: -len(token.encode())):
+    for token in sorted(
+        (token for token in tokens if token in text), key=lambda token: -len(token.encode())
+    ):
         one = {token: tokens[token]}
-        parts = [each for part in parts for each in (leftmost_first(part, one) if isinstance(part, str) else [part])]
+        parts = [
+            each
+            for part in parts
+            for each in (leftmost_first(part, one) if isinstance(part, str) else [part])
+        ]
     return parts
 
 
 def stripped(parts: Sequence[str | int], vocabulary: Vocabulary) -> Parts:
     """Without empty text, and without the white space beside tokens that have lstrip or rstrip."""
-    parts, spaces = [part for part in parts if part != ""], string.whitespace if vocabulary.as_llama_cpp else None
+    parts = [part for part in parts if part != ""]
+    spaces = string.whitespace if vocabulary.as_llama_cpp else None
     kept: Parts = []
     for before, part, after in zip([None, *parts], parts, [*parts[1:], None]):
         if isinstance(part, str):

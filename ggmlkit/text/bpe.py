@@ -1,13 +1,13 @@
-"""Any vocabulary with merges as a tokenizer.json, for the tokenizers library to run or for a file."""
+"""Any vocabulary with merges as a tokenizer.json, to be run or to be written."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..checkpoint import TokenType, Vocabulary
+from ..checkpoint.vocabulary import SPACE
 from ..errors import DamagedError, UnsupportedError
-from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import SPACE
 from .normalisers import STEPS
 from .splits import GPT2
 
@@ -21,7 +21,11 @@ def added_token(vocabulary: Vocabulary, index: int) -> dict[str, Any]:
         "rstrip": index in vocabulary.rstrip,
         "normalized": False,
     }
-    return {"content": vocabulary.tokens[index], **flags, "special": vocabulary.types[index] != TokenType.USER_DEFINED}
+    return {
+        "content": vocabulary.tokens[index],
+        **flags,
+        "special": vocabulary.types[index] != TokenType.USER_DEFINED,
+    }
 
 
 def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
@@ -29,39 +33,64 @@ def _sequence(key: str, *steps: dict[str, Any]) -> dict[str, Any]:
 
 
 def _normalisers(vocabulary: Vocabulary) -> list[dict[str, Any]]:
-    return [{"type": "NFC"}] * vocabulary.nfc + [step for name in vocabulary.normalisers for step in STEPS[name]]
+    steps = [step for name in vocabulary.normalisers for step in STEPS[name]]
+    return [{"type": "NFC"}, *steps] if vocabulary.nfc else steps
 
 
 def _splits(vocabulary: Vocabulary, patterns: Sequence[str]) -> list[dict[str, Any]]:
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
-    return [{"type": "WhitespaceSplit"}] * vocabulary.drops_spaces + splits
+    splits = [
+        {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False}
+        for p in patterns
+    ]
+    return [{"type": "WhitespaceSplit"}, *splits] if vocabulary.drops_spaces else splits
 
 
 def _stages(
     normalisers: list[dict[str, Any]], pre_tokenizers: list[dict[str, Any]], decoder: dict[str, Any]
 ) -> dict[str, Any]:
     stages = {"normalizer": _sequence("normalizers", *normalisers)} if normalisers else {}
-    stages |= {"pre_tokenizer": _sequence("pretokenizers", *pre_tokenizers)} if pre_tokenizers else {}
+    if pre_tokenizers:
+        stages |= {"pre_tokenizer": _sequence("pretokenizers", *pre_tokenizers)}
+    else:
+        stages |= {}
     return stages | {"decoder": decoder}
 
 
 def _sentencepiece_stages(vocabulary: Vocabulary) -> dict[str, Any]:
-    prefix = [{"type": "Prepend", "prepend": SPACE}] * vocabulary.add_space
-    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * vocabulary.add_space
-    hide, show = ({"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in ((" ", SPACE), (SPACE, " ")))
+    prefix: list[dict[str, Any]] = []
+    strip: list[dict[str, Any]] = []
+    if vocabulary.add_space:
+        prefix.append({"type": "Prepend", "prepend": SPACE})
+        strip.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    hide = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    show = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
     decoder = _sequence("decoders", show, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip)
     if vocabulary.add_space and (vocabulary.single_space or not vocabulary.space_after_special):
         scheme = "always" if vocabulary.space_after_special else "first"
-        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+        metaspace = {
+            "type": "Metaspace",
+            "replacement": SPACE,
+            "prepend_scheme": scheme,
+            "split": False,
+        }
         return {"pre_tokenizer": metaspace, "decoder": decoder}
-    return _stages([*prefix, hide, *_normalisers(vocabulary)], _splits(vocabulary, vocabulary.splits), decoder)
+    return _stages(
+        [*prefix, hide, *_normalisers(vocabulary)], _splits(vocabulary, vocabulary.splits), decoder
+    )
 
 
 def _byte_level_stages(vocabulary: Vocabulary) -> dict[str, Any]:
     built_in = vocabulary.splits[-1:] == (GPT2,)
     patterns = vocabulary.splits[:-1] if built_in else vocabulary.splits
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": built_in}
-    return _stages(_normalisers(vocabulary), [*_splits(vocabulary, patterns), byte_level], byte_level)
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": built_in,
+    }
+    return _stages(
+        _normalisers(vocabulary), [*_splits(vocabulary, patterns), byte_level], byte_level
+    )
 
 
 def _character_stages(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -74,15 +103,21 @@ _STAGES = {"sentencepiece": _sentencepiece_stages, "characters": _character_stag
 
 def _post_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
     ends = ((vocabulary.bos, vocabulary.add_bos), (vocabulary.eos, vocabulary.add_eos))
-    before, after = ([vocabulary.tokens[index]] if wanted and index is not None else [] for index, wanted in ends)
+    before, after = (
+        [vocabulary.tokens[index]] if wanted and index is not None else [] for index, wanted in ends
+    )
 
     def framed(number: int) -> list[dict[str, Any]]:
         opening, closing = (
-            [{"SpecialToken": {"id": token, "type_id": number}} for token in side] for side in (before, after)
+            [{"SpecialToken": {"id": token, "type_id": number}} for token in side]
+            for side in (before, after)
         )
         return [*opening, {"Sequence": {"id": "AB"[number], "type_id": number}}, *closing]
 
-    specials = {token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]} for token in before + after}
+    specials = {
+        token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]}
+        for token in before + after
+    }
     template = {"single": framed(0), "pair": framed(0) + framed(1), "special_tokens": specials}
     return {"type": "TemplateProcessing", **template} if specials else None
 
@@ -90,17 +125,24 @@ def _post_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
 def serialise(vocabulary: Vocabulary) -> bytes:
     if ORIGINAL in vocabulary.originals:
         return vocabulary.originals[ORIGINAL]
-    if vocabulary.kind == "other" or (vocabulary.kind == "bpe" and vocabulary.quirks and not vocabulary.splits):
-        what = vocabulary.quirks[0] if vocabulary.quirks else "kind"
+    if vocabulary.kind == "other" or (
+        vocabulary.kind == "bpe" and vocabulary.extra_rules and not vocabulary.splits
+    ):
+        what = vocabulary.extra_rules[0] if vocabulary.extra_rules else "kind"
         raise UnsupportedError(
-            f"text cannot be encoded with this tokenizer's {what}. Give the original with --tokenizer."
+            f"text cannot be encoded with this tokenizer's {what}. "
+            "Give the original with --tokenizer."
         )
     vocabulary = vocabulary.as_matched()
-    scored, is_bytes, unk = vocabulary.kind == "sentencepiece", vocabulary.kind not in _STAGES, vocabulary.unk
+    scored = vocabulary.kind == "sentencepiece"
+    is_bytes = vocabulary.kind not in _STAGES
+    unk = vocabulary.unk
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     document = {
         "version": "1.0",
-        "added_tokens": [{"id": index, **added_token(vocabulary, index)} for index in added.values()],
+        "added_tokens": [
+            {"id": index, **added_token(vocabulary, index)} for index in added.values()
+        ],
         **_STAGES.get(vocabulary.kind, _byte_level_stages)(vocabulary),
         "post_processor": _post_processor(vocabulary),
         "model": {
@@ -127,7 +169,9 @@ def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     except BaseException as error:  # the library's panics do not derive from Exception
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
-        raise DamagedError(f"the tokenizer does not load: {error}. Give another with --tokenizer.") from None
+        raise DamagedError(
+            f"the tokenizer does not load: {error}. Give another with --tokenizer."
+        ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # which means: as ordinary text

@@ -1,12 +1,14 @@
-"""Replies that come in channels, of which some hold the model's thinking and are not for the reader.
+"""Replies that come in channels, of which some hold the model's thinking and are not for the
+reader.
 
-gpt-oss   <|channel|>analysis<|message|>THINKING<|end|><|start|>assistant<|channel|>final<|message|>REPLY
+gpt-oss   <|channel|>analysis<|message|>THINKING<|end|>
+          <|start|>assistant<|channel|>final<|message|>REPLY
 Gemma 4   <|channel>thought THINKING<channel|>REPLY
 """
 
 from collections.abc import Iterable, Iterator
 
-from ..registry import Vocabulary
+from ..checkpoint import Vocabulary
 from .tokenizer import Tokenizer
 
 HARMONY = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
@@ -19,7 +21,8 @@ def has_markers(vocabulary: Vocabulary, markers: tuple[str, ...]) -> bool:
 
 class Channels:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._tokenizer = vocabulary, Tokenizer(vocabulary)
+        self._vocabulary = vocabulary
+        self._tokenizer = Tokenizer(vocabulary)
         self._thinking: list[int] = []
 
     @property
@@ -43,7 +46,11 @@ class Channels:
             if token in (start, channel, end):
                 header = []
             elif token == message:
-                is_final, header = header is None or self._tokenizer.decode(header).split()[:1] in ([], ["final"]), None
+                is_final = header is None or self._tokenizer.decode(header).split()[:1] in (
+                    [],
+                    ["final"],
+                )
+                header = None
             elif header is not None:
                 header.append(token)
             elif is_final:

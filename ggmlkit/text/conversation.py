@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import Vocabulary
+from ..checkpoint.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ..errors import UnsupportedError, UsageError
-from ..registry import Vocabulary
-from ..registry.vocabulary import DEFAULT_TEMPLATE, ROLES
 from . import templates
 from .channels import HARMONY, has_markers
 from .endings import ending_ids, special_ids
@@ -28,13 +28,21 @@ NANOCHAT_END = "<|assistant_end|>"
 
 
 def _is_over_limits(process: int) -> bool:
-    """Windows has no limits of the kind that the sandbox sets itself, and macOS does not enforce that on memory."""
+    """Windows has no limits of the kind that the sandbox sets itself, and macOS does not enforce
+    that on memory.
+    """
     import psutil
 
     with suppress(psutil.Error):
-        family = [psutil.Process(process), *psutil.Process(process).children(recursive=True)]  # Windows has a launcher
+        family = [
+            psutil.Process(process),
+            *psutil.Process(process).children(recursive=True),
+        ]  # Windows has a launcher
         seconds = sum(sum(each.cpu_times()[:2]) for each in family)
-        if seconds > TEMPLATE_SECONDS or sum(each.memory_info().rss for each in family) > TEMPLATE_MEMORY:
+        if (
+            seconds > TEMPLATE_SECONDS
+            or sum(each.memory_info().rss for each in family) > TEMPLATE_MEMORY
+        ):
             for each in family:
                 each.kill()
             return True
@@ -46,11 +54,14 @@ def _in_sandbox(template: str, variables: Mapping[str, Any] | None) -> dict[str,
     job: dict[str, Any] = {"template": template, "variables": variables, "path": sys.path}
     job |= {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY}
     job["characters"] = TEMPLATE_GROWTH + 2 * len(json.dumps(variables))
-    command, output = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))], b""
+    command = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))]
+    output = b""
     with tempfile.TemporaryFile() as given:
         given.write(json.dumps(job).encode())
         given.seek(0)
-        with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
             try:
                 while process.returncode is None:
                     try:
@@ -63,7 +74,12 @@ def _in_sandbox(template: str, variables: Mapping[str, Any] | None) -> dict[str,
     try:
         return dict(json.loads(output))
     except ValueError:
-        return {"error": f"it needs more than {TEMPLATE_SECONDS} s of processor time or {TEMPLATE_MEMORY >> 20} MiB"}
+        return {
+            "error": (
+                f"it needs more than {TEMPLATE_SECONDS} s of processor time or "
+                f"{TEMPLATE_MEMORY >> 20} MiB"
+            )
+        }
 
 
 def syntax_error(template: str) -> str | None:
@@ -85,22 +101,35 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
 def chosen_template(vocabulary: Vocabulary, name: str | None, variables: Mapping[str, Any]) -> str:
     """Unless one is named, tools take the template for them, as in transformers."""
     known = {DEFAULT_TEMPLATE: templates.LLAMA2} | vocabulary.templates
-    name = name or (TOOL_TEMPLATE if "tools" in variables and TOOL_TEMPLATE in known else DEFAULT_TEMPLATE)
+    name = name or (
+        TOOL_TEMPLATE if "tools" in variables and TOOL_TEMPLATE in known else DEFAULT_TEMPLATE
+    )
     if name not in known:
-        raise UsageError(f"the model has no chat template named {name}. Choose one of {', '.join(known)}.")
+        raise UsageError(
+            f"the model has no chat template named {name}. Choose one of {', '.join(known)}."
+        )
     if "messages" in variables:
         raise UsageError("messages is no variable to set. Give them one by one.")
-    parsed = _in_sandbox(known[name], None) if variables else {}  # one that does not parse fails as it is rendered
+    # One that does not parse fails as it is rendered.
+    parsed = _in_sandbox(known[name], None) if variables else {}
     if "text" in parsed and (unused := variables.keys() - parsed["text"].split()):
-        raise UsageError(f"the model's {name} chat template makes no use of {min(unused)}. Leave it out.")
+        raise UsageError(
+            f"the model's {name} chat template makes no use of {min(unused)}. Leave it out."
+        )
     return known[name]
 
 
 def prompt_text(
-    vocabulary: Vocabulary, messages: Sequence[Message], template: str | None = None, variables: Variables = None
+    vocabulary: Vocabulary,
+    messages: Sequence[Message],
+    template: str | None = None,
+    variables: Variables = None,
 ) -> str:
     roles = {role: getattr(vocabulary, role) for role in ROLES}
-    named = {f"{role}_token": "" if index is None else vocabulary.tokens[index] for role, index in roles.items()}
+    named = {
+        f"{role}_token": "" if index is None else vocabulary.tokens[index]
+        for role, index in roles.items()
+    }
     given = {"messages": messages, "add_generation_prompt": True, **named, **(variables or {})}
     return render(template or chosen_template(vocabulary, None, {}), given)
 
@@ -114,26 +143,47 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def prompt_parts(
-    vocabulary: Vocabulary, messages: Sequence[Message], template: str | None = None, variables: Variables = None
+    vocabulary: Vocabulary,
+    messages: Sequence[Message],
+    template: str | None = None,
+    variables: Variables = None,
 ) -> list[str | int]:
-    """Text and special ids, ready for the assistant's reply. Only the template can make a special token."""
+    """Text and special ids, ready for the assistant's reply.
+
+    Only the template can make a special token.
+    """
     specials = special_ids(vocabulary)
-    pattern = "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
-    # A character that occurs nowhere goes inside each look-alike, and comes out again after the split.
-    used = set(json.dumps([messages, variables, vocabulary.templates, specials], ensure_ascii=False))
-    guard = next(mark for code in range(0xF0000, 0x110000) if (mark := chr(code)) not in used)
+    pattern = (
+        "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
+    )
+    # A character that occurs nowhere goes inside each look-alike, and comes out again after the
+    # split.
+    used = set(
+        json.dumps([messages, variables, vocabulary.templates, specials], ensure_ascii=False)
+    )
+    guard = next(mark for mark in map(chr, range(0xF0000, 0x110000)) if mark not in used)
 
     def guarded(text: str) -> str:
         return re.sub(pattern, lambda found: guard.join(found[0]), text)
 
     def unguarded(text: str) -> str:
-        return text.replace(guard, "").replace(json.dumps(guard)[1:-1], "")  # as a template's tojson may write it
+        return text.replace(guard, "").replace(
+            json.dumps(guard)[1:-1], ""
+        )  # as a template's tojson may write it
 
     messages = [{**message, "content": guarded(message["content"])} for message in messages]
-    pieces = re.split(f"({pattern})", prompt_text(vocabulary, messages, template, _with_texts(variables, guarded)))
-    return [specials[piece] if n % 2 else unguarded(piece) for n, piece in enumerate(pieces) if piece]
+    pieces = re.split(
+        f"({pattern})", prompt_text(vocabulary, messages, template, _with_texts(variables, guarded))
+    )
+    return [
+        specials[piece] if n % 2 else unguarded(piece) for n, piece in enumerate(pieces) if piece
+    ]
 
 
 def chat_stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
-    ends = ending_ids(vocabulary) | {index for index in [vocabulary.ids.get(NANOCHAT_END)] if index is not None}
-    return ends - {vocabulary.ids[marker] for marker in HARMONY} if has_markers(vocabulary, HARMONY) else ends
+    ends = ending_ids(vocabulary) | {
+        index for index in [vocabulary.ids.get(NANOCHAT_END)] if index is not None
+    }
+    if has_markers(vocabulary, HARMONY):
+        return ends - {vocabulary.ids[marker] for marker in HARMONY}
+    return ends

@@ -1,8 +1,10 @@
-"""The changes that some tokenizers make to a text before they split it, as steps of a tokenizer.json."""
+"""The changes that some tokenizers make to a text before they split it, as steps of a
+tokenizer.json.
+"""
 
 from typing import Any
 
-from ..registry.vocabulary import SPACE
+from ..checkpoint.vocabulary import SPACE
 
 LOWERCASE = "lower-casing"
 SINGLE_SPACES = "joining of spaces"
@@ -18,7 +20,8 @@ STEPS = {
     LOWERCASE: [{"type": "Lowercase"}],
     SINGLE_SPACES: [_replace(r"\s+", " ")],
     NO_JOINERS: [_replace("(?<=[\\[<])\u200c", "")],
-    # Only where a line has none. The library cannot replace an empty match, so the first line's is taken back.
+    # Only where a line has none. The library cannot replace an empty match, so the first line's is
+    # taken back.
     SPACED_LINES: [
         _replace(rf"\n(?=[^\n{SPACE}])", f"\n{SPACE}"),
         {"type": "Prepend", "prepend": SPACE},

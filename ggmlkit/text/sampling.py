@@ -1,4 +1,7 @@
-"""Choosing the next token. The generator and the float32 sums are llama2.c's, so its seeds give its text."""
+"""Choosing the next token.
+
+The generator and the float32 sums are llama2.c's, so its seeds give its text.
+"""
 
 import math
 import time
@@ -12,7 +15,12 @@ from ..errors import UsageError
 from ..quant import Array, Floats
 
 _MASK = (1 << 64) - 1
-_RANGES = {"top_k": "0 or more", "min_p": "0 to 1", "repeat_penalty": "a number above 0", "repeat_last_n": "-1 or more"}
+_RANGES = {
+    "top_k": "0 or more",
+    "min_p": "0 to 1",
+    "repeat_penalty": "a number above 0",
+    "repeat_last_n": "-1 or more",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,8 @@ class Sampling:
         for name, sound in limits.items():
             if not sound:
                 raise UsageError(
-                    f"{name} cannot be {getattr(self, name)}. Give {_RANGES.get(name, 'a finite number')}."
+                    f"{name} cannot be {getattr(self, name)}. Give "
+                    f"{_RANGES.get(name, 'a finite number')}."
                 )
 
 
@@ -65,7 +74,9 @@ def draws(seed: int) -> Iterator[np.float32]:
 def penalised(logits: Floats, seen: Array | list[int], penalty: float) -> Floats:
     logits = logits.copy()
     with np.errstate(all="ignore"):
-        logits[seen] = np.nan_to_num(np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty))
+        logits[seen] = np.nan_to_num(
+            np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        )
     return logits
 
 
@@ -92,7 +103,10 @@ def top_k(candidates: Candidates, count: int) -> Candidates:
 
 
 def top_p(candidates: Candidates, mass: float) -> Candidates:
-    """The fewest of the likeliest that together pass `mass`. The hopeless are dropped before sorting."""
+    """The fewest of the likeliest that together pass `mass`.
+
+    The hopeless are dropped before sorting.
+    """
     if mass in (0, 1) or len(candidates.ids) == 1:
         return candidates
     floor = min(np.float32(1 - np.float32(mass)) / (len(candidates.ids) - 1), candidates.odds.max())
@@ -101,7 +115,9 @@ def top_p(candidates: Candidates, mass: float) -> Candidates:
 
 
 def min_p(candidates: Candidates, share: float) -> Candidates:
-    return candidates.keep(candidates.odds >= share * candidates.odds.max()) if share else candidates
+    if share:
+        return candidates.keep(candidates.odds >= share * candidates.odds.max())
+    return candidates
 
 
 class Sampler:
@@ -113,7 +129,8 @@ class Sampler:
 
     def begin(self) -> None:
         """From here on, each history is the last one and more."""
-        self._seen, self._counted = np.zeros(0, bool), 0
+        self._seen = np.zeros(0, bool)
+        self._counted = 0
 
     def _recent(self, history: Sequence[int], size: int) -> Array | list[int]:
         if self._settings.repeat_last_n >= 0:
@@ -133,7 +150,9 @@ class Sampler:
         if settings.temperature <= 0:
             return int(logits.argmax())
         candidates = top_k(softmax(logits, settings.temperature), int(settings.top_k))
-        candidates = top_p(candidates, settings.top_p if 0 <= settings.top_p <= 1 else Sampling.top_p)
+        candidates = top_p(
+            candidates, settings.top_p if 0 <= settings.top_p <= 1 else Sampling.top_p
+        )
         candidates = min_p(candidates, settings.min_p)
         sums = candidates.odds.cumsum()
         point = next(self._draws) * (sums[-1] if len(sums) < len(logits) else 1)

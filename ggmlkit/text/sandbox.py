@@ -1,8 +1,9 @@
 """A program that renders one chat template: JSON on standard input, JSON on standard output.
+
 Without variables, it only parses the template, and names those that it reads.
 
-Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can be given
-a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
+Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can
+be given a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
 """
 
 import json
@@ -52,7 +53,10 @@ def main() -> None:
             text = " ".join({name.name for name in parsed.find_all(nodes.Name)})
         else:
             text = environment.from_string(parsed).render(job["variables"])
-        result = {"text": text} if len(text) <= job["characters"] else {"error": "its output is too long"}
+        if len(text) <= job["characters"]:
+            result = {"text": text}
+        else:
+            result = {"error": "its output is too long"}
     except Exception as error:
         result = {"error": f"{type(error).__name__}: {error}"[:300]}
     json.dump(result, sys.stdout)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..checkpoint import TokenType, Vocabulary
+from ..checkpoint.vocabulary import BYTE_PIECE, ROLES, SPACE
 from ..errors import DamagedError
-from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import BYTE_PIECE, ROLES, SPACE
 
 ORIGINAL = "tokenizer.model"
 
@@ -17,7 +17,9 @@ def new_model() -> Any:
 
 
 def _acceptable(vocabulary: Vocabulary) -> dict[str, int]:
-    """Pieces and types as the library demands them: distinct, not empty, one unknown, all bytes or none."""
+    """Pieces and types as the library demands them: distinct, not empty, one unknown, all bytes or
+    none.
+    """
     bytes_named = {token for token in vocabulary.ids if BYTE_PIECE.fullmatch(token)}
     unknown = vocabulary.unk or 0
     pieces: dict[str, int] = {}
@@ -28,24 +30,39 @@ def _acceptable(vocabulary: Vocabulary) -> dict[str, int]:
             kind = TokenType.BYTE
         elif kind in (TokenType.UNKNOWN, TokenType.BYTE, 0):
             kind = TokenType.CONTROL
-        elif kind == TokenType.USER_DEFINED:  # the library matches them once spaces have been replaced
+        elif (
+            kind == TokenType.USER_DEFINED
+        ):  # the library matches them once spaces have been replaced
             token = token.replace(" ", SPACE)
-        while not token or token in pieces or "\0" in token or token.encode(errors="ignore").decode() != token:
-            token, kind = (
-                f"[UNUSED{index}{token if token in pieces else ''}]",
-                kind if index == unknown else TokenType.UNUSED,
-            )
+        while (
+            not token
+            or token in pieces
+            or "\0" in token
+            or token.encode(errors="ignore").decode() != token
+        ):
+            token = f"[UNUSED{index}{token if token in pieces else ''}]"
+            kind = kind if index == unknown else TokenType.UNUSED
         pieces[token] = kind
     return pieces
 
 
 def serialise(vocabulary: Vocabulary) -> bytes:
-    model, pieces = new_model(), _acceptable(vocabulary)
+    model = new_model()
+    pieces = _acceptable(vocabulary)
     if ORIGINAL in vocabulary.originals:
         model.ParseFromString(vocabulary.originals[ORIGINAL])
-        stated = (model.trainer_spec.bos_id, model.trainer_spec.eos_id, model.normalizer_spec.add_dummy_prefix)
-        wanted = (*(-1 if index is None else index for index in (vocabulary.bos, vocabulary.eos)), vocabulary.add_space)
-        if stated == wanted and [(piece.piece, piece.type) for piece in model.pieces] == list(pieces.items()):
+        stated = (
+            model.trainer_spec.bos_id,
+            model.trainer_spec.eos_id,
+            model.normalizer_spec.add_dummy_prefix,
+        )
+        wanted = (
+            *(-1 if index is None else index for index in (vocabulary.bos, vocabulary.eos)),
+            vocabulary.add_space,
+        )
+        if stated == wanted and [(piece.piece, piece.type) for piece in model.pieces] == list(
+            pieces.items()
+        ):
             return vocabulary.originals[ORIGINAL]
         del model.pieces[:]
     else:
@@ -72,6 +89,8 @@ def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     try:
         processor = sentencepiece.SentencePieceProcessor(model_proto=serialise(vocabulary))
     except (RuntimeError, ValueError) as error:
-        raise DamagedError(f"SentencePiece rejects the vocabulary: {error}. Give another with --tokenizer.") from None
+        raise DamagedError(
+            f"SentencePiece rejects the vocabulary: {error}. Give another with --tokenizer."
+        ) from None
     encode: Callable[[str], list[int]] = processor.encode
     return encode

@@ -15,7 +15,11 @@ class StopStrings:
             held += piece
             starts = [held.index(stop) for stop in self._stops if stop in held]
             self.found = bool(starts)
-            doubtful = (n for n in range(len(held)) if any(stop.startswith(held[n:]) for stop in self._stops))
+            doubtful = (
+                n
+                for n in range(len(held))
+                if any(stop.startswith(held[n:]) for stop in self._stops)
+            )
             safe = min(starts) if starts else next(doubtful, len(held))
             if safe:
                 yield held[:safe]

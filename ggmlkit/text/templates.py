@@ -15,15 +15,18 @@ LLAMA2 = """\
 LLAMA3 = """\
 {{- bos_token -}}
 {%- for message in messages -%}
-  {{- '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + message.content | trim + '<|eot_id|>' -}}
+  {{- '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + \
+message.content | trim + '<|eot_id|>' -}}
 {%- endfor -%}
-{%- if add_generation_prompt -%}{{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' -}}{%- endif -%}"""
+{%- if add_generation_prompt -%}\
+{{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' -}}{%- endif -%}"""
 
 NANOCHAT = """\
 {{- bos_token -}}
 {%- for message in messages if message.role != 'system' -%}
   {{- '<|' + message.role + '_start|>' -}}
-  {%- if loop.first and messages[0].role == 'system' -%}{{- messages[0].content + '\\n\\n' -}}{%- endif -%}
+  {%- if loop.first and messages[0].role == 'system' -%}\
+{{- messages[0].content + '\\n\\n' -}}{%- endif -%}
   {{- message.content + '<|' + message.role + '_end|>' -}}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- '<|assistant_start|>' -}}{%- endif -%}"""

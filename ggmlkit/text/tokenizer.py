@@ -1,4 +1,7 @@
-"""Text to ids and back. The library that made a kind of vocabulary also runs it, so the ids are its ids."""
+"""Text to ids and back.
+
+The library that made a kind of vocabulary also runs it, so the ids are its ids.
+"""
 
 import codecs
 import re
@@ -7,9 +10,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..arguments import checked, token_ids
+from ..checkpoint import TokenType, Vocabulary
+from ..checkpoint.vocabulary import SPACE, unspell
 from ..errors import DamagedError, UsageError
-from ..registry import TokenType, Vocabulary
-from ..registry.vocabulary import SPACE, unspell
 from . import added_tokens, bpe, sentencepiece
 from .endings import special_ids, spelled_as_ends
 
@@ -24,9 +27,13 @@ def _tiktoken(vocabulary: Vocabulary) -> Encoder:
     if not all(bytes([byte]) in ranks for byte in range(256)):
         raise DamagedError(f"{vocabulary.origin} lacks tokens for some bytes. Download it again.")
     try:
-        encoding = tiktoken.Encoding("", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={})
+        encoding = tiktoken.Encoding(
+            "", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={}
+        )
     except ValueError as error:
-        raise DamagedError(f"tiktoken rejects {vocabulary.origin}: {error}. Download it again.") from None
+        raise DamagedError(
+            f"tiktoken rejects {vocabulary.origin}: {error}. Download it again."
+        ) from None
     return lambda text: encoding.encode(text, disallowed_special=())
 
 
@@ -35,8 +42,15 @@ _ENGINES = {"sentencepiece": sentencepiece.encoder, "ranks": _tiktoken}
 
 def _engine(vocabulary: Vocabulary) -> Encoder:
     if vocabulary.as_llama_cpp:  # which takes these for control tokens, whatever the file says
-        ends = {index for index in spelled_as_ends(vocabulary) if vocabulary.types[index] == TokenType.USER_DEFINED}
-        types = (TokenType.CONTROL if index in ends else kind for index, kind in enumerate(vocabulary.types))
+        ends = {
+            index
+            for index in spelled_as_ends(vocabulary)
+            if vocabulary.types[index] == TokenType.USER_DEFINED
+        }
+        types = (
+            TokenType.CONTROL if index in ends else kind
+            for index, kind in enumerate(vocabulary.types)
+        )
         vocabulary = replace(vocabulary, types=tuple(types)) if ends else vocabulary
     by_merges = bpe.ORIGINAL in vocabulary.originals or vocabulary.merges
     return (bpe.encoder if by_merges else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
@@ -65,20 +79,22 @@ class Tokenizer:
         added = vocabulary.as_matched().of_type(TokenType.USER_DEFINED)
         if bpe.ORIGINAL in vocabulary.originals or not added:
             return {}
-        others = vocabulary.symbols | (spelled_as_ends(vocabulary) if vocabulary.as_llama_cpp else set())
+        others = vocabulary.symbols | (
+            spelled_as_ends(vocabulary) if vocabulary.as_llama_cpp else set()
+        )
         return {token: index for token, index in added.items() if token and index not in others}
 
     def _encoder_of(self, text: str, *, is_first: bool) -> Encoder:
         vocabulary = self._vocabulary
         is_spaced = (
-            vocabulary.single_space and text.startswith((" ", SPACE)) and bpe.ORIGINAL not in vocabulary.originals
+            vocabulary.single_space
+            and text.startswith((" ", SPACE))
+            and bpe.ORIGINAL not in vocabulary.originals
         )
         needs_none = is_spaced or not (is_first or vocabulary.space_after_special)
-        return (
-            self._spaceless
-            if vocabulary.kind == "sentencepiece" and vocabulary.add_space and needs_none
-            else self._encoder
-        )
+        if vocabulary.kind == "sentencepiece" and vocabulary.add_space and needs_none:
+            return self._spaceless
+        return self._encoder
 
     @cached_property
     def _specials(self) -> dict[str, int]:
@@ -90,14 +106,18 @@ class Tokenizer:
 
         `bos` puts BOS first, if the model uses one and the text does not begin with it.
         """
-        ids, first = self._ids([text], self._added | self._specials if special else self._added), self._vocabulary.bos
+        ids = self._ids([text], self._added | self._specials if special else self._added)
+        first = self._vocabulary.bos
         is_there = special and ids[:1] == [first]
-        return [first, *ids] if bos and self._vocabulary.add_bos and first is not None and not is_there else ids
+        if bos and self._vocabulary.add_bos and first is not None and not is_there:
+            return [first, *ids]
+        return ids
 
     def encode_continuation(self, text: str, *, special: bool = False) -> list[int]:
         """Ids for text that follows other text, and so gets no space from SentencePiece."""
         if self._vocabulary.kind == "sentencepiece":
-            line_end, after_it = self.encode("\n"), self.encode("\n" + text, special=special)
+            line_end = self.encode("\n")
+            after_it = self.encode("\n" + text, special=special)
             if after_it[: len(line_end)] == line_end:
                 return after_it[len(line_end) :]
         return self.encode(text, special=special)
@@ -115,10 +135,16 @@ class Tokenizer:
         return self._ids(parts, self._added)
 
     def _ids(self, parts: Iterable[str | int], whole_tokens: Mapping[str, int]) -> list[int]:
-        find = added_tokens.longest_first if self._vocabulary.as_llama_cpp else added_tokens.leftmost_first
+        if self._vocabulary.as_llama_cpp:
+            find = added_tokens.longest_first
+        else:
+            find = added_tokens.leftmost_first
         found: added_tokens.Parts = []
         for part in parts:
-            found += find(_SURROGATES.sub("\ufffd", part), whole_tokens) if isinstance(part, str) else [part]
+            if isinstance(part, str):
+                found += find(_SURROGATES.sub("\ufffd", part), whole_tokens)
+            else:
+                found += [part]
         ids: list[int] = []
         for part in added_tokens.stripped(found, self._vocabulary):
             if isinstance(part, int):
@@ -128,7 +154,8 @@ class Tokenizer:
                     ids += self._encoder_of(part, is_first=not ids)(part)
                 except ValueError as error:  # as when a split pattern backtracks too far
                     raise UsageError(
-                        f"the tokenizer cannot encode this text: {error}. Break up its longest runs."
+                        f"the tokenizer cannot encode this text: {error}. "
+                        "Break up its longest runs."
                     ) from None
         return ids
 
@@ -138,18 +165,28 @@ class Tokenizer:
         return "".join(self.stream(token_ids(ids)))
 
     def stream(self, ids: Iterable[int], *, at_start: bool = True) -> Iterator[str]:
-        """The same, as it comes, in whole characters. At the start of a text SentencePiece's space is dropped."""
-        vocabulary, decoder = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
+        """The same, as it comes, in whole characters.
+
+        At the start of a text SentencePiece's space is dropped.
+        """
+        vocabulary = self._vocabulary
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for index in ids:
             if not 0 <= index < len(vocabulary):
-                raise UsageError(f"there is no token {index}. Use ids from 0 to {len(vocabulary) - 1}.")
+                raise UsageError(
+                    f"there is no token {index}. Use ids from 0 to {len(vocabulary) - 1}."
+                )
             if vocabulary.types[index] == TokenType.CONTROL:
                 continue
             spaced = (
-                vocabulary.kind == "sentencepiece" and vocabulary.add_space and vocabulary.tokens[index][:1] == SPACE
+                vocabulary.kind == "sentencepiece"
+                and vocabulary.add_space
+                and vocabulary.tokens[index][:1] == SPACE
             )
-            if text := decoder.decode(vocabulary.token_bytes(index)[at_start and spaced :]):
+            text = decoder.decode(vocabulary.token_bytes(index)[at_start and spaced :])
+            if text:
                 yield text
             at_start = False
-        if text := decoder.decode(b"", final=True):
+        text = decoder.decode(b"", final=True)
+        if text:
             yield text

@@ -12,6 +12,7 @@ from support import (
     TARGETS,
     TUNES,
     bpe_tokenizer,
+    by_another,
     copied,
     edit_json,
     llama,
@@ -46,26 +47,51 @@ def by_hand(base, folder, scale=2.0):
     tensors = {name: tensor.numpy() for name, tensor in stored.items()}
     for module in SHAPES:
         tensors[f"{module}.weight"] += (
-            scale * PAIRS[f"{PREFIX}{module}.lora_B.weight"] @ PAIRS[f"{PREFIX}{module}.lora_A.weight"]
+            scale
+            * PAIRS[f"{PREFIX}{module}.lora_B.weight"]
+            @ PAIRS[f"{PREFIX}{module}.lora_A.weight"]
         )
     return with_files(copied(base, folder), tensors, "model.safetensors")
 
 
-@pytest.mark.parametrize("to", [name for name in TARGETS if name.startswith(("gguf", "hf", "torch", "llama2c-v0"))])
+@pytest.mark.parametrize(
+    "to", [name for name in TARGETS if name.startswith(("gguf", "hf", "torch", "llama2c-v0"))]
+)
 def test_a_base_in_any_format_takes_the_adapter_in_its_own_order(to, base, adapter, tmp_path, out):
     wanted, source = logits_of(by_hand(base, tmp_path)), written(base, out, to)
     assert np.abs(wanted - logits_of(base)).max() > 0.1
     for backend in ("numpy", "jit"):
-        np.testing.assert_allclose(logits_of(ggmlkit.load(source, lora=adapter), backend), wanted, atol=1e-4)
-    np.testing.assert_allclose(logits_of(written(source, out.with_name("m.gguf"), lora=adapter)), wanted, atol=1e-4)
+        np.testing.assert_allclose(
+            logits_of(ggmlkit.load(source, lora=adapter), backend), wanted, atol=1e-4
+        )
+    np.testing.assert_allclose(
+        logits_of(written(source, out.with_name("m.gguf"), lora=adapter)), wanted, atol=1e-4
+    )
 
 
 def test_scales_in_every_form(base, adapter, tmp_path, cli, out):
     wanted = logits_of(by_hand(base, tmp_path, 3.0))
-    forms = [{"lora": (adapter, 1.5)}, {"lora": {adapter: 1.5}}, {"lora": adapter, "lora_scaled": [(adapter, 0.5)]}]
+    forms = [
+        {"lora": (adapter, 1.5)},
+        {"lora": {adapter: 1.5}},
+        {"lora": adapter, "lora_scaled": [(adapter, 0.5)]},
+    ]
     for form in forms:
         np.testing.assert_allclose(logits_of(ggmlkit.load(base, **form)), wanted, atol=1e-4)
-    cli("convert", base, out, "--to", "gguf", "--lora-scaled", adapter, "-0.5", "--lora", adapter, "--lora", adapter)
+    cli(
+        "convert",
+        base,
+        out,
+        "--to",
+        "gguf",
+        "--lora-scaled",
+        adapter,
+        "-0.5",
+        "--lora",
+        adapter,
+        "--lora",
+        adapter,
+    )
     np.testing.assert_allclose(logits_of(out), wanted, atol=1e-4)
     for scale in ("half", "nan"):
         assert "0.5" in cli("inspect", base, "--lora-scaled", adapter, scale, status=2).err
@@ -98,30 +124,52 @@ def test_a_ggla_adapter_is_taken_as_peft_trained_it(base, tmp_path):
 def test_a_quantised_base_keeps_its_other_tensors_and_is_said_to_round_twice(base, adapter, out):
     source = written(base, out, "gguf", outtype="q4_0")
     result = ggmlkit.convert(source, out.with_name("m.gguf"), lora=adapter)
-    methods = {tensor.name: (tensor.method, tensor.type) for tensor in result.tensors if tensor.method != "copy"}
-    assert methods == dict.fromkeys(["blk.0.ffn_down.weight", "blk.1.attn_q.weight"], ("quantise", "q4_0"))
+    methods = {
+        tensor.name: (tensor.method, tensor.type)
+        for tensor in result.tensors
+        if tensor.method != "copy"
+    }
+    assert methods == dict.fromkeys(
+        ["blk.0.ffn_down.weight", "blk.1.attn_q.weight"], ("quantise", "q4_0")
+    )
     assert any("rounded twice" in warning and "--base" in warning for warning in result.warnings)
-    exact = ggmlkit.convert(source, out.with_name("f.gguf"), lora=adapter, outtype="f32", check=True)
+    exact = ggmlkit.convert(
+        source, out.with_name("f.gguf"), lora=adapter, outtype="f32", check=True
+    )
     assert not exact.warnings
     assert exact.check.max_logit_difference < 1e-4
 
 
 def test_a_folder_that_another_library_quantised_takes_an_adapter(tmp_path, out):
-    folder = peft_folder(tmp_path / "adapter", lora_pairs({"model.layers.0.self_attn.q_proj": (32, 64)}))
+    folder = peft_folder(
+        tmp_path / "adapter", lora_pairs({"model.layers.0.self_attn.q_proj": (32, 64)})
+    )
     tokens, plain = list(range(20)), written(TUNES / "nf4", out, "hf", outtype="f32")
     ours, wanted = (
-        ggmlkit.Model(ggmlkit.load(each, lora=folder), "numpy").logits(tokens) for each in (TUNES / "nf4", plain)
+        ggmlkit.Model(ggmlkit.load(each, lora=folder), "numpy").logits(tokens)
+        for each in (TUNES / "nf4", plain)
     )
     np.testing.assert_allclose(ours, wanted, atol=1e-5)
 
 
-def test_calibration_sees_the_merged_model_and_its_result_takes_no_adapter(base, adapter, tmp_path, out):
+def test_calibration_sees_the_merged_model_and_its_result_takes_adapters(
+    base, adapter, tmp_path, out
+):
     options = {"to": "gguf", "outtype": "q4_0", "calibrate": "auto", "calibration_tokens": 512}
     ours = written(base, out, lora=adapter, **options)
-    tuned, plain = (np.abs(logits_of(ours) - logits_of(each)).mean() for each in (by_hand(base, tmp_path), base))
+    wanted = by_hand(base, tmp_path)
+    tuned, plain = (np.abs(logits_of(ours) - logits_of(each)).mean() for each in (wanted, base))
     assert tuned < plain
+    merged_later = ggmlkit.load(written(base, out.with_name("base"), **options), lora=adapter)
+    assert np.abs(logits_of(merged_later) - logits_of(wanted)).mean() < 0.6 * plain
+
+
+def test_a_file_whose_channels_were_rescaled_opens_and_takes_no_adapter(base, adapter, out):
+    marked = by_another(written(base, out, "gguf"), **{"ggmlkit.rescaled": np.bool_(True)})
+    assert "rescaled" in ggmlkit.diff(base, marked)["config"]
+    np.testing.assert_allclose(logits_of(marked), logits_of(base), atol=1e-4)
     with pytest.raises(ggmlkit.UnsupportedError, match="rescaled"):
-        ggmlkit.load(ours, lora=adapter)
+        ggmlkit.load(marked, lora=adapter)
 
 
 EXTRA = np.ones((3, 64))
@@ -149,29 +197,43 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("tensors", "config", "cause"), FAULTS, ids=[cause for *_, cause in FAULTS])
+@pytest.mark.parametrize(
+    ("tensors", "config", "cause"), FAULTS, ids=[cause for *_, cause in FAULTS]
+)
 def test_nothing_of_an_adapter_is_passed_over(tensors, config, cause, base, tmp_path, out):
     with pytest.raises(ggmlkit.Error, match=cause):
-        ggmlkit.convert(base, out, to="gguf", lora=peft_folder(tmp_path / "adapter", tensors, **config))
+        ggmlkit.convert(
+            base, out, to="gguf", lora=peft_folder(tmp_path / "adapter", tensors, **config)
+        )
     assert not out.exists()
 
 
-def test_a_saved_tensor_keeps_anothers_product_and_two_that_differ_are_refused(base, adapter, tmp_path):
+def test_a_saved_tensor_keeps_anothers_product_and_two_that_differ_are_refused(
+    base, adapter, tmp_path
+):
     first, second = (
-        peft_folder(tmp_path / str(n), {f"{PREFIX}{DOWN}.weight": np.full((64, 192), n / 99)}) for n in (1, 2)
+        peft_folder(tmp_path / str(n), {f"{PREFIX}{DOWN}.weight": np.full((64, 192), n / 99)})
+        for n in (1, 2)
     )
-    orders = [logits_of(ggmlkit.load(base, lora=order)) for order in ([adapter, first], [first, adapter])]
+    orders = [
+        logits_of(ggmlkit.load(base, lora=order)) for order in ([adapter, first], [first, adapter])
+    ]
     assert np.array_equal(*orders)
     with pytest.raises(ggmlkit.UnsupportedError, match="each have their own"):
         ggmlkit.load(base, lora=[first, second])
 
 
 def test_more_rows_need_their_tokenizer(base, tmp_path):
-    rows = {f"{PREFIX}{name}.weight": np.ones((520, 64)) for name in ("model.embed_tokens", "lm_head")}
+    rows = {
+        f"{PREFIX}{name}.weight": np.ones((520, 64)) for name in ("model.embed_tokens", "lm_head")
+    }
     folder = peft_folder(tmp_path / "adapter", rows)
     with pytest.raises(ggmlkit.Error, match="--tokenizer"):
         ggmlkit.load(base, lora=folder)
-    assert len(ggmlkit.load(base, lora=folder, tokenizer=bpe_tokenizer(tmp_path / "other")).vocabulary) == 520
+    assert (
+        len(ggmlkit.load(base, lora=folder, tokenizer=bpe_tokenizer(tmp_path / "other")).vocabulary)
+        == 520
+    )
 
 
 def test_the_template_that_was_trained_with_comes_along_and_the_stops_stay(adapter):
@@ -188,14 +250,23 @@ def test_an_adapter_beside_its_base_and_one_without_its_config(base, adapter, tm
     assert np.array_equal(logits_of(adapted), wanted)
     assert not any("not applied" in note for note in adapted.notes)
     (adapter / "adapter_config.json").unlink()
-    for wrong, cause in ((adapter, "adapter_config.json"), (HF, "no adapter"), (tmp_path / "none", "does not exist")):
+    for wrong, cause in (
+        (adapter, "adapter_config.json"),
+        (HF, "no adapter"),
+        (tmp_path / "none", "does not exist"),
+    ):
         with pytest.raises(ggmlkit.Error, match=cause):
             ggmlkit.load(base, lora=wrong)
 
 
-@pytest.mark.parametrize(("name", "shown"), [("example/base", "hf:example/base"), ("/a b/$(c)", "'/a b/$(c)'")])
+@pytest.mark.parametrize(
+    ("name", "shown"), [("example/base", "hf:example/base"), ("/a b/$(c)", "'/a b/$(c)'")]
+)
 def test_an_adapter_alone_is_listed_and_the_command_is_given(name, shown, adapter, cli):
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=name)
     assert "LoRA adapter" in cli("inspect", adapter).prose
-    assert f"`ggmlkit convert {shown} x.gguf --lora {adapter}`" in cli("convert", adapter, "x.gguf", status=1).err
+    assert (
+        f"`ggmlkit convert {shown} x.gguf --lora {adapter}`"
+        in cli("convert", adapter, "x.gguf", status=1).err
+    )
     assert f"`ggmlkit eval {shown} --lora {adapter}`" in cli("eval", adapter, status=1).err

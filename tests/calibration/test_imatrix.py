@@ -11,7 +11,12 @@ import ggmlkit
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("imatrix")
-    options = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1, "save_imatrix": folder / "imatrix.gguf"}
+    options = {
+        "calibrate": "auto",
+        "calibration_tokens": 1024,
+        "threads": 1,
+        "save_imatrix": folder / "imatrix.gguf",
+    }
     ggmlkit.convert(DEMO, folder / "m.gguf", outtype="q3_k_m", **options)
     return folder / "imatrix.gguf"
 
@@ -24,16 +29,25 @@ def mean_squares(path):
 
 def test_it_has_an_entry_for_each_matrix_of_each_layer(saved):
     tensors = ggmlkit.load(DEMO).tensors
-    widths = {name: t.shape[-1] for name, t in tensors.items() if name.startswith("blk.") and len(t.shape) == 2}
+    widths = {
+        name: t.shape[-1]
+        for name, t in tensors.items()
+        if name.startswith("blk.") and len(t.shape) == 2
+    }
     assert {name: values.size for name, values in mean_squares(saved).items()} == widths
 
 
 def test_it_lowers_the_error_that_it_weighs(saved, tmp_path):
     plain = ggmlkit.load(written(DEMO, tmp_path / "plain.gguf", outtype="q3_k_m"))
-    weighted = ggmlkit.load(written(DEMO, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=saved))
+    weighted = ggmlkit.load(
+        written(DEMO, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=saved)
+    )
     original = ggmlkit.load(DEMO).tensors
     for name, importance in mean_squares(saved).items():
-        before, after = (np.square(each.tensors[name].numpy() - original[name].numpy()) for each in (plain, weighted))
+        before, after = (
+            np.square(each.tensors[name].numpy() - original[name].numpy())
+            for each in (plain, weighted)
+        )
         assert (after * importance).sum() < (before * importance).sum(), name
 
 
@@ -44,30 +58,50 @@ def test_it_helps_where_channels_differ_in_size(tmp_path):
         if name.endswith("ffn_norm.weight"):
             tensors[name] = tensor.numpy() * np.where(random.random(tensor.size) < 0.05, 3, 0.7)
     uneven = source.replace(tensors=tensors)
-    options = {"outtype": "q3_k_m", "calibration_tokens": 1024, "save_imatrix": tmp_path / "imatrix.gguf"}
+    options = {
+        "outtype": "q3_k_m",
+        "calibration_tokens": 1024,
+        "save_imatrix": tmp_path / "imatrix.gguf",
+    }
     ggmlkit.convert(uneven, tmp_path / "m.gguf", calibrate="auto", **options)
     plain = written(uneven, tmp_path / "plain.gguf", outtype="q3_k_m")
-    weighted = written(uneven, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.gguf")
+    weighted = written(
+        uneven, tmp_path / "weighted.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.gguf"
+    )
     assert divergence(uneven, weighted) < divergence(uneven, plain)
 
 
 def test_the_older_dat_file_gives_the_same(saved, tmp_path):
     entries = [
-        struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 4, values.size) + (4 * values).tobytes()
+        struct.pack("<i", len(name))
+        + name.encode()
+        + struct.pack("<ii", 4, values.size)
+        + (4 * values).tobytes()
         for name, values in mean_squares(saved).items()
     ]
     (tmp_path / "imatrix.dat").write_bytes(struct.pack("<i", len(entries)) + b"".join(entries))
     new = written(DEMO, tmp_path / "a" / "m.gguf", outtype="q3_k_m", imatrix=saved)
-    old = written(DEMO, tmp_path / "b" / "m.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.dat")
+    old = written(
+        DEMO, tmp_path / "b" / "m.gguf", outtype="q3_k_m", imatrix=tmp_path / "imatrix.dat"
+    )
     assert new.read_bytes() == old.read_bytes()
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
-    [({"embedding_length": 128}, "blk.0.attn_k"), ({"layer_count": 2}, "blk.2."), ({"layer_count": 5}, "blk.4.")],
+    [
+        ({"embedding_length": 128}, "blk.0.attn_k"),
+        ({"layer_count": 2}, "blk.2."),
+        ({"layer_count": 5}, "blk.4."),
+    ],
 )
-def test_one_for_another_model_is_refused_with_the_first_tensor_that_does_not_fit(saved, changes, named, out):
-    sizes = {key: ggmlkit.load(DEMO).config[key] for key in ("embedding_length", "feed_forward_length", "layer_count")}
+def test_one_for_another_model_is_refused_with_the_first_tensor_that_does_not_fit(
+    saved, changes, named, out
+):
+    sizes = {
+        key: ggmlkit.load(DEMO).config[key]
+        for key in ("embedding_length", "feed_forward_length", "layer_count")
+    }
     with pytest.raises(ggmlkit.Error, match=f"another model.*{named}"):
         ggmlkit.convert(llama(**sizes | changes), out, to="gguf", outtype="q3_k_m", imatrix=saved)
 

@@ -17,7 +17,9 @@ from ggmlkit import cli as program
 
 pty = pytest.importorskip("pty")
 UP, LEFT, ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\r", "\x03", "\x04"
-TEMPLATE = "{{ raise_exception('not that') if messages[-1].content == 'Bad' else messages[-1].content }}"
+TEMPLATE = (
+    "{{ raise_exception('not that') if messages[-1].content == 'Bad' else messages[-1].content }}"
+)
 READY = "\x1b[?2004h"  # the prompt asks the terminal to mark what is pasted
 
 
@@ -26,10 +28,30 @@ class Terminal:
 
     def __init__(self, folder, *flags):
         self._result, self.shown, self._heeded = folder / "result.json", "", 0
-        model = written(llama(context_length=30000), folder / "m.gguf", meta={"tokenizer.chat_template": TEMPLATE})
-        command = [sys.executable, "-m", "ggmlkit", "eval", model, "--chat", "--backend", "numpy", "-t", 0, *flags]
-        attach = "import os, sys; os.login_tty(0); os.dup2(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT), 1);"
-        attach += "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL);"  # a background job inherits it ignored
+        model = written(
+            llama(context_length=30000),
+            folder / "m.gguf",
+            meta={"tokenizer.chat_template": TEMPLATE},
+        )
+        command = [
+            sys.executable,
+            "-m",
+            "ggmlkit",
+            "eval",
+            model,
+            "--chat",
+            "--backend",
+            "numpy",
+            "-t",
+            0,
+            *flags,
+        ]
+        attach = (
+            "import os, sys; os.login_tty(0); os.dup2(os.open(sys.argv[1], os.O_WRONLY | "
+            "os.O_CREAT), 1);"
+        )
+        # A background job inherits it ignored.
+        attach += "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL);"
         attach += "os.execv(sys.argv[2], sys.argv[2:])"
         self._keys, device = pty.openpty()
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
@@ -59,7 +81,11 @@ class Terminal:
 
 
 def said(terminal, leaving):
-    return [each["content"] for each in json.loads(terminal.leave(leaving))["messages"] if each["role"] != "assistant"]
+    return [
+        each["content"]
+        for each in json.loads(terminal.leave(leaving))["messages"]
+        if each["role"] != "assistant"
+    ]
 
 
 def test_editing_history_pasting_and_commands(tmp_path):
@@ -96,7 +122,9 @@ def test_ctrl_c_ends_only_the_reply_and_an_error_only_the_turn(tmp_path):
 def test_a_help_page_ends_with_examples_that_parse(command, cli):
     examples = cli(*command, "--help").out.partition("examples:\n")[2].splitlines()
     assert len(examples) >= 3
-    for words in (shlex.split(line.partition(" > ")[0]) for line in examples if line.startswith("  ggmlkit")):
+    for words in (
+        shlex.split(line.partition(" > ")[0]) for line in examples if line.startswith("  ggmlkit")
+    ):
         assert program._parser(words[1:2]).parse_args(words[1:]).model == words[2]
 
 
@@ -104,16 +132,22 @@ def test_a_help_page_ends_with_examples_that_parse(command, cli):
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("ins", "inspect"), ("convert a b --remo", "--remove-meta"), ("convert a b --outtype q4_k_", "q4_k_m"),
-        ("eval my", "my.gguf"), ("eval a --backend n", "numpy"),
+        ("ins", "inspect"),
+        ("convert a b --remo", "--remove-meta"),
+        ("convert a b --outtype q4_k_", "q4_k_m"),
+        ("eval my", "my.gguf"),
+        ("eval a --backend n", "numpy"),
     ],
-)  # fmt: skip
+)
 def test_bash_completes(line, offered, cli, tmp_path):
     (tmp_path / "my.gguf").touch()
     script = cli("--completion", "bash").out
     function = re.search(r"complete .*-F (\S+) ggmlkit", script)[1]
-    asking = f'COMP_WORDS=(ggmlkit {line}); COMP_CWORD={len(line.split())}; {function}; echo "${{COMPREPLY[@]}}"'
-    done = subprocess.run(["bash"], input=f"{script}\n{asking}", capture_output=True, text=True, cwd=tmp_path)
+    words = f"COMP_WORDS=(ggmlkit {line}); COMP_CWORD={len(line.split())}"
+    asking = f'{words}; {function}; echo "${{COMPREPLY[@]}}"'
+    done = subprocess.run(
+        ["bash"], input=f"{script}\n{asking}", capture_output=True, text=True, cwd=tmp_path
+    )
     assert offered in done.stdout.split(), done.stderr
 
 

@@ -25,11 +25,17 @@ def test_a_budget_too_small_is_refused_with_the_smallest_that_can_be_met(size, o
         ggmlkit.convert(WISP, out, to="gguf", size=size)
     smallest = re.search(r"--size (\S+)\.$", str(refusal.value))[1]
     result = ggmlkit.convert(WISP, out, to="gguf", size=smallest, **SHORT)
-    assert result.bits_per_weight <= float(smallest[:-3]) if "bpw" in smallest else result.bytes <= int(smallest)
+    assert (
+        result.bits_per_weight <= float(smallest[:-3])
+        if "bpw" in smallest
+        else result.bytes <= int(smallest)
+    )
 
 
 def test_several_types_give_the_files_that_each_would_alone(tmp_path):
-    results = ggmlkit.convert(WISP, tmp_path / "both" / "m-{type}.gguf", outtype="q4_0,q8_0", **SHORT)
+    results = ggmlkit.convert(
+        WISP, tmp_path / "both" / "m-{type}.gguf", outtype="q4_0,q8_0", **SHORT
+    )
     for name in ("q4_0", "q8_0"):
         ggmlkit.convert(WISP, tmp_path / "alone" / f"m-{name}.gguf", outtype=name, **SHORT)
     assert [result.files[0].name for result in results] == ["m-q4_0.gguf", "m-q8_0.gguf"]
@@ -45,8 +51,21 @@ def test_several_types_end_in_a_table_for_a_model_card(cli, tmp_path):
 
 
 def test_a_dry_run_estimates_and_writes_nothing(cli, out):
-    ran = cli("convert", DEMO, out, "--to", "gguf", "--outtype", "q3_k_m", "--calibrate", "auto", "--dry-run")
-    assert re.search(r"calibration about \d+ s, with .* of memory and .* of temporary files", ran.prose)
+    ran = cli(
+        "convert",
+        DEMO,
+        out,
+        "--to",
+        "gguf",
+        "--outtype",
+        "q3_k_m",
+        "--calibrate",
+        "auto",
+        "--dry-run",
+    )
+    assert re.search(
+        r"calibration about \d+ s, with .* of memory and .* of temporary files", ran.prose
+    )
     assert not list(out.parent.iterdir())
 
 
@@ -63,7 +82,9 @@ def test_too_little_disk_is_refused_at_once(monkeypatch, out):
         ggmlkit.convert(WISP, out, to="gguf", outtype="q4_0", stage_progress=pytest.fail, **SHORT)
 
 
-@pytest.mark.parametrize(("outtype", "hinted"), [("q4_0", True), ("q2_k", True), ("q5_0", False), ("f16", False)])
+@pytest.mark.parametrize(
+    ("outtype", "hinted"), [("q4_0", True), ("q2_k", True), ("q5_0", False), ("f16", False)]
+)
 def test_few_bits_without_calibration_get_a_hint(outtype, hinted, out):
     notes = ggmlkit.convert(WISP, out, to="gguf", outtype=outtype).notes
     assert any("--calibrate auto" in note for note in notes) == hinted

@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HF, LLAMA3_SCALING, META, TARGETS, WISP, bpe_tokenizer, llama, logits_of, written, zeros
+from support import (
+    HF,
+    LLAMA3_SCALING,
+    META,
+    TARGETS,
+    WISP,
+    bpe_tokenizer,
+    llama,
+    logits_of,
+    written,
+    zeros,
+)
 
 import ggmlkit
 from ggmlkit.quant import F16
@@ -16,25 +27,38 @@ FIRST_GENERATION = [to for to in TARGETS if to.startswith(("ggm", "ggj", "llama2
 
 
 def types_of(path):
-    return {name.removesuffix(".weight"): tensor.type for name, tensor in ggmlkit.load(path).tensors.items()}
+    return {
+        name.removesuffix(".weight"): tensor.type
+        for name, tensor in ggmlkit.load(path).tensors.items()
+    }
 
 
 @pytest.mark.parametrize("to", EXACT)
 @settings(max_examples=6, derandomize=True, deadline=None, database=None)
 @given(
-    kv_heads=st.integers(1, 3), sharing=st.integers(1, 3), pairs=st.integers(1, 6), hidden=st.integers(2, 70),
-    tied=st.booleans(),
+    kv_heads=st.integers(1, 3), sharing=st.integers(1, 3), pairs=st.integers(1, 6),
+    hidden=st.integers(2, 70), tied=st.booleans(),
 )  # fmt: skip
 def test_any_shape_passes_through_any_format_unchanged(to, kv_heads, sharing, pairs, hidden, tied):
     heads = {"head_count": kv_heads * sharing, "kv_head_count": kv_heads}
-    source = llama(**heads, embedding_length=2 * pairs * kv_heads * sharing, feed_forward_length=hidden, tied=tied)
+    source = llama(
+        **heads,
+        embedding_length=2 * pairs * kv_heads * sharing,
+        feed_forward_length=hidden,
+        tied=tied,
+    )
     with tempfile.TemporaryDirectory() as folder:
         result = ggmlkit.load(
-            written(source, Path(folder, "out"), to), config={"norm_eps": 1e-5, "context_length": 256}
+            written(source, Path(folder, "out"), to),
+            config={"norm_eps": 1e-5, "context_length": 256},
         )
         difference = ggmlkit.diff(source, result)
     assert {entry["error"] for entry in difference["tensors"]} == {0}
-    assert (difference["config"], difference["only_in_model"], difference["only_in_other"]) == ({}, [], [])
+    assert (difference["config"], difference["only_in_model"], difference["only_in_other"]) == (
+        {},
+        [],
+        [],
+    )
     assert ("output.weight" in result.tensors) == (not tied or to.startswith(("ggm", "ggj")))
 
 
@@ -80,14 +104,18 @@ def test_another_epsilon_or_context_is_only_a_warning(out):
 )
 def test_positions_mean_the_same_through_gguf_and_back(config, out):
     source = llama(**config)
-    assert np.abs(logits_of(source) - logits_of(llama(rope_base=source.config["rope_base"]))).max() > 1e-3
+    assert (
+        np.abs(logits_of(source) - logits_of(llama(rope_base=source.config["rope_base"]))).max()
+        > 1e-3
+    )
     back = written(written(source, out, "gguf"), out.with_name("folder"), "hf")
     np.testing.assert_allclose(logits_of(out), logits_of(source), atol=1e-4)
     assert ggmlkit.load(back).config == source.config
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("q4_0", "q4_0"), ("q4_1", "q4_1"), ("q5_0", "q5_0"), ("q8_0", "q8_0"), ("q4_2", "q8_0")]
+    ("old", "new"),
+    [("q4_0", "q4_0"), ("q4_1", "q4_1"), ("q5_0", "q5_0"), ("q8_0", "q8_0"), ("q4_2", "q8_0")],
 )
 def test_old_blocks_keep_their_codes_or_get_a_type_that_holds_them(old, new, out):
     result = ggmlkit.convert(written(META, out, "ggjt1", outtype=old), out.with_suffix(".gguf"))
@@ -95,11 +123,15 @@ def test_old_blocks_keep_their_codes_or_get_a_type_that_holds_them(old, new, out
     assert {tensor.type for tensor in matrices} == {new}
     assert max(tensor.error for tensor in matrices) < (1e-3 if old == new else 1e-2)
     # An f16 weight over -8 is an f16 again, so Q4_0's scales need no rounding.
-    assert any("scales were rounded" in warning for warning in result.warnings) == (old in ("q4_1", "q8_0"))
+    assert any("scales were rounded" in warning for warning in result.warnings) == (
+        old in ("q4_1", "q8_0")
+    )
 
 
 def test_quantising_twice_gets_a_warning(out):
-    result = ggmlkit.convert(written(HF, out, "gguf", outtype="q8_0"), out.with_suffix(".gguf"), outtype="q4_0")
+    result = ggmlkit.convert(
+        written(HF, out, "gguf", outtype="q8_0"), out.with_suffix(".gguf"), outtype="q4_0"
+    )
     assert "already quantised" in result.warnings[0]
 
 
@@ -107,7 +139,8 @@ def test_a_mix_favours_some_tensors_unless_pure_or_overridden(out, cli):
     def types(*flags):
         cli("convert", META, out, "--to", "gguf", "--outtype", "Q4_K_M", "--force", *flags)
         return [
-            types_of(out)[name] for name in ("output", "blk.1.attn_v", "blk.0.attn_v", "blk.1.attn_q", "output_norm")
+            types_of(out)[name]
+            for name in ("output", "blk.1.attn_v", "blk.0.attn_v", "blk.1.attn_q", "output_norm")
         ]
 
     assert types() == ["q6_k", "q6_k", "q4_k", "q4_k", "f32"]
@@ -117,7 +150,11 @@ def test_a_mix_favours_some_tensors_unless_pure_or_overridden(out, cli):
 
 def test_rows_that_are_not_whole_blocks_fall_back_and_the_real_size_shows(out):
     result = ggmlkit.convert(WISP, out, to="gguf", outtype="q4_k_s")
-    assert [types_of(out)[name] for name in ("blk.4.attn_q", "blk.4.ffn_down", "token_embd")] == ["q5_0", "f16", "q8_0"]
+    assert [types_of(out)[name] for name in ("blk.4.attn_q", "blk.4.ffn_down", "token_embd")] == [
+        "q5_0",
+        "f16",
+        "q8_0",
+    ]
     assert "fall back" in result.warnings[0]
     assert result.bits_per_weight == ggmlkit.inspect(out)["bits_per_weight"] > 7
     with pytest.raises(ggmlkit.UnsupportedError, match="172 weights"):
@@ -127,16 +164,27 @@ def test_rows_that_are_not_whole_blocks_fall_back_and_the_real_size_shows(out):
 @pytest.mark.parametrize(
     ("value", "outtype", "cause"),
     [
-        (7e4, "f16", "beyond the range"), (1e9, "q4_0", "beyond the range"), (1e12, "q6_k", "beyond the range"),
-        (np.nan, "q8_0", "NaN"), (np.inf, "bf16", "NaN or infinity"), (np.nan, "q4_k_m", "NaN"),
+        (7e4, "f16", "beyond the range"),
+        (1e9, "q4_0", "beyond the range"),
+        (1e12, "q6_k", "beyond the range"),
+        (np.nan, "q8_0", "NaN"),
+        (np.inf, "bf16", "NaN or infinity"),
+        (np.nan, "q4_k_m", "NaN"),
     ],
-)  # fmt: skip
+)
 def test_a_value_that_the_type_cannot_hold_stops_the_conversion(value, outtype, cause, out):
     source = llama(feed_forward_length=256)
     values = source.tensors["blk.1.ffn_down.weight"].numpy()
     values[3, 4] = value
-    with pytest.raises(ggmlkit.UnsupportedError, match=rf"blk\.1\.ffn_down\.weight holds .*{cause}"):
-        ggmlkit.convert(source.replace(tensors={"blk.1.ffn_down.weight": values}), out, to="gguf", outtype=outtype)
+    with pytest.raises(
+        ggmlkit.UnsupportedError, match=rf"blk\.1\.ffn_down\.weight holds .*{cause}"
+    ):
+        ggmlkit.convert(
+            source.replace(tensors={"blk.1.ffn_down.weight": values}),
+            out,
+            to="gguf",
+            outtype=outtype,
+        )
     assert not any(out.parent.iterdir())
 
 
@@ -158,10 +206,16 @@ def test_an_edited_checkpoint_is_saved_and_its_source_is_untouched(out):
     np.testing.assert_array_equal(source.tensors["output_norm.weight"].numpy(), before)
 
 
-@pytest.mark.parametrize(("to", "outtype"), [("gguf", "f32"), ("torch", "f32"), ("hf", "f32"), ("ggml", "f16")])
+@pytest.mark.parametrize(
+    ("to", "outtype"), [("gguf", "f32"), ("torch", "f32"), ("hf", "f32"), ("ggml", "f16")]
+)
 def test_a_conversion_never_holds_a_whole_large_tensor(to, outtype, out, monkeypatch):
     monkeypatch.setattr("ggmlkit.formats.writing.output.WEIGHTS_PER_WRITE", 1 << 14)
-    wide = {"blk.0.ffn_gate": (60_000, 64), "blk.0.ffn_up": (60_000, 64), "blk.0.ffn_down": (64, 60_000)}
+    wide = {
+        "blk.0.ffn_gate": (60_000, 64),
+        "blk.0.ffn_up": (60_000, 64),
+        "blk.0.ffn_down": (64, 60_000),
+    }
     tensors = {f"{name}.weight": zeros(shape, F16) for name, shape in wide.items()}
     source = llama(layer_count=1).replace(tensors=tensors, config={"feed_forward_length": 60_000})
     tracemalloc.start()
@@ -184,7 +238,10 @@ def test_a_conversion_never_holds_a_whole_large_tensor(to, outtype, out, monkeyp
         (["--to", "gguf", "--set", "epsilon=1"], "norm_eps"),
         (["--to", "gguf", "--set", "head_count=8"], "do not fit"),
         (["--to", "gguf", "--set", "rope_factor=4"], "without rope scaling"),
-        (["--to", "gguf", "--set=head_count=8", "--set=kv_head_count=4", "--set=head_size=16"], "config.json"),
+        (
+            ["--to", "gguf", "--set=head_count=8", "--set=kv_head_count=4", "--set=head_size=16"],
+            "config.json",
+        ),
     ],
 )
 def test_wrong_usage_is_explained_with_status_2(flags, cause, cli, out):
@@ -195,7 +252,9 @@ def test_wrong_usage_is_explained_with_status_2(flags, cause, cli, out):
 def test_narrowing_the_weights_leaves_rope_scaling_exact(to, outtype, out):
     source = llama(**LLAMA3_SCALING)
     assert (
-        ggmlkit.load(written(written(source, out.with_suffix(".gguf")), out, to, outtype=outtype)).config
+        ggmlkit.load(
+            written(written(source, out.with_suffix(".gguf")), out, to, outtype=outtype)
+        ).config
         == source.config
     )
 
@@ -208,4 +267,7 @@ def test_metas_params_hold_an_unusual_head_size(out):
 @pytest.mark.parametrize("change", [{"rope_scaling": None}, {"rope_factor": 2.0}])
 def test_a_setting_replaces_the_old_spelling_of_its_gguf_key(change, out):
     source = written(llama(), out.with_suffix(".gguf"), meta={"llama.rope.scale_linear": "4.0"})
-    assert ggmlkit.load(written(ggmlkit.load(source, config=change), out, "gguf")).config.items() >= change.items()
+    assert (
+        ggmlkit.load(written(ggmlkit.load(source, config=change), out, "gguf")).config.items()
+        >= change.items()
+    )

@@ -10,7 +10,10 @@ import ggmlkit
 
 @pytest.fixture
 def model(tmp_path):
-    return replace(llama(tokenizer=bpe_tokenizer(tmp_path / "tokenizer")), sampling={"temperature": 0.6, "top_k": 20.0})
+    return replace(
+        llama(tokenizer=bpe_tokenizer(tmp_path / "tokenizer")),
+        sampling={"temperature": 0.6, "top_k": 20.0},
+    )
 
 
 def lines(model, path, name="Modelfile", **options):
@@ -21,17 +24,29 @@ def lines(model, path, name="Modelfile", **options):
 def test_it_names_the_file_the_stops_and_the_sampling_defaults(model, out):
     found = lines(model, out.with_name("my model.gguf"))
     assert found[0] == 'FROM "./my model.gguf"'
-    assert found[-3:] == ['PARAMETER stop "<|im_end|>"', "PARAMETER temperature 0.6", "PARAMETER top_k 20"]
+    assert found[-3:] == [
+        'PARAMETER stop "<|im_end|>"',
+        "PARAMETER temperature 0.6",
+        "PARAMETER top_k 20",
+    ]
 
 
 def test_each_of_several_types_has_its_own(model, out):
-    assert lines(model, out.with_name("{type}.gguf"), "q8_0.Modelfile", outtype="f16,q8_0")[0] == "FROM ./q8_0.gguf"
+    assert (
+        lines(model, out.with_name("{type}.gguf"), "q8_0.Modelfile", outtype="f16,q8_0")[0]
+        == "FROM ./q8_0.gguf"
+    )
 
 
 def test_an_adapters_names_its_base(model, tmp_path, out):
-    adapter = peft_folder(tmp_path / "adapter", lora_pairs({"model.layers.0.self_attn.v_proj": (32, 64)}))
+    adapter = peft_folder(
+        tmp_path / "adapter", lora_pairs({"model.layers.0.self_attn.v_proj": (32, 64)})
+    )
     base = written(model, out.with_name("base.gguf"))
-    assert lines(adapter, out.with_name("a.gguf"), base=base)[:2] == ["FROM ./base.gguf", "ADAPTER ./a.gguf"]
+    assert lines(adapter, out.with_name("a.gguf"), base=base)[:2] == [
+        "FROM ./base.gguf",
+        "ADAPTER ./a.gguf",
+    ]
 
 
 def test_a_templates_text_stays_text(model, out):
@@ -50,7 +65,9 @@ def test_a_template_that_go_cannot_follow_is_left_to_the_gguf(model, out):
     assert "TEMPLATE" not in out.with_name("Modelfile").read_text()
 
 
-@pytest.mark.parametrize(("name", "options"), [("a.gguf", {"parts": 2}), ("hf", {"to": "hf"}), ('a\n"b.gguf', {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.gguf", {"parts": 2}), ("hf", {"to": "hf"}), ('a\n"b.gguf', {})]
+)
 def test_what_ollama_could_not_open_is_refused(name, options, model, out):
     with pytest.raises(ggmlkit.UsageError, match=r"(?i)modelfile"):
         lines(model, out.with_name(name), **options)

@@ -4,13 +4,28 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import HF, LLAMA3_SCALING, META, copied, edit_json, llama, logit_error, logits_of, written
+from support import (
+    HF,
+    LLAMA3_SCALING,
+    META,
+    copied,
+    edit_json,
+    llama,
+    logit_error,
+    logits_of,
+    written,
+)
 
 import ggmlkit
-from ggmlkit.formats import hub_files
+from ggmlkit.formats.hub import files as hub_files
 
 INDEX = "model.safetensors.index.json"
-SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+SCALING = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 
 
 @pytest.fixture
@@ -24,7 +39,9 @@ def test_a_folder_opens_from_any_piece_with_transformers_logits(piece):
 
 
 def test_the_index_is_followed_whatever_else_is_there(folder, out):
-    shutil.copy(written(llama(), out, "hf") / "model.safetensors", folder / "consolidated.safetensors")
+    shutil.copy(
+        written(llama(), out, "hf") / "model.safetensors", folder / "consolidated.safetensors"
+    )
     shutil.copy(out / "model.safetensors", folder / "pytorch_model.bin")
     assert logit_error(folder, "hf") < 1e-3
 
@@ -38,7 +55,9 @@ def test_a_hub_cache_of_symbolic_links_opens(tmp_path):
     assert logit_error(checkpoint, "hf") < 1e-3
 
 
-@pytest.mark.parametrize("name", ["../model.safetensors", "/etc/hostname", "..\\x", "C:\\x", "a/../../x", "a\0b"])
+@pytest.mark.parametrize(
+    "name", ["../model.safetensors", "/etc/hostname", "..\\x", "C:\\x", "a/../../x", "a\0b"]
+)
 def test_an_index_cannot_lead_outside_its_folder(name, folder):
     edit_json(folder / INDEX, weight_map={"lm_head.weight": name})
     with pytest.raises(ggmlkit.DamagedError, match="not a file of its folder"):
@@ -49,16 +68,26 @@ def test_an_index_cannot_lead_outside_its_folder(name, folder):
     "spelling",
     [
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500000, **SCALING}},
-        {"rope_parameters": None, "rope_theta": 500000, "rope_scaling": {"rope_type": "llama3", **SCALING}},
+        {
+            "rope_parameters": None,
+            "rope_theta": 500000,
+            "rope_scaling": {"rope_type": "llama3", **SCALING},
+        },
         {"rope_parameters": None, "rope_theta": 5e5, "rope_scaling": {"type": "llama3", **SCALING}},
     ],
 )
 def test_rope_settings_are_read_in_either_spelling_and_written_in_both(spelling, folder, out):
     edit_json(folder / "config.json", **spelling)
     assert ggmlkit.load(folder).config.items() >= LLAMA3_SCALING.items()
-    config = json.loads((written(folder, out, "hf") / "config.json").read_text())
+    config = json.loads(
+        (
+            written(ggmlkit.load(folder, config={"norm_eps": 1e-4}), out, "hf") / "config.json"
+        ).read_text()
+    )
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 500000
-    assert all(config[key].items() >= SCALING.items() for key in ("rope_scaling", "rope_parameters"))
+    assert all(
+        config[key].items() >= SCALING.items() for key in ("rope_scaling", "rope_parameters")
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,8 +140,19 @@ def test_shards_are_written_with_their_index(out):
     np.testing.assert_array_equal(logits_of(out), logits_of(llama()))
 
 
-REPOSITORY = ["README.md", "config.json", "model.safetensors", "onnx/model.onnx", "pytorch_model.bin", "tokenizer.json"]
-ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "additional_chat_templates/rag.jinja"]
+REPOSITORY = [
+    "README.md",
+    "config.json",
+    "model.safetensors",
+    "onnx/model.onnx",
+    "pytorch_model.bin",
+    "tokenizer.json",
+]
+ADAPTER = [
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "additional_chat_templates/rag.jinja",
+]
 QUANTS = ["a-q4.gguf", "a-q8-00001-of-00002.gguf", "a-q8-00002-of-00002.gguf", "config.json"]
 
 
@@ -149,13 +189,25 @@ def test_layers_are_listed_in_their_own_order_whatever_the_files(out):
 def test_absent_keys_get_transformers_defaults(folder):
     edit_json(folder / "config.json", model_type="mistral", rope_parameters=None, rms_norm_eps=None)
     checkpoint = ggmlkit.load(folder)
-    assert checkpoint.config.items() >= {"sliding_window": 4096, "rope_base": 10000, "norm_eps": 1e-6}.items()
+    assert (
+        checkpoint.config.items()
+        >= {"sliding_window": 4096, "rope_base": 10000, "norm_eps": 1e-6}.items()
+    )
     assert [note.split()[1] for note in checkpoint.notes] == ["norm_eps", "rope_base"]
 
 
 def test_the_latest_nanochat_step_of_a_repository_is_chosen():
-    files = ["meta_000050.json", "meta_000650.json", "model_000050.pt", "model_000650.pt", "tokenizer.pkl"]
-    assert set(hub_files.needed(files, hub_files.choose("hf:a/b", files, ""))) == {*files[1::2], files[4]}
+    files = [
+        "meta_000050.json",
+        "meta_000650.json",
+        "model_000050.pt",
+        "model_000650.pt",
+        "tokenizer.pkl",
+    ]
+    assert set(hub_files.needed(files, hub_files.choose("hf:a/b", files, ""))) == {
+        *files[1::2],
+        files[4],
+    }
 
 
 @pytest.mark.parametrize(
@@ -177,4 +229,8 @@ def test_an_adapter_beside_the_weights_gets_a_note(folder):
 def test_the_file_that_is_named_is_the_model_that_opens(folder):
     for path in META.glob("*.*"):
         shutil.copy(path, folder)
-    assert [ggmlkit.load(folder / name).format for name in ("", INDEX, "params.json")] == ["hf", "hf", "torch"]
+    assert [ggmlkit.load(folder / name).format for name in ("", INDEX, "params.json")] == [
+        "hf",
+        "hf",
+        "torch",
+    ]

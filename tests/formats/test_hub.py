@@ -12,7 +12,7 @@ from huggingface_hub import constants, file_download, hf_api
 from support import FAMILIES, TUNES, family_logit_error, llama, sha256, written
 
 import ggmlkit
-from ggmlkit.formats import hub, hub_ranges
+from ggmlkit.formats.hub import ranges, requests
 
 COMMIT = "1" * 40
 
@@ -38,12 +38,21 @@ class Hub(BaseHTTPRequestHandler):
         elif "/revision/" in path and not path.endswith("/release/v1"):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif path.startswith("/api/"):
-            status, body = 200, json.dumps({"id": "a/b", "siblings": [{"rfilename": name} for name in files]}).encode()
+            status, body = (
+                200,
+                json.dumps(
+                    {"id": "a/b", "siblings": [{"rfilename": name} for name in files]}
+                ).encode(),
+            )
         else:
             status, body = 200, files[path.rpartition("/")[2]]
             headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(body[:999])}{len(body)}"'}
-            if self.server.heeds_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
-                headers["Content-Range"] = f"bytes {span[1]}-{min(int(span[2]), len(body) - 1)}/{len(body)}"
+            if self.server.heeds_ranges and (
+                span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+            ):
+                headers["Content-Range"] = (
+                    f"bytes {span[1]}-{min(int(span[2]), len(body) - 1)}/{len(body)}"
+                )
                 status, body = 206, body[int(span[1]) : int(span[2]) + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
@@ -62,7 +71,11 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as running:
-        running.troubles, running.finished, address = [], threading.Event(), f"http://127.0.0.1:{running.server_port}"
+        running.troubles, running.finished, address = (
+            [],
+            threading.Event(),
+            f"http://127.0.0.1:{running.server_port}",
+        )
         running.files, running.heeds_ranges, running.sent = files_of(FAMILIES / "qwen3"), True, 0
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(hf_api.api, "endpoint", address)
@@ -73,10 +86,12 @@ def server(tmp_path, monkeypatch):
         }  # fmt: skip
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-            monkeypatch.setattr(file_download, name, value, raising=False)  # older versions hold copies
+            monkeypatch.setattr(
+                file_download, name, value, raising=False
+            )  # older versions hold copies
         assert file_download.hf_hub_url("a/b", "c").startswith(address)
-        monkeypatch.setattr(hub, "PAUSES", (0, 0))
-        monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.5)
+        monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0)
+        monkeypatch.setattr(requests, "TIMEOUT_SECONDS", 0.5)
         threading.Thread(target=running.serve_forever, args=[0.02]).start()
         yield running
         running.finished.set()
@@ -108,7 +123,10 @@ def test_each_cause_is_told_apart(name, troubles, cause, server):
 
 
 def without_paths(report):
-    return report | {"files": len(report["files"]), "tokenizer": report["tokenizer"] and report["tokenizer"]["size"]}
+    return report | {
+        "files": len(report["files"]),
+        "tokenizer": report["tokenizer"] and report["tokenizer"]["size"],
+    }
 
 
 @pytest.mark.parametrize("heeds_ranges", [True, False])
@@ -119,10 +137,14 @@ def test_inspect_reads_only_the_headers(to, parts, heeds_ranges, server, tmp_pat
     server.files, server.heeds_ranges = files_of(tmp_path / "repo"), heeds_ranges
     report = cli("inspect", "hf:a/b", "--metadata", "--memory", "--json").json
     assert server.sent < sum(map(len, server.files.values())) / (20 if heeds_ranges else 3)
-    assert without_paths(report) == without_paths(cli("inspect", local, "--metadata", "--memory", "--json").json)
+    assert without_paths(report) == without_paths(
+        cli("inspect", local, "--metadata", "--memory", "--json").json
+    )
     assert all(name.startswith("hf:a/b/") for name in report["files"])
     assert ggmlkit.inspect("hf:a/b", metadata=True, memory=True) == report
-    assert not list((tmp_path / "cache").rglob("*.gguf")) + list((tmp_path / "cache").rglob("*.safetensors"))
+    assert not list((tmp_path / "cache").rglob("*.gguf")) + list(
+        (tmp_path / "cache").rglob("*.safetensors")
+    )
 
 
 @pytest.mark.parametrize("kind", ["torch", "ggml", "gptq-act-order", "fp4"])
@@ -146,7 +168,10 @@ def test_faults_from_afar_name_the_hubs_file(server, tmp_path, monkeypatch):
     server.files["model.safetensors"] = server.files["model.safetensors"][:-9]
     with pytest.raises(ggmlkit.DamagedError, match=r"^hf:a/b/model\.safetensors is cut short"):
         ggmlkit.inspect("hf:a/b")
-    server.files, server.heeds_ranges = files_of(written(llama(embedding_length=256), tmp_path / "m", "torch")), False
-    monkeypatch.setattr(hub_ranges, "LONGEST_DETOUR", 1 << 18)
+    server.files, server.heeds_ranges = (
+        files_of(written(llama(embedding_length=256), tmp_path / "m", "torch")),
+        False,
+    )
+    monkeypatch.setattr(ranges, "LONGEST_DETOUR", 1 << 18)
     with pytest.raises(ggmlkit.Error, match="does not send parts of files"):
         ggmlkit.inspect("hf:a/b")

@@ -1,4 +1,6 @@
-"""Each parser meets mutated and cut files. Whatever it makes of one, only our own errors may come out.
+"""Each parser meets mutated and cut files.
+
+Whatever it makes of one, only our own errors may come out.
 
 `make fuzz` sets FUZZ_EXAMPLES, which makes the run longer and unseeded, and caps its memory.
 """
@@ -15,7 +17,17 @@ from functools import reduce
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import FIXTURES, NANOCHAT, PIECES, bpe_tokenizer, copied, llama, rank_list, whisper, written
+from support import (
+    FIXTURES,
+    NANOCHAT,
+    PIECES,
+    bpe_tokenizer,
+    copied,
+    llama,
+    rank_list,
+    whisper,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.text.conversation import chat_stop_ids
@@ -32,7 +44,14 @@ fuzzing = settings(
 
 
 def tiny(**options):
-    return llama(embedding_length=32, feed_forward_length=32, layer_count=1, head_count=2, kv_head_count=1, **options)
+    return llama(
+        embedding_length=32,
+        feed_forward_length=32,
+        layer_count=1,
+        head_count=2,
+        kv_head_count=1,
+        **options,
+    )
 
 
 def converted(to, victim="", **options):
@@ -41,7 +60,9 @@ def converted(to, victim="", **options):
 
 def with_bpe(to, victim="", **options):
     def make(out):
-        return written(tiny(tokenizer=bpe_tokenizer(out.parents[2] / "bpe")), out, to, **options), out / victim
+        return written(
+            tiny(tokenizer=bpe_tokenizer(out.parents[2] / "bpe")), out, to, **options
+        ), out / victim
 
     return make
 
@@ -55,7 +76,10 @@ def nanochat(victim):
 
 
 def speech(to, victim=""):
-    return lambda out: (written(whisper(rank_list(out.parents[2] / "ranks"), mel_count=2), out, to), out / victim)
+    return lambda out: (
+        written(whisper(rank_list(out.parents[2] / "ranks"), mel_count=2), out, to),
+        out / victim,
+    )
 
 
 # Each makes a model, and returns its path and the file to damage.
@@ -70,7 +94,10 @@ BINARY = {
     **{f"llama2c-v{version}": converted(f"llama2c-v{version}") for version in range(3)},
     "safetensors": converted("hf", "model.safetensors"),
     "meta": converted("torch", "consolidated.00.pth"),
-    **{name: alone(FIXTURES / "torch" / name) for name in ("views.pt", "legacy.pt", "deflated.pt", "protocol5.pt")},
+    **{
+        name: alone(FIXTURES / "torch" / name)
+        for name in ("views.pt", "legacy.pt", "deflated.pt", "protocol5.pt")
+    },
     "tokenizer.model": alone(PIECES),
     "tokenizer.bin": alone(FIXTURES / "llama2c" / "tok512.bin"),
     "tokenizer.pkl": nanochat("tokenizer.pkl"),
@@ -79,22 +106,33 @@ BINARY = {
 JSON = {
     **{
         f"{name}.json": with_bpe("hf", f"{name}.json", parts=2)
-        for name in ("config", "generation_config", "model.safetensors.index", "tokenizer", "tokenizer_config")
+        for name in (
+            "config",
+            "generation_config",
+            "model.safetensors.index",
+            "tokenizer",
+            "tokenizer_config",
+        )
     },
     "sentencepiece json": lambda out: (written(PIECES, out.with_name("tokenizer.json")),) * 2,
     "params.json": converted("torch", "params.json"),
     "meta.json": nanochat("meta_000331.json"),
     "whisper config": speech("hf", "config.json"),
-}  # fmt: skip
+}
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 2**15, 2**31 - 1, -(2**31), 2**32, 2**62]
 PATCHES = st.binary(min_size=1, max_size=4) | st.builds(
-    lambda number, size: struct.pack("<q", number)[:size], st.sampled_from(NUMBERS), st.sampled_from([1, 4, 8])
+    lambda number, size: struct.pack("<q", number)[:size],
+    st.sampled_from(NUMBERS),
+    st.sampled_from([1, 4, 8]),
 )
 JSON_VALUES = st.recursive(
-    st.sampled_from([*NUMBERS, None, True, 0.5, 1e300, float("nan"), "", "x", "\ud800", "llama3", "(", 10**400]),
+    st.sampled_from(
+        [*NUMBERS, None, True, 0.5, 1e300, float("nan"), "", "x", "\ud800", "llama3", "(", 10**400]
+    ),
     lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "id", "0"]), inner, max_size=2)
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["type", "id", "0"]), inner, max_size=2)
     ),
     max_leaves=3,
 )
@@ -126,7 +164,10 @@ def use(path, out):
             tokenizer.encode("A é", bos=True)
         ),
         lambda: chat_stop_ids(checkpoint.require_vocabulary()),
-        *(lambda to=to: ggmlkit.convert(checkpoint, out, to=to, dry_run=True) for to in ("hf", "ggml", "torch")),
+        *(
+            lambda to=to: ggmlkit.convert(checkpoint, out, to=to, dry_run=True)
+            for to in ("hf", "ggml", "torch")
+        ),
     ):
         with suppress(ggmlkit.Error):
             action()
@@ -147,7 +188,9 @@ def test_mutated_and_cut_bytes(kind, out):
     # Structure lies near the ends of a file, and around its names.
     names = [found.start() for found in re.finditer(rb"[a-z_./]{7,}", original)] or [0]
     near_name = st.builds(int.__add__, st.sampled_from(names), st.integers(-28, 60))
-    offsets = (st.integers(0, 64) | st.integers(-400, 2000) | near_name).map(lambda offset: offset % len(original))
+    offsets = (st.integers(0, 64) | st.integers(-400, 2000) | near_name).map(
+        lambda offset: offset % len(original)
+    )
 
     @fuzzing
     @given(st.lists(st.tuples(offsets, PATCHES), max_size=3), st.none() | st.none() | offsets)
@@ -162,7 +205,13 @@ def test_mutated_and_cut_bytes(kind, out):
 
 
 def paths_in(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    children = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
     for key, child in list(children)[: 40 if len(path) < 2 else 4]:
         yield (*path, key)
         yield from paths_in(child, (*path, key))

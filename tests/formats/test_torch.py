@@ -21,7 +21,7 @@ from support import (
 )
 
 import ggmlkit
-from ggmlkit.architectures.native import meta_layout
+from ggmlkit.translation.native import meta_layout
 
 EXPECTED = np.load(FIXTURES / "expected" / "torch.npz")
 
@@ -35,7 +35,9 @@ def archive(path, data):
 @pytest.mark.parametrize("name", sorted({key.partition("/")[0] for key in EXPECTED}))
 def test_tensors_have_the_values_that_torch_loads(name):
     tensors = ggmlkit.load(FIXTURES / "torch" / name).tensors
-    wanted = {key.partition("/")[2]: EXPECTED[key] for key in EXPECTED if key.startswith(f"{name}/")}
+    wanted = {
+        key.partition("/")[2]: EXPECTED[key] for key in EXPECTED if key.startswith(f"{name}/")
+    }
     assert len(tensors) >= len(wanted)
     for key, values in wanted.items():
         tensor = tensors[key] if len(tensors) > 1 else next(iter(tensors.values()))
@@ -121,11 +123,16 @@ def test_llama_3_1s_params_imply_its_scaling_and_context(out):
 def test_wrappers_buffers_and_optimiser_state_are_set_aside(holder, prefix, out):
     source = llama()
     shard = written(source, out, "torch") / "consolidated.00.pth"
-    weights = {prefix + name: tensor for name, tensor in meta_layout.META.give(source.tensors).items()}
+    weights = {
+        prefix + name: tensor for name, tensor in meta_layout.META.give(source.tensors).items()
+    }
     weights[prefix + "rope.freqs"] = ggmlkit.Tensor.of(np.ones(8))
 
     def wrapped():
-        return {holder: weights, "optimizer": {"state": {0: {"exp_avg": weights[prefix + "rope.freqs"]}}}}
+        return {
+            holder: weights,
+            "optimizer": {"state": {0: {"exp_avg": weights[prefix + "rope.freqs"]}}},
+        }
 
     save(shard, wrapped() if holder else weights)
     np.testing.assert_array_equal(logits_of(out), logits_of(source))
@@ -139,7 +146,9 @@ def test_a_training_checkpoint_is_one_file_that_stores_tied_weights_once(out):
     source = llama(tied=True)
     path = written(source, out.with_suffix(".pt"))
     assert ggmlkit.load(path).tensors.keys() == source.tensors.keys()
-    assert len([name for name in zipfile.ZipFile(path).namelist() if "/data/" in name]) == len(source.tensors)
+    assert len([name for name in zipfile.ZipFile(path).namelist() if "/data/" in name]) == len(
+        source.tensors
+    )
     assert zipfile.ZipFile(path).testzip() is None
 
 
@@ -148,7 +157,9 @@ def test_a_bare_state_dict_is_copied_whole(out):
     for to in ("torch", "hf"):
         result = ggmlkit.load(written(source, out.with_name(to), to))
         assert result.tensors.keys() == source.tensors.keys()
-        assert all(tensor.same_bytes(source.tensors[name]) for name, tensor in result.tensors.items())
+        assert all(
+            tensor.same_bytes(source.tensors[name]) for name, tensor in result.tensors.items()
+        )
 
 
 def test_a_pickle_cannot_copy_one_string_without_bound(out):
@@ -169,4 +180,7 @@ def test_a_repacked_archive_is_still_a_model_that_no_dump_replaces(cli, out):
     with zipfile.ZipFile(out, "w") as file:
         file.writestr("archive/data/0", bytes(1000))
         file.writestr("archive/data.pkl", b"}.")
-    assert "never overwritten" in cli("inspect", META, "--tensor", "output_norm", "--dump", out, status=1).err
+    assert (
+        "never overwritten"
+        in cli("inspect", META, "--tensor", "output_norm", "--dump", out, status=1).err
+    )

@@ -9,7 +9,9 @@ def run(tmp_path):
     """Its tokenizer lies above the checkpoints, and has fewer tokens than they have rows."""
     for step in (90, 100):
         written(
-            llama(tokenizer=None, vocab_size=520, context_length=step), tmp_path / "run" / f"checkpoint-{step}", "hf"
+            llama(tokenizer=None, vocab_size=520, context_length=step),
+            tmp_path / "run" / f"checkpoint-{step}",
+            "hf",
         )
     save(tmp_path / "run" / "training_args.bin", {"seed": 1})
     return bpe_tokenizer(tmp_path / "run").parent
@@ -23,9 +25,15 @@ def test_the_latest_checkpoint_opens_with_the_tokenizer_above_it(run):
 
 def test_an_unfinished_save_and_a_better_one_are_named(run):
     (run / "checkpoint-110").mkdir()
-    edit_json(run / "checkpoint-100" / "trainer_state.json", best_model_checkpoint="C:\\runs\\checkpoint-90")
+    edit_json(
+        run / "checkpoint-100" / "trainer_state.json",
+        best_model_checkpoint="C:\\runs\\checkpoint-90",
+    )
     notes = " ".join(ggmlkit.load(run).notes)
-    assert all(words in notes for words in ("opened checkpoint-100", "checkpoint-110 has no", "checkpoint-90 best"))
+    assert all(
+        words in notes
+        for words in ("opened checkpoint-100", "checkpoint-110 has no", "checkpoint-90 best")
+    )
 
 
 def test_the_final_model_comes_before_any_checkpoint(run):
@@ -36,7 +44,10 @@ def test_the_final_model_comes_before_any_checkpoint(run):
 def test_checkpoints_of_an_adapter(tmp_path, out):
     for step, rank in ((5, 2), (10, 4)):
         pairs = lora_pairs({"model.layers.0.self_attn.v_proj": (32, 64)}, rank)
-        save(peft_folder(tmp_path / "run" / f"checkpoint-{step}", pairs, r=rank) / "optimizer.pt", {"step": step})
+        save(
+            peft_folder(tmp_path / "run" / f"checkpoint-{step}", pairs, r=rank) / "optimizer.pt",
+            {"step": step},
+        )
     bpe_tokenizer(tmp_path / "run")
     adapted = ggmlkit.load(written(llama(), out, "gguf"), lora=tmp_path / "run")
     assert adapted.vocabulary.kind == "bpe"

@@ -1,4 +1,6 @@
-"""Layers with a window keep a ring of positions, and a sequence stays right however it is fed and rewound."""
+"""Layers with a window keep a ring of positions, and a sequence stays right however it is fed and
+rewound.
+"""
 
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ WINDOWED = {"context_length": 2000, "sliding_window": 70}
 
 @each_backend
 def test_a_layer_with_a_window_keeps_no_more_than_its_ring(backend):
-    state = ggmlkit.Model(llama(**WINDOWED, sliding_layers=(True, False)), backend, batch=32).start()
+    state = ggmlkit.Model(
+        llama(**WINDOWED, sliding_layers=(True, False)), backend, batch=32
+    ).start()
     state.feed(some_tokens(2000))
-    sliding, _, full, _ = (array.nbytes for array in state._cache.arrays)
+    sliding, _, full, _ = (array.nbytes for array in state.context.cache.arrays)
     assert sliding * 2048 == full * 256
 
 
@@ -25,7 +29,9 @@ def test_the_ring_gives_the_logits_of_a_whole_cache(backend, batch, monkeypatch)
     tokens = some_tokens(700)
     ringed = ggmlkit.Model(llama(**WINDOWED), backend, batch=batch).logits(tokens)
     monkeypatch.setattr(cache, "GRANULE", 1024)
-    np.testing.assert_allclose(ringed, ggmlkit.Model(llama(**WINDOWED), "numpy").logits(tokens), atol=2e-4)
+    np.testing.assert_allclose(
+        ringed, ggmlkit.Model(llama(**WINDOWED), "numpy").logits(tokens), atol=2e-4
+    )
 
 
 @each_backend
@@ -35,7 +41,9 @@ def test_rewinding_by_any_amount_is_right(backend):
     for length in (898, 714, 713, 712, 400, 3):
         state.feed(tokens[len(state.tokens) :])
         state.rewind(length)
-        np.testing.assert_allclose(state.feed(tokens[length : length + 1]), whole[length], atol=2e-4)
+        np.testing.assert_allclose(
+            state.feed(tokens[length : length + 1]), whole[length], atol=2e-4
+        )
 
 
 @each_backend

@@ -1,4 +1,7 @@
-"""What --verify says of llama.cpp. Each command that it gives is run. `make peers` asks llama.cpp itself."""
+"""What --verify says of llama.cpp.
+
+Each command that it gives is run. `make peers` asks llama.cpp itself.
+"""
 
 import re
 import shlex
@@ -19,31 +22,41 @@ def sound(request, tmp_path, monkeypatch):
 
 
 def tokens_with_another_end(path):
-    return [token.replace("<|im_end|>", "<|done|>") for token in ggmlkit.load(path).vocabulary.tokens]
+    return [
+        token.replace("<|im_end|>", "<|done|>") for token in ggmlkit.load(path).vocabulary.tokens
+    ]
 
 
 FAULTS = {
     "lacks the key .*context_length": lambda path: {"{}.context_length": None},
     "lacks the key tokenizer.ggml.merges": lambda path: {"tokenizer.ggml.merges": None},
-    "block_count is no uint32": lambda path: {"{}.block_count": np.int64(ggmlkit.load(path).config["layer_count"])},
+    "block_count is no uint32": lambda path: {
+        "{}.block_count": np.int64(ggmlkit.load(path).config["layer_count"])
+    },
     "block_count is 9": lambda path: {"{}.block_count": np.uint32(9)},
     "block_count is 1": lambda path: {"{}.block_count": np.uint32(1)},
     "block_count is missing": lambda path: {"{}.block_count": None},
     "head_count_kv is 4": lambda path: {"{}.attention.head_count_kv": np.uint32(4)},
-    "feed_forward_length is 7.*": lambda path: {"{}.feed_forward_length": np.uint32(7), "{}.block_count": np.uint32(7)},
+    "feed_forward_length is 7.*": lambda path: {
+        "{}.feed_forward_length": np.uint32(7),
+        "{}.block_count": np.uint32(7),
+    },
     "no pre-tokenizer newest": lambda path: {"tokenizer.ggml.pre": "newest"},
     "does not compile": lambda path: {"tokenizer.chat_template": "{% if %}"},
     "no stop token": lambda path: {
-        "tokenizer.ggml.tokens": tokens_with_another_end(path), "tokenizer.ggml.eos_token_id": np.uint32(0),
+        "tokenizer.ggml.tokens": tokens_with_another_end(path),
+        "tokenizer.ggml.eos_token_id": np.uint32(0),
         "tokenizer.chat_template": CHATML.replace("<|im_end|>", "<|done|>"),
     },
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", FAULTS)
 def test_each_fault_comes_with_a_command_that_mends_it(cause, sound, cli):
     architecture = ggmlkit.load(sound).architecture
-    broken = by_another(sound, **{key.format(architecture): value for key, value in FAULTS[cause](sound).items()})
+    broken = by_another(
+        sound, **{key.format(architecture): value for key, value in FAULTS[cause](sound).items()}
+    )
     try:
         said = "\n".join(ggmlkit.verify(broken))
     except ggmlkit.DamagedError as error:
@@ -52,7 +65,10 @@ def test_each_fault_comes_with_a_command_that_mends_it(cause, sound, cli):
     assert ("does not load" in said) == (cause not in ("does not compile", "no stop token"))
     assert cli("inspect", broken, "--key", "general.architecture").out == architecture
     cli(*shlex.split(re.search("(?i)mend it with: ggmlkit (.*)", said)[1]))
-    assert cli("inspect", "mended.gguf", "--verify", "--json").json["llama_cpp"] == {"loads": True, "faults": []}
+    assert cli("inspect", "mended.gguf", "--verify", "--json").json["llama_cpp"] == {
+        "loads": True,
+        "faults": [],
+    }
     assert (logits_of("mended.gguf") == logits_of(sound)).all()
 
 
@@ -61,7 +77,10 @@ def test_the_verdict_in_words(sound, cli):
     shown = cli("inspect", by_another(sound, **{"tokenizer.ggml.pre": "newest"}), "--verify")
     assert "today's does not load it" in shown.prose
     assert re.search(r"(?m)^ +ggmlkit convert .* ORIGINAL_FOLDER$", shown.out)
-    assert "does not know all" in cli("inspect", by_another(sound, **{"general.architecture": "new"}), "--verify").prose
+    assert (
+        "does not know all"
+        in cli("inspect", by_another(sound, **{"general.architecture": "new"}), "--verify").prose
+    )
     assert "does not load" in cli("inspect", FIXTURES / "nanochat-v1.gguf", "--verify").prose
 
 
@@ -71,4 +90,6 @@ def test_a_window_that_the_family_cannot_lack_is_assumed_aloud(sample, usual, tm
     broken = by_another(path, **{f"{sample}.attention.sliding_window": None})
     assert ggmlkit.load(broken, canonical=True).config["sliding_window"] == usual
     assert "sliding_window" in " ".join(ggmlkit.load(broken, canonical=True).notes)
-    assert re.search("does not load.*lacks the key .*sliding_window", "\n".join(ggmlkit.verify(broken)))
+    assert re.search(
+        "does not load.*lacks the key .*sliding_window", "\n".join(ggmlkit.verify(broken))
+    )

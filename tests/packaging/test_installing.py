@@ -40,24 +40,51 @@ def test_the_wheel_is_marked_as_typed(wheel):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_all_three_commands_work(source, wheel, tmp_path):
-    command = installed(tmp_path, wheel if source == "wheel" else f"git+{ROOT.as_uri()}") / "ggmlkit"
+    command = (
+        installed(tmp_path, wheel if source == "wheel" else f"git+{ROOT.as_uri()}") / "ggmlkit"
+    )
     run(command, "convert", DEMO, "demo.gguf", cwd=tmp_path)
     assert "GGUF version 3" in run(command, "inspect", "demo.gguf", "--verify", cwd=tmp_path)
     said = json.loads(
-        run(command, "eval", "demo.gguf", "--chat", "-i", "Hi", "--max-tokens", 4, "--json", cwd=tmp_path)
+        run(
+            command,
+            "eval",
+            "demo.gguf",
+            "--chat",
+            "-i",
+            "Hi",
+            "--max-tokens",
+            4,
+            "--json",
+            cwd=tmp_path,
+        )
     )
     assert said["backend"] == "jit"
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the oldest dependencies have no wheels for this Python")
+@pytest.mark.skipif(
+    sys.version_info >= (3, 13), reason="the oldest dependencies have no wheels for this Python"
+)
 def test_the_tests_pass_on_the_oldest_allowed_dependencies(wheel, tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    oldest = [need.replace(">=", "==") for need in project["dependencies"] + project["optional-dependencies"]["plot"]]
+    oldest = [
+        need.replace(">=", "==")
+        for need in project["dependencies"] + project["optional-dependencies"]["plot"]
+    ]
     programs = installed(tmp_path, wheel, *oldest, "hypothesis", "pytest", "pytest-xdist")
     for name in ("tests", "fixtures", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     tests = os.environ.get("OLDEST_TESTS", "tests").split()
     assert " passed" in run(
-        programs / "pytest", "-q", "-n", "auto", "--dist", "worksteal", "--basetemp", "scratch", *tests, cwd=tmp_path
+        programs / "pytest",
+        "-q",
+        "-n",
+        "auto",
+        "--dist",
+        "worksteal",
+        "--basetemp",
+        "scratch",
+        *tests,
+        cwd=tmp_path,
     )

@@ -11,7 +11,10 @@ from support import ROOT, SMOLLM
 import ggmlkit
 
 PROGRAMS = os.pathsep.join(
-    [*(str(ROOT / ".peers" / name / "bin") for name in ("llama", "whisper", "ollama")), os.environ["PATH"]]
+    [
+        *(str(ROOT / ".peers" / name / "bin") for name in ("llama", "whisper", "ollama")),
+        os.environ["PATH"],
+    ]
 )
 
 
@@ -20,7 +23,9 @@ def peer():
     def run(program, *arguments):
         path = shutil.which(program, path=PROGRAMS)
         assert path, f"{program} is missing: run `make peers`"
-        done = subprocess.run([path, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=900)
+        done = subprocess.run(
+            [path, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=900
+        )
         out, err = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
         assert done.returncode == 0, err[-2000:]
         return out, err

@@ -1,4 +1,7 @@
-"""transformers makes each sample and says what is right. It and llama.cpp then judge what we write of it."""
+"""transformers makes each sample and says what is right.
+
+It and llama.cpp then judge what we write of it.
+"""
 
 import json
 import re
@@ -10,7 +13,15 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import AWKWARD_TEXT, HELDOUT, bpe_tokenizer, by_another, formats_of, gpt2_tokenizer, written
+from support import (
+    AWKWARD_TEXT,
+    HELDOUT,
+    bpe_tokenizer,
+    by_another,
+    formats_of,
+    gpt2_tokenizer,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.calibration import imatrix
@@ -27,8 +38,12 @@ REAL_MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m"]
 @pytest.fixture(scope="session")
 def made(tmp_path_factory):
     def make(sample, **sizes):
-        folder = make_families.save(sample, tmp_path_factory.mktemp("sample"), vocab_size=512, **sizes)
-        (gpt2_tokenizer if "ggml" in formats_of(sample) and sample[0] != "l" else bpe_tokenizer)(folder)
+        folder = make_families.save(
+            sample, tmp_path_factory.mktemp("sample"), vocab_size=512, **sizes
+        )
+        (gpt2_tokenizer if "ggml" in formats_of(sample) and sample[0] != "l" else bpe_tokenizer)(
+            folder
+        )
         return folder
 
     return make
@@ -58,11 +73,25 @@ def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
     folder = made(sample, head_count=4)
     path = written(for_conda(sample, folder), out.with_suffix(".gguf"), outtype="f32")
     cache = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
-    peer("llama-debug", "-m", path, "-p", TEXT, "-c", 256, *cache, "--save-logits", "--logits-output-dir", out.parent)
+    peer(
+        "llama-debug",
+        "-m",
+        path,
+        "-p",
+        TEXT,
+        "-c",
+        256,
+        *cache,
+        "--save-logits",
+        "--logits-output-dir",
+        out.parent,
+    )
     tokens = np.fromfile(out.with_name("llamacpp-out-tokens.bin"), "<i4").tolist()
     assert tokens == ggmlkit.Tokenizer(ggmlkit.load(folder).vocabulary).encode(TEXT)
     logits = np.fromfile(out.with_name("llamacpp-out.bin"), "<f4")
-    np.testing.assert_allclose(logits, their_logits(folder, tokens)[-1], atol=0.01)  # its GELU is a float16 table
+    np.testing.assert_allclose(
+        logits, their_logits(folder, tokens)[-1], atol=0.01
+    )  # its GELU is a float16 table
 
 
 @pytest.mark.parametrize("outtype", ["q3_k_m", "q4_k_m"])
@@ -74,26 +103,45 @@ def test_the_types_are_llama_quantizes(sample, outtype, made, peer, out):
     folder = made(sample, head_count=16, **experts.get(sample, {}))
     peer("llama-quantize", written(folder, out.with_name("f16.gguf"), outtype="f16"), out, outtype)
     ours = written(folder, out.with_name("ours.gguf"), outtype=outtype)
-    types = [{tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors} for path in (ours, out)]
+    types = [
+        {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+        for path in (ours, out)
+    ]
     assert types[0] == types[1]
 
 
 VARIANTS = [
     ("mixtral", {"as_in_memory": True, "sliding_window": 7}),
-    ("qwen2-moe", {"as_in_memory": True, "qkv_bias": False, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    (
+        "qwen2-moe",
+        {"as_in_memory": True, "qkv_bias": False, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
     ("qwen2-moe", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2}),
     ("qwen3-moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "num_experts_per_tok": 1}),
     ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 7, "head_dim": 24}),
-    ("qwen3.5", {"linear_value_head_dim": 12, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}),
+    (
+        "qwen3.5",
+        {"linear_value_head_dim": 12, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
+    ),
     (
         "qwen3.5-moe",
-        {"as_in_memory": True, "linear_num_value_heads": 2, "layer_types": ["full_attention", "linear_attention"]},
+        {
+            "as_in_memory": True,
+            "linear_num_value_heads": 2,
+            "layer_types": ["full_attention", "linear_attention"],
+        },
     ),
     ("gpt-oss", {"swiglu_limit": 1.0, "intermediate_size": 96, "rope_parameters": None}),
-    ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": False}),
     (
         "gemma4",
-        {"num_hidden_layers": 5, "layer_types": ["full_attention", *["sliding_attention"] * 3, "full_attention"]},
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": False},
+    ),
+    (
+        "gemma4",
+        {
+            "num_hidden_layers": 5,
+            "layer_types": ["full_attention", *["sliding_attention"] * 3, "full_attention"],
+        },
     ),
 ]
 
@@ -103,7 +151,9 @@ def test_other_options_compute_what_transformers_does_and_come_back(sample, opti
     folder, tokens = made(sample, head_count=4, **options), list(range(5, 45))
     wanted = their_logits(folder, tokens)
     for backend in ("numpy", "jit"):
-        np.testing.assert_allclose(ggmlkit.Model(ggmlkit.load(folder), backend).logits(tokens), wanted, atol=2e-4)
+        np.testing.assert_allclose(
+            ggmlkit.Model(ggmlkit.load(folder), backend).logits(tokens), wanted, atol=2e-4
+        )
     back = written(ggmlkit.load(folder, canonical=True), out, "hf")
     np.testing.assert_allclose(their_logits(back, tokens), wanted, atol=1e-5)
 
@@ -111,11 +161,17 @@ def test_other_options_compute_what_transformers_does_and_come_back(sample, opti
 def test_a_folder_in_mxfp4_means_to_transformers_what_it_does_to_us(made, out):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    folder = written(ggmlkit.load(made("gpt-oss", head_count=4), canonical=True), out, "hf", outtype="mxfp4_moe")
-    floats = ggmlkit.load(written(ggmlkit.load(folder, canonical=True), out.with_name("floats"), "hf", outtype="f32"))
+    folder = written(
+        ggmlkit.load(made("gpt-oss", head_count=4), canonical=True), out, "hf", outtype="mxfp4_moe"
+    )
+    floats = ggmlkit.load(
+        written(ggmlkit.load(folder, canonical=True), out.with_name("floats"), "hf", outtype="f32")
+    )
     packed = safetensors.torch.load_file(folder / "model.safetensors")
     for name in ("model.layers.1.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"):
-        theirs = convert_moe_packed_tensors(packed[f"{name}_blocks"], packed[f"{name}_scales"], dtype=torch.float32)
+        theirs = convert_moe_packed_tensors(
+            packed[f"{name}_blocks"], packed[f"{name}_scales"], dtype=torch.float32
+        )
         assert np.array_equal(floats.tensors[name].numpy(), theirs.numpy())
 
 
@@ -123,11 +179,28 @@ def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, p
     source = written(made("qwen3-moe", head_count=4), out.with_suffix(".gguf"), outtype="f32")
     ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
     tokenizer, text = ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary), out.with_name("text.txt")
-    text.write_text(tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048]))  # whole chunks, so both see all
+    text.write_text(
+        tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048])
+    )  # whole chunks, so both see all
     peer(
-        "llama-imatrix", "-m", source, "-f", text, "-o", theirs, "--no-ppl", "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+        "llama-imatrix",
+        "-m",
+        source,
+        "-f",
+        text,
+        "-o",
+        theirs,
+        "--no-ppl",
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
     )
-    ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", calibrate=text, save_imatrix=ours)
+    ggmlkit.convert(
+        source, out.with_name("a.gguf"), outtype="q4_0", calibrate=text, save_imatrix=ours
+    )
     peer("llama-quantize", "--imatrix", ours, source, out, "q4_0")
     found, wanted = (imatrix.read(path, ggmlkit.load(source)) for path in (ours, theirs))
     for name, means in wanted.items():
@@ -136,12 +209,17 @@ def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, p
 
 def test_nfc_travels_through_gguf(made, out):
     folder = made("qwen3")
-    document = json.loads(bpe_tokenizer(folder, splits.QWEN2).read_text()) | {"normalizer": {"type": "NFC"}}
+    document = json.loads(bpe_tokenizer(folder, splits.QWEN2).read_text()) | {
+        "normalizer": {"type": "NFC"}
+    }
     (folder / "tokenizer.json").write_text(json.dumps(document))
     text, gguf_file = "cafe\u0301 " + AWKWARD_TEXT, written(folder, out.with_suffix(".gguf"))
     wanted = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert ggmlkit.Tokenizer(ggmlkit.load(gguf_file).vocabulary).encode(text) == wanted
-    assert transformers.AutoTokenizer.from_pretrained(written(gguf_file, out, "hf")).encode(text) == wanted
+    assert (
+        transformers.AutoTokenizer.from_pretrained(written(gguf_file, out, "hf")).encode(text)
+        == wanted
+    )
 
 
 def their_perplexity(name, ids, context, chunks):
@@ -150,7 +228,9 @@ def their_perplexity(name, ids, context, chunks):
     with torch.no_grad():
         logits = model(windows).logits[:, context // 2 : -1]
     return float(
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, context // 2 + 1 :].flatten()).exp()
+        torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), windows[:, context // 2 + 1 :].flatten()
+        ).exp()
     )
 
 
@@ -162,7 +242,9 @@ def test_a_real_model_keeps_its_perplexity_and_its_ids_in_every_format(name, out
     back = written(old, out, "hf")
     for path in (f"hf:{name}", old, written(old, out.with_suffix(".gguf")), back):
         model = ggmlkit.Model(ggmlkit.load(path), "jit")
-        assert ggmlkit.perplexity(model, text, context=256, chunks=2).perplexity == pytest.approx(wanted, rel=0.001)
+        assert ggmlkit.perplexity(model, text, context=256, chunks=2).perplexity == pytest.approx(
+            wanted, rel=0.001
+        )
         assert model.tokenizer.encode(text + AWKWARD_TEXT) == tokenizer.encode(text + AWKWARD_TEXT)
     assert their_perplexity(back, tokenizer.encode(text), 256, 2) == pytest.approx(wanted, rel=1e-4)
 
@@ -171,9 +253,15 @@ def test_a_real_model_keeps_its_perplexity_and_its_ids_in_every_format(name, out
 def test_hidden_states_and_scores_are_transformers(sample, made):
     folder, tokens, outputs = made(sample, head_count=4), list(range(5, 45)), []
     theirs, ours = make_families.pretrained(folder), ggmlkit.Model(ggmlkit.load(folder))
-    stacks = (each for name, each in theirs.named_modules() if re.search(r"\.(layers|h|blocks)$", name))
-    for layer in next(each for each in stacks if len(each) == ours.checkpoint.config["layer_count"]):
-        layer.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
+    stacks = (
+        each for name, each in theirs.named_modules() if re.search(r"\.(layers|h|blocks)$", name)
+    )
+    for layer in next(
+        each for each in stacks if len(each) == ours.checkpoint.config["layer_count"]
+    ):
+        layer.register_forward_hook(
+            lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out)
+        )
     logs = torch.tensor(make_families.logits(theirs, tokens)).log_softmax(-1)
     wanted = torch.cat(outputs).numpy()
     np.testing.assert_allclose(ours.hidden_states(tokens), wanted, atol=1e-4 * np.abs(wanted).max())
@@ -184,7 +272,10 @@ def test_hidden_states_and_scores_are_transformers(sample, made):
 
 @pytest.mark.parametrize("sample", IN_GGUF)
 def test_the_memory_estimate_is_what_llama_cpp_allocates(sample, made, peer, out):
-    path, context = written(for_conda(sample, made(sample, head_count=16)), out.with_suffix(".gguf")), 30000
+    path, context = (
+        written(for_conda(sample, made(sample, head_count=16)), out.with_suffix(".gguf")),
+        30000,
+    )
     _, log = peer("llama-debug", "-m", path, "-p", "a", "-c", context, "-v", "-t", 1)
     last_context = log.rpartition("constructing llama_context")[2]
     allocated = sum(map(float, re.findall(r"(?:KV|RS) buffer size = +(\S+) MiB", last_context)))

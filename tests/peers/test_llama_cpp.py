@@ -22,14 +22,28 @@ from support import (
 
 import ggmlkit
 
-MIXES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "iq4_nl", "iq4_xs"]
+MIXES = [
+    "q2_k",
+    "q3_k_s",
+    "q3_k_m",
+    "q3_k_l",
+    "q4_k_s",
+    "q4_k_m",
+    "q5_k_s",
+    "q5_k_m",
+    "q6_k",
+    "iq4_nl",
+    "iq4_xs",
+]
 
 
 @pytest.fixture
 def their_perplexity(peer):
     def measure(path, context, chunks):
         for _ in range(3):  # on a busy machine it now and then exits without its last line
-            streams = peer("llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks)
+            streams = peer(
+                "llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks
+            )
             if found := re.search(r"PPL = ([\d.]+)", "".join(streams)):
                 return float(found[1])
         pytest.fail(streams[1][-2000:])
@@ -44,12 +58,16 @@ def our_perplexity(model, context, chunks, backend="numpy", **config):
 
 def decoded(path):
     return {
-        tensor.name: gguf.quants.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors
+        tensor.name: gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+        for tensor in gguf.GGUFReader(path).tensors
     }
 
 
 def layout(path):
-    return {tensor.name: (tensor.tensor_type, tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors}
+    return {
+        tensor.name: (tensor.tensor_type, tensor.n_bytes)
+        for tensor in gguf.GGUFReader(path).tensors
+    }
 
 
 @pytest.mark.parametrize(
@@ -68,10 +86,16 @@ def test_it_finds_our_perplexity_in_a_rescued_model(source, to, options, their_p
 
 
 @pytest.mark.parametrize(
-    "config", [LLAMA3_SCALING | {"rope_original_context_length": 32}, {"rope_scaling": "linear", "rope_factor": 3}]
+    "config",
+    [
+        LLAMA3_SCALING | {"rope_original_context_length": 32},
+        {"rope_scaling": "linear", "rope_factor": 3},
+    ],
 )
 def test_it_scales_rope_as_we_do(config, their_perplexity, out):
-    scaled = our_perplexity(written(ggmlkit.load(HF, config=config), out, "gguf", outtype="f32"), 256, 2)
+    scaled = our_perplexity(
+        written(ggmlkit.load(HF, config=config), out, "gguf", outtype="f32"), 256, 2
+    )
     assert scaled != pytest.approx(our_perplexity(HF, 256, 2), rel=0.02)
     assert their_perplexity(out, 256, 2) == pytest.approx(scaled, rel=0.002)
 
@@ -81,30 +105,45 @@ def test_it_tokenises_as_we_do(kind, peer, smollm, out, tmp_path):
     make = {"ranks": rank_list, "spaces": spaces_tokenizer}.get(kind)
     source = llama(tokenizer=make(tmp_path)) if make else llama()
     path = smollm("q4_0") if kind == "smollm" else written(source, out, "gguf")
-    (text := out.with_suffix(".txt")).write_text(AWKWARD_TEXT + " " * 6 + HELDOUT.read_text()[:2000] + ".", "utf-8")
-    theirs = peer("llama-tokenize", "-m", path, "-f", text, "--ids", "--no-parse-special", "--log-disable")[0]
-    assert ggmlkit.Tokenizer(ggmlkit.load(path).vocabulary).encode(text.read_text("utf-8"), bos=True) == json.loads(
-        theirs
+    (text := out.with_suffix(".txt")).write_text(
+        AWKWARD_TEXT + " " * 6 + HELDOUT.read_text()[:2000] + ".", "utf-8"
     )
+    theirs = peer(
+        "llama-tokenize", "-m", path, "-f", text, "--ids", "--no-parse-special", "--log-disable"
+    )[0]
+    assert ggmlkit.Tokenizer(ggmlkit.load(path).vocabulary).encode(
+        text.read_text("utf-8"), bos=True
+    ) == json.loads(theirs)
 
 
 def assert_as_good(source, ours, theirs):
     assert layout(ours) == layout(theirs)
     exact, *rounded = map(decoded, (source, ours, theirs))
     for name, values in exact.items():
-        our_error, their_error = (np.linalg.norm((each[name] - values).astype(np.float64)) for each in rounded)
+        our_error, their_error = (
+            np.linalg.norm((each[name] - values).astype(np.float64)) for each in rounded
+        )
         assert our_error <= 1.01 * their_error, name
 
 
 @pytest.mark.parametrize("outtype", MIXES)
 @pytest.mark.parametrize("weights", ["trained", "deep"])
 def test_mixes_are_llama_quantizes_and_no_tensor_is_worse(outtype, weights, peer, out):
-    deep = {"embedding_length": 256, "feed_forward_length": 256, "layer_count": 17, "kv_head_count": 1, "tied": True}
-    source = written(META if weights == "trained" else llama(**deep), out.with_name("f16.gguf"), outtype="f16")
+    deep = {
+        "embedding_length": 256,
+        "feed_forward_length": 256,
+        "layer_count": 17,
+        "kv_head_count": 1,
+        "tied": True,
+    }
+    source = written(
+        META if weights == "trained" else llama(**deep), out.with_name("f16.gguf"), outtype="f16"
+    )
     peer("llama-quantize", source, theirs := out.with_name("theirs.gguf"), outtype)
     assert_as_good(source, written(source, out, "gguf", outtype=outtype), theirs)
     np.testing.assert_array_equal(
-        ggmlkit.load(theirs).tensors["blk.1.ffn_up.weight"].numpy(), decoded(theirs)["blk.1.ffn_up.weight"]
+        ggmlkit.load(theirs).tensors["blk.1.ffn_up.weight"].numpy(),
+        decoded(theirs)["blk.1.ffn_up.weight"],
     )
 
 
@@ -123,11 +162,20 @@ def test_smollms_perplexity_is_llama_cpps_on_both_backends(smollm):
 
 
 @pytest.mark.parametrize("outtype", ["q4_0", "q8_0"])
-def test_both_programs_continue_a_sentence_as_the_float32_reference_would(outtype, peer, smollm, cli):
-    """Rounded activations may decide a near tie either way, so each token must be the best or close to it."""
-    prompt, reference = "The capital of France is", ggmlkit.Model(ggmlkit.load(smollm(outtype)), "numpy")
+def test_both_programs_continue_a_sentence_as_the_float32_reference_would(
+    outtype, peer, smollm, cli
+):
+    """Rounded activations may decide a near tie either way, so each token must be the best or close
+    to it.
+    """
+    prompt, reference = (
+        "The capital of France is",
+        ggmlkit.Model(ggmlkit.load(smollm(outtype)), "numpy"),
+    )
     ours = cli("eval", smollm(outtype), "-i", prompt, "-t", 0, "--max-tokens", 12).out
-    theirs = peer("llama-completion", "-m", smollm(outtype), "-p", prompt, "-n", 12, "--temp", 0, "-no-cnv")[0]
+    theirs = peer(
+        "llama-completion", "-m", smollm(outtype), "-p", prompt, "-n", 12, "--temp", 0, "-no-cnv"
+    )[0]
     for text in (ours, theirs):
         ids = reference.tokenizer.encode(text.strip())[:15]
         logits = reference.logits(ids)[4:-1]
@@ -139,9 +187,20 @@ def test_importance_matrices_are_exchanged_with_llama_imatrix(peer, tmp_path):
     source, ours, theirs = (tmp_path / name for name in ("f16.gguf", "ours.gguf", "theirs.gguf"))
     ggmlkit.convert(DEMO, source, outtype="f16")
     peer("llama-imatrix", "-m", source, "-f", HELDOUT, "-o", theirs, "--no-ppl")
-    ggmlkit.convert(source, tmp_path / "a.gguf", outtype="q4_0", calibrate=HELDOUT, save_imatrix=ours)
-    found, wanted = ({t.name: t.data.ravel() for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
-    assert min(np.corrcoef(found[name], wanted[name])[0, 1] for name in wanted if name.endswith("in_sum2")) > 0.98
+    ggmlkit.convert(
+        source, tmp_path / "a.gguf", outtype="q4_0", calibrate=HELDOUT, save_imatrix=ours
+    )
+    found, wanted = (
+        {t.name: t.data.ravel() for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs)
+    )
+    assert (
+        min(
+            np.corrcoef(found[name], wanted[name])[0, 1]
+            for name in wanted
+            if name.endswith("in_sum2")
+        )
+        > 0.98
+    )
     peer("llama-quantize", "--imatrix", ours, source, tmp_path / "b.gguf", "iq2_xs")
     plain = written(source, tmp_path / "c.gguf", outtype="q2_k")
     weighted = written(source, tmp_path / "d.gguf", outtype="q2_k", imatrix=theirs)

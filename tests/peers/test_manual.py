@@ -34,13 +34,17 @@ def outline(text):
 def test_commands(page):
     for block in re.findall(r"(?s)```console\n(.*?)```", page.read_text()):
         for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
-            done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            done = subprocess.run(
+                command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
+            )
             assert done.returncode == ("error:" in shown), done.stderr
             assert not shown or outline(done.stderr + done.stdout) == outline(shown), command
 
 
 def test_python():
-    failed, attempted = doctest.testfile(str(ROOT / "docs" / "python-api.md"), module_relative=False)
+    failed, attempted = doctest.testfile(
+        str(ROOT / "docs" / "python-api.md"), module_relative=False
+    )
     assert attempted > failed == 0
 
 

@@ -6,13 +6,26 @@ import peft
 import pytest
 import torch
 import transformers
-from support import CHATML, FAMILIES, HELDOUT, SMOLLM, bpe_tokenizer, edit_json, logits_of, some_tokens, written
+from support import (
+    CHATML,
+    FAMILIES,
+    HELDOUT,
+    SMOLLM,
+    bpe_tokenizer,
+    edit_json,
+    logits_of,
+    some_tokens,
+    written,
+)
 
 import ggmlkit
 
 TOKENS, TEXT = some_tokens(30, 48), HELDOUT.read_text()[:150].strip()
 ALL, Q_AND_V = {"target_modules": "all-linear"}, {"target_modules": ["q_proj", "v_proj"]}
-EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+EXPERTS = {
+    "target_modules": ["q_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
 PATTERNS = {
     "rank_pattern": {"v_proj": 2, r"^model\.layers\.1\..*q_proj": 6},
     "alpha_pattern": {r"0\.self_attn\.q_proj": 3},
@@ -30,11 +43,26 @@ VARIANTS = [
     ("qwen2", Q_AND_V | {"trainable_token_indices": {"embed_tokens": [24], "lm_head": [1, 2]}}),
     ("qwen2", Q_AND_V | {"bias": "all"}),
     ("granite", Q_AND_V | {"lora_bias": True}),
-    ("gemma2", {"target_modules": ["embed_tokens", "up_proj"], "modules_to_save": ["post_attention_layernorm"]}),
+    (
+        "gemma2",
+        {
+            "target_modules": ["embed_tokens", "up_proj"],
+            "modules_to_save": ["post_attention_layernorm"],
+        },
+    ),
     ("gpt2", {"target_modules": ["c_attn", "c_proj", "wpe"], "use_dora": True}),
-    ("gptneox", {"target_modules": ["query_key_value", "embed_in", "embed_out", "lm_head"], "use_dora": True}),
+    (
+        "gptneox",
+        {
+            "target_modules": ["query_key_value", "embed_in", "embed_out", "lm_head"],
+            "use_dora": True,
+        },
+    ),
     ("mixtral", EXPERTS | {"alpha_pattern": {"experts.down_proj": 20}}),
-    ("qwen2-moe", {"target_modules": [], "target_parameters": ["mlp.gate.weight", "experts.down_proj"]}),
+    (
+        "qwen2-moe",
+        {"target_modules": [], "target_parameters": ["mlp.gate.weight", "experts.down_proj"]},
+    ),
     ("qwen3-moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
     ("gpt-oss", EXPERTS),
     ("gemma4-moe", EXPERTS),
@@ -67,7 +95,9 @@ def assert_computes(checkpoint, wanted, backend="numpy", tokens=TOKENS):
     np.testing.assert_allclose(ggmlkit.Model(checkpoint, backend).logits(tokens), wanted, atol=3e-4)
 
 
-@pytest.mark.parametrize(("sample", "options"), [*((sample, ALL) for sample in make_families.SAMPLES), *VARIANTS])
+@pytest.mark.parametrize(
+    ("sample", "options"), [*((sample, ALL) for sample in make_families.SAMPLES), *VARIANTS]
+)
 def test_running_and_merging_give_pefts_logits(sample, options, out):
     base = FAMILIES / sample
     wanted = make_families.logits(saved(base, out, **options), TOKENS)
@@ -75,14 +105,20 @@ def test_running_and_merging_give_pefts_logits(sample, options, out):
     assert np.abs(ggmlkit.Model(ggmlkit.load(base), "numpy").logits(TOKENS) - wanted).max() > 0.02
     assert_computes(adapted, wanted, "jit")
     merged = written(adapted, out.with_name("merged"), "hf", outtype="f32")
-    np.testing.assert_allclose(make_families.logits(make_families.pretrained(merged), TOKENS), wanted, atol=3e-4)
+    np.testing.assert_allclose(
+        make_families.logits(make_families.pretrained(merged), TOKENS), wanted, atol=3e-4
+    )
 
 
 def test_several_adapters_add_up_at_their_scales(out):
-    model = trained(trained(make_families.pretrained(FAMILIES / "qwen2"), "one", **ALL), "other", r=2, **Q_AND_V)
+    model = trained(
+        trained(make_families.pretrained(FAMILIES / "qwen2"), "one", **ALL), "other", r=2, **Q_AND_V
+    )
     model.save_pretrained(out, safe_serialization=False)
     model.base_model.set_adapter(["one", "other"])
-    for layer in (module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)):
+    for layer in (
+        module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)
+    ):
         layer.set_scale("other", -0.5)
     adapted = ggmlkit.load(FAMILIES / "qwen2", lora=[out / "one", (out / "other", -0.5)])
     assert_computes(adapted, make_families.logits(model, TOKENS))
@@ -90,7 +126,9 @@ def test_several_adapters_add_up_at_their_scales(out):
 
 @pytest.mark.parametrize("sample", ["mixtral", "gpt-oss"])
 def test_experts_as_older_versions_saved_them(sample, out):
-    """Before 0.19 it took all stacks to be [experts, in, out], which it still does where they say so."""
+    """Before 0.19 it took all stacks to be [experts, in, out], which it still does where they say
+    so.
+    """
     model = make_families.pretrained(FAMILIES / sample)
     experts = [layer.mlp.experts for layer in model.model.layers]
     usual = experts[0].is_transposed
@@ -106,12 +144,18 @@ def test_experts_as_older_versions_saved_them(sample, out):
 
 @pytest.mark.parametrize("sample", ["qwen3", "qwen2"])
 @pytest.mark.parametrize(
-    "options", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [512]}]
+    "options",
+    [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [512]}],
 )
-def test_an_enlarged_vocabulary_comes_with_its_tokenizer_and_template(sample, options, tmp_path, out):
+def test_an_enlarged_vocabulary_comes_with_its_tokenizer_and_template(
+    sample, options, tmp_path, out
+):
     base = make_families.save(sample, tmp_path / "base", vocab_size=512)
     edit_json(bpe_tokenizer(base).with_name("tokenizer_config.json"), chat_template=None)
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), make_families.pretrained(base)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(base),
+        make_families.pretrained(base),
+    )
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = CHATML
     model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8)
@@ -120,7 +164,9 @@ def test_an_enlarged_vocabulary_comes_with_its_tokenizer_and_template(sample, op
     tokenizer.save_pretrained(out)
     ids = tokenizer.encode("<think>Is it so?</think>")
     for source in (base, written(base, tmp_path / "base.gguf")):
-        merged = ggmlkit.load(written(source, out.with_suffix(".gguf"), lora=out, outtype="f32", force=True))
+        merged = ggmlkit.load(
+            written(source, out.with_suffix(".gguf"), lora=out, outtype="f32", force=True)
+        )
         assert ggmlkit.Model(merged).tokenizer.encode("<think>Is it so?</think>") == ids
         assert (merged.vocabulary.chat_template, merged.config["vocab_size"]) == (CHATML, 520)
         assert_computes(merged, make_families.logits(model, ids), tokens=ids)
@@ -134,12 +180,17 @@ def test_an_enlarged_vocabulary_comes_with_its_tokenizer_and_template(sample, op
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
         (peft.LoraConfig(**Q_AND_V, init_lora_weights="pissa"), "pissa"),
         (peft.LoraConfig(**Q_AND_V, init_lora_weights="olora"), "olora"),
-        (peft.LoraConfig(**Q_AND_V, task_type="CAUSAL_LM", alora_invocation_tokens=[3]), "activated LoRA"),
+        (
+            peft.LoraConfig(**Q_AND_V, task_type="CAUSAL_LM", alora_invocation_tokens=[3]),
+            "activated LoRA",
+        ),
         (peft.LoraConfig(**Q_AND_V, layer_replication=[[0, 2], [1, 2]]), "layer replication"),
     ],
 )
 def test_other_methods_are_refused_by_name(config, cause, out):
-    peft.get_peft_model(make_families.pretrained(FAMILIES / "llama-yarn"), config).save_pretrained(out)
+    peft.get_peft_model(make_families.pretrained(FAMILIES / "llama-yarn"), config).save_pretrained(
+        out
+    )
     with pytest.raises(ggmlkit.UnsupportedError, match=cause):
         ggmlkit.load(FAMILIES / "llama-yarn", lora=out)
 
@@ -147,7 +198,18 @@ def test_other_methods_are_refused_by_name(config, cause, out):
 def in_llama_cpp(peer, folder, model, *flags, text=TEXT):
     """The tokens, and the logits after the last."""
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256)
-    peer("llama-debug", "-m", model, *flags, "-p", text, *exact, "--save-logits", "--logits-output-dir", folder)
+    peer(
+        "llama-debug",
+        "-m",
+        model,
+        *flags,
+        "-p",
+        text,
+        *exact,
+        "--save-logits",
+        "--logits-output-dir",
+        folder,
+    )
     stem = folder / f"llamacpp-{model.stem}"
     return np.fromfile(f"{stem}-tokens.bin", "<i4").tolist(), np.fromfile(f"{stem}.bin", "<f4")
 
@@ -178,7 +240,9 @@ def test_llama_cpp_applies_our_adapter_as_peft_does(sample, options, peer, tmp_p
     tokens, logits = in_llama_cpp(peer, tmp_path, gguf, "--lora", adapter)
     np.testing.assert_allclose(logits, make_families.logits(model, tokens)[-1], atol=0.01)
     np.testing.assert_allclose(
-        logits_of(ggmlkit.load(gguf, lora=adapter)), logits_of(ggmlkit.load(base, lora=out)), atol=1e-4
+        logits_of(ggmlkit.load(gguf, lora=adapter)),
+        logits_of(ggmlkit.load(base, lora=out)),
+        atol=1e-4,
     )
 
 
@@ -189,15 +253,22 @@ def test_a_real_fine_tune_becomes_a_gguf_in_one_command(cli, peer, out):
     torch.manual_seed(0)
     before = make_families.logits(model, tokenizer.encode(TEXT))[-1]
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, use_rslora=True, **ALL))
-    optimiser = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 5e-4)
+    optimiser = torch.optim.AdamW(
+        [weight for weight in model.parameters() if weight.requires_grad], 5e-4
+    )
     for batch in torch.tensor(tokenizer.encode(HELDOUT.read_text()[:3000])[:384]).reshape(4, 1, 96):
         model(batch, labels=batch).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
     model.save_pretrained(out / "checkpoint-4")
 
-    assert f"ggmlkit convert {SMOLLM} x.gguf --lora {out}" in cli("convert", out, "x.gguf", status=1).err
-    merged, base, adapter = (out.with_name(f"{stem}.gguf") for stem in ("merged", "base", "adapter"))
+    assert (
+        f"ggmlkit convert {SMOLLM} x.gguf --lora {out}"
+        in cli("convert", out, "x.gguf", status=1).err
+    )
+    merged, base, adapter = (
+        out.with_name(f"{stem}.gguf") for stem in ("merged", "base", "adapter")
+    )
     cli("convert", SMOLLM, merged, "--lora", out, "--outtype", "f32")
     cli("convert", SMOLLM, base, "--outtype", "f32")
     cli("convert", out, adapter, "--base", SMOLLM)

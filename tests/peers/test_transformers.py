@@ -58,7 +58,9 @@ def test_a_written_folder_computes_our_logits(config, out):
 def test_a_rescued_model_computes_our_logits(source, out):
     old = written(source, out.with_name("old"), "ggjt3", outtype="q5_1")
     np.testing.assert_allclose(
-        logits_of(old), their_logits(pretrained(written(old, out, "hf", outtype="f32")), some_tokens()), atol=1e-3
+        logits_of(old),
+        their_logits(pretrained(written(old, out, "hf", outtype="f32")), some_tokens()),
+        atol=1e-3,
     )
 
 
@@ -70,11 +72,16 @@ def test_pytorch_model_bin_is_read(out):
     np.testing.assert_allclose(logits_of(out), their_logits(model, some_tokens()), atol=1e-3)
 
 
-@pytest.mark.parametrize("make", [lambda _: PIECES, bpe_tokenizer, rank_list], ids=["sentencepiece", "bpe", "ranks"])
+@pytest.mark.parametrize(
+    "make", [lambda _: PIECES, bpe_tokenizer, rank_list], ids=["sentencepiece", "bpe", "ranks"]
+)
 def test_a_written_tokenizer_gives_our_ids(make, out, tmp_path):
     source = llama(tokenizer=make(tmp_path / "source"))
     folder = written(written(source, out.with_suffix(".gguf")), out, "hf")
-    ours, theirs = ggmlkit.Tokenizer(source.vocabulary), transformers.AutoTokenizer.from_pretrained(folder)
+    ours, theirs = (
+        ggmlkit.Tokenizer(source.vocabulary),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     for text in [AWKWARD_TEXT, *(case["text"] for case in expected("sentencepiece"))]:
         assert theirs(text, split_special_tokens=True).input_ids == ours.encode(text, bos=True)
     assert theirs.chat_template == source.vocabulary.chat_template
@@ -82,10 +89,15 @@ def test_a_written_tokenizer_gives_our_ids(make, out, tmp_path):
 
 @pytest.mark.parametrize("backend", ["numpy", "jit"])
 def test_smollms_logits_match(backend):
-    model, text = ggmlkit.Model(ggmlkit.load(SMOLLM), backend), AWKWARD_TEXT + HELDOUT.read_text()[:400]
+    model, text = (
+        ggmlkit.Model(ggmlkit.load(SMOLLM), backend),
+        AWKWARD_TEXT + HELDOUT.read_text()[:400],
+    )
     tokens = model.tokenizer.encode(text, bos=True)
     assert tokens == transformers.AutoTokenizer.from_pretrained(NAME).encode(text)
-    np.testing.assert_allclose(model.logits(tokens), their_logits(pretrained(NAME), tokens), atol=1e-3, rtol=0)
+    np.testing.assert_allclose(
+        model.logits(tokens), their_logits(pretrained(NAME), tokens), atol=1e-3, rtol=0
+    )
 
 
 def test_smollm_holds_the_same_two_turn_chat():
@@ -93,9 +105,15 @@ def test_smollm_holds_the_same_two_turn_chat():
     chat, messages = ggmlkit.Chat(ggmlkit.Model(ggmlkit.load(SMOLLM)), temperature=0), []
     for turn in ("What is the capital of France?", "Name a river that runs through it."):
         messages.append({"role": "user", "content": turn})
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        ids = model.generate(**prompt, do_sample=False, max_new_tokens=40)[0, prompt.input_ids.shape[1] :]
-        messages.append({"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, do_sample=False, max_new_tokens=40)[
+            0, prompt.input_ids.shape[1] :
+        ]
+        messages.append(
+            {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+        )
         assert "".join(chat.say(turn, max_tokens=40)) == messages[-1]["content"]
     assert "Paris" in messages[1]["content"]
 
@@ -105,7 +123,9 @@ def test_smollm_comes_back_from_gguf(smollm, out):
     ours, theirs = (transformers.AutoTokenizer.from_pretrained(name) for name in (out, NAME))
     messages = [{"role": "user", "content": AWKWARD_TEXT}]
     assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
-    np.testing.assert_array_equal(*(their_logits(pretrained(name), some_tokens()) for name in (out, NAME)))
+    np.testing.assert_array_equal(
+        *(their_logits(pretrained(name), some_tokens()) for name in (out, NAME))
+    )
 
 
 def test_a_cached_model_opens_offline(monkeypatch):
@@ -122,10 +142,17 @@ def test_a_template_with_variables_and_tools_gives_transformers_ids(out, tmp_pat
         "tool_use": "{{ tools | tojson }}{% if not enable_thinking %}Be quick.{% endif %}" + CHATML,
     }
     model = llama(tokenizer=bpe_tokenizer(tmp_path / "source"))
-    folder = written(replace(model, vocabulary=model.vocabulary.with_templates(templates)), out, "hf")
+    folder = written(
+        replace(model, vocabulary=model.vocabulary.with_templates(templates)), out, "hf"
+    )
     options = {"tools": [{"type": "function", "function": {"name": "é"}}], "enable_thinking": False}
-    theirs, messages = transformers.AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi"}]
-    text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+    theirs, messages = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        [{"role": "user", "content": "Hi"}],
+    )
+    text = theirs.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False, **options
+    )
     ours = ggmlkit.Model(ggmlkit.load(folder), "numpy")
     assert ggmlkit.Chat(ours, **options).prompt("Hi") == (text, theirs.encode(text))
     assert ours.tokenizer.encode(text, special=True) == theirs.encode(text)

@@ -7,7 +7,7 @@ import transformers
 from support import written
 
 import ggmlkit
-from ggmlkit.architectures.native.whisper_files import mel_filters
+from ggmlkit.translation.native.whisper_files import mel_filters
 
 NAME = "openai/whisper-tiny"
 SENTENCE = "thank you very much for your help"
@@ -15,8 +15,24 @@ SENTENCE = "thank you very much for your help"
 
 @pytest.mark.parametrize("outtype", [None, "q5_0", "q8_0"])
 def test_whisper_cli_transcribes_with_our_file(outtype, peer, out):
-    peer("espeak-ng", "-v", "en-us", "-s", 150, "-w", speech := out.with_suffix(".wav"), f"{SENTENCE}.")
-    attended = peer("whisper-cli", "-m", written(f"hf:{NAME}", out, "ggml", outtype=outtype), "-f", speech, "-nt")[0]
+    peer(
+        "espeak-ng",
+        "-v",
+        "en-us",
+        "-s",
+        150,
+        "-w",
+        speech := out.with_suffix(".wav"),
+        f"{SENTENCE}.",
+    )
+    attended = peer(
+        "whisper-cli",
+        "-m",
+        written(f"hf:{NAME}", out, "ggml", outtype=outtype),
+        "-f",
+        speech,
+        "-nt",
+    )[0]
     assert re.findall(r"\w+", attended.lower()) == SENTENCE.split()
 
 

@@ -7,7 +7,9 @@ from hypothesis.extra.numpy import arrays
 
 from ggmlkit.quant import BF16, GGML_IDS, IQ4, LAYOUTS, MXFP4, BlockType, ggml_type, int8_groups
 
-BLOCK_TYPES = [*{kind: 0 for era in LAYOUTS.values() for kind in era.values() if isinstance(kind, BlockType)}]
+BLOCK_TYPES = [
+    *{kind: 0 for era in LAYOUTS.values() for kind in era.values() if isinstance(kind, BlockType)}
+]
 BLOCK_TYPES += [int8_groups(4), int8_groups(64), *IQ4.values()]
 TODAY = [kind for kind in LAYOUTS["ggjt3"].values() if kind.quantised]
 each_type = pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: f"{kind}-{kind.variant}")
@@ -22,10 +24,15 @@ def weights(rows=16):
     return np.random.default_rng(0).standard_t(5, (rows, 512)).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", [name for name in GGML_IDS if name.upper() in gguf.GGMLQuantizationType.__members__])
+@pytest.mark.parametrize(
+    "name", [name for name in GGML_IDS if name.upper() in gguf.GGMLQuantizationType.__members__]
+)
 def test_ids_and_sizes_are_the_gguf_packages(name):
     kind = ggml_type(GGML_IDS[name])
-    assert (GGML_IDS[name], kind.block, kind.size) == (theirs(kind), *gguf.GGML_QUANT_SIZES[theirs(kind)])
+    assert (GGML_IDS[name], kind.block, kind.size) == (
+        theirs(kind),
+        *gguf.GGML_QUANT_SIZES[theirs(kind)],
+    )
 
 
 @pytest.mark.parametrize("kind", [*TODAY, *IQ4.values(), MXFP4, BF16], ids=str)
@@ -38,26 +45,36 @@ def test_any_bytes_decode_as_the_gguf_package_decodes_them(kind):
 
 @pytest.mark.parametrize("kind", [*(kind for kind in TODAY if kind.block == 32), BF16], ids=str)
 def test_simple_types_encode_to_the_gguf_packages_bytes(kind):
-    assert kind.encode(weights()).tobytes() == gguf.quants.quantize(weights(), theirs(kind)).tobytes()
+    assert (
+        kind.encode(weights()).tobytes() == gguf.quants.quantize(weights(), theirs(kind)).tobytes()
+    )
 
 
 def test_the_codebooks_nearest_value_is_exact():
     codebook = IQ4["iq4_nl"].layout.codebook
     x, values = np.linspace(-200, 200, 4001, dtype=np.float32), np.array(codebook.values)
-    np.testing.assert_array_equal(np.abs(codebook.nearest(x) - x), np.abs(x[:, None] - values).min(axis=1).astype("f4"))
+    np.testing.assert_array_equal(
+        np.abs(codebook.nearest(x) - x), np.abs(x[:, None] - values).min(axis=1).astype("f4")
+    )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in BLOCK_TYPES if kind.layout.codes.width < 8], ids=str)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in BLOCK_TYPES if kind.layout.codes.width < 8], ids=str
+)
 def test_a_search_favours_the_important_weights(kind):
     importance = np.random.default_rng(1).lognormal(0, 1.5, 512).astype(np.float32)
-    plain, weighted = (kind.decode(kind.encode(weights(), each)) - weights() for each in (None, importance))
+    plain, weighted = (
+        kind.decode(kind.encode(weights(), each)) - weights() for each in (None, importance)
+    )
     assert (importance * weighted**2).sum() < 0.9 * (importance * plain**2).sum()
 
 
 @pytest.mark.parametrize("kind", IQ4.values(), ids=str)
 def test_a_codebooks_indices_are_never_taken_for_codes(kind):
     assert not any(
-        other.holds_codes_of(kind) or kind.holds_codes_of(other) for other in BLOCK_TYPES if other is not kind
+        other.holds_codes_of(kind) or kind.holds_codes_of(other)
+        for other in BLOCK_TYPES
+        if other is not kind
     )
 
 
@@ -75,7 +92,9 @@ def test_a_round_trip_stays_within_one_step_or_so(kind, values):
 @seeded
 @given(data=st.data())
 def test_packing_undoes_unpacking(kind, data):
-    raw = np.frombuffer(data.draw(st.binary(min_size=kind.size, max_size=kind.size)), np.uint8)[None].copy()
+    raw = np.frombuffer(data.draw(st.binary(min_size=kind.size, max_size=kind.size)), np.uint8)[
+        None
+    ].copy()
     for name in kind.layout.floats:
         kind.layout.area(raw, name)[:, -1] &= 0x3F  # no NaN, whose bits a conversion may change
     assert kind.layout.pack(kind.layout.unpack(raw)).tobytes() == raw.tobytes()
@@ -88,7 +107,9 @@ def test_a_constant_block_keeps_its_value(kind, value):
     np.testing.assert_allclose(kind.decode(kind.encode(values)), values, rtol=0.01, atol=1e-30)
 
 
-@pytest.mark.parametrize("old", [kind for kind in BLOCK_TYPES if kind.block == 32 and kind.variant], ids=str)
+@pytest.mark.parametrize(
+    "old", [kind for kind in BLOCK_TYPES if kind.block == 32 and kind.variant], ids=str
+)
 def test_old_blocks_are_repacked_with_their_codes_intact(old):
     new, data = LAYOUTS["ggjt3"][old.name], old.encode(weights())
     repacked = new.repack(data, old)

@@ -11,7 +11,10 @@ import ggmlkit
 
 MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 THINKING = "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant"
-HARMONY = "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+HARMONY = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor "
+    "%}<|start|>assistant"
+)
 
 
 def chat_that_says(script, markers, folder):
@@ -19,8 +22,13 @@ def chat_that_says(script, markers, folder):
     theirs.add_special_tokens(markers)
     (folder / "tokenizer.json").write_text(json.dumps(json.loads(theirs.to_str())))
     edit_json(folder / "tokenizer_config.json", chat_template=HARMONY)
-    model, ids = ggmlkit.Model(llama(tokenizer=folder / "tokenizer.json"), "numpy"), iter(theirs.encode(script).ids)
-    model._backend.run = lambda batch: np.eye(theirs.get_vocab_size(), dtype="f4")[[next(ids)]]
+    model, ids = (
+        ggmlkit.Model(llama(tokenizer=folder / "tokenizer.json"), "numpy"),
+        iter(theirs.encode(script).ids),
+    )
+    model.runner.backend.run = lambda batch: {
+        "logits": np.eye(theirs.get_vocab_size(), dtype="f4")[[next(ids)]]
+    }
     return ggmlkit.Chat(model, temperature=0)
 
 

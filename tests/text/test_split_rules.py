@@ -9,9 +9,9 @@ from support import HELDOUT, by_another, llama, with_vocabulary, written
 from tokenizers import normalizers, pre_tokenizers
 
 import ggmlkit
+from ggmlkit.checkpoint import TokenType
 from ggmlkit.formats.gguf.container import typed
 from ggmlkit.formats.gguf.faults import tokenizer_faults
-from ggmlkit.registry import TokenType
 
 MERGES = ["▁ a", "a b", "▁a b", "b ▁a", "\n \n", "1 2", "a .", "▁ ▁", "[ a", "i \u0307"]
 SINGLES = [*"▁ab\n12.[<Ai ", "\u0307"]
@@ -35,15 +35,34 @@ CASES = [
 
 
 def gguf_with(rule, keys, out):
-    types = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL] + [TokenType.NORMAL] * (len(TOKENS) - 3)
-    keys = {"model": "gpt2", "pre": rule, "tokens": TOKENS, "merges": MERGES, "scores": None, **keys}
-    keys |= {"token_type": np.array(types, np.int32), "add_bos_token": False, "eos_token_id": 1, "unknown_token_id": 0}
+    types = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL] + [TokenType.NORMAL] * (
+        len(TOKENS) - 3
+    )
+    keys = {
+        "model": "gpt2",
+        "pre": rule,
+        "tokens": TOKENS,
+        "merges": MERGES,
+        "scores": None,
+        **keys,
+    }
+    keys |= {
+        "token_type": np.array(types, np.int32),
+        "add_bos_token": False,
+        "eos_token_id": 1,
+        "unknown_token_id": 0,
+    }
     plain = written(llama(vocab_size=len(TOKENS), tokenizer=None), out, "gguf")
-    return by_another(plain, **{f"tokenizer.ggml.{key}": typed(value) for key, value in keys.items()})
+    return by_another(
+        plain, **{f"tokenizer.ggml.{key}": typed(value) for key, value in keys.items()}
+    )
 
 
 def tokens_of(path, text):
-    return "|".join(TOKENS[n] for n in ggmlkit.Tokenizer(ggmlkit.load(path).vocabulary).encode(text, special=True))
+    return "|".join(
+        TOKENS[n]
+        for n in ggmlkit.Tokenizer(ggmlkit.load(path).vocabulary).encode(text, special=True)
+    )
 
 
 @pytest.mark.parametrize(("rule", "keys", "text", "wanted"), CASES)
@@ -52,11 +71,15 @@ def test_a_rule_gives_llama_cpps_tokens_and_survives_conversion(rule, keys, text
     assert tokens_of(source, text) == wanted
 
     loaded = ggmlkit.load(source, canonical=True)
-    rewritten = written(with_vocabulary(loaded, chat_template="{{ messages }}"), out.with_name("again"), "gguf")
+    rewritten = written(
+        with_vocabulary(loaded, chat_template="{{ messages }}"), out.with_name("again"), "gguf"
+    )
     assert ggmlkit.load(rewritten).metadata["tokenizer.ggml.pre"] == rule
     assert tokens_of(rewritten, text) == wanted
 
-    theirs = tokenizers.Tokenizer.from_file(str(written(source, out.with_name("hf"), "hf") / "tokenizer.json"))
+    theirs = tokenizers.Tokenizer.from_file(
+        str(written(source, out.with_name("hf"), "hf") / "tokenizer.json")
+    )
     assert "|".join(TOKENS[n] for n in theirs.encode(text).ids) == wanted
 
 
@@ -87,7 +110,9 @@ def test_the_bos_that_llama_cpp_forces_on_gemma_4_is_remarked_on(out):
     assert "BOS" in " ".join(ggmlkit.load(gguf_with("gemma4", {}, out)).vocabulary.notes)
 
 
-LOWER_AND_SPACES = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(tokenizers.Regex(r"\s+"), " ")])
+LOWER_AND_SPACES = normalizers.Sequence(
+    [normalizers.Lowercase(), normalizers.Replace(tokenizers.Regex(r"\s+"), " ")]
+)
 WORDS = pre_tokenizers.Split(tokenizers.Regex(r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"), "isolated")
 BITS = ["the", "KING", "It's", " ", "  ", "\n", "\t", "12", ".", "?!", "é", "日本", "_"]
 
@@ -95,7 +120,9 @@ BITS = ["the", "KING", "It's", " ", "  ", "\n", "\t", "12", ".", "?!", "é", "�
 def trained(normaliser, pre_tokenizer, path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normaliser, pre_tokenizer
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=512, special_tokens=["[UNK]"], show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=512, special_tokens=["[UNK]"], show_progress=False
+    )
     tokenizer.train_from_iterator([HELDOUT.read_text()], trainer)
     tokenizer.save(str(path))
     return tokenizer
@@ -106,10 +133,16 @@ def trained(normaliser, pre_tokenizer, path):
     [
         (None, pre_tokenizers.Whitespace(), "whitespace"),
         (normalizers.Lowercase(), pre_tokenizers.WhitespaceSplit(), "whitespace"),
-        (LOWER_AND_SPACES, pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), WORDS]), "soprano"),
+        (
+            LOWER_AND_SPACES,
+            pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), WORDS]),
+            "soprano",
+        ),
     ],
 )
-def test_bpe_on_plain_text_is_named_and_keeps_its_ids(normaliser, pre_tokenizer, rule, tmp_path, out):
+def test_bpe_on_plain_text_is_named_and_keeps_its_ids(
+    normaliser, pre_tokenizer, rule, tmp_path, out
+):
     theirs = trained(normaliser, pre_tokenizer, path := tmp_path / "tokenizer.json")
     gguf = written(llama(tokenizer=path), out, "gguf")
     assert ggmlkit.load(gguf).metadata["tokenizer.ggml.pre"] == rule
@@ -117,7 +150,9 @@ def test_bpe_on_plain_text_is_named_and_keeps_its_ids(normaliser, pre_tokenizer,
     again = written(back, out.with_name("again"), "gguf")
     text = "".join(random.Random(0).choices(BITS, k=500))
     for each in (path, gguf, back, again):
-        assert ggmlkit.Tokenizer(ggmlkit.load(each).vocabulary).encode(text) == theirs.encode(text).ids
+        assert (
+            ggmlkit.Tokenizer(ggmlkit.load(each).vocabulary).encode(text) == theirs.encode(text).ids
+        )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +163,9 @@ def test_bpe_on_plain_text_is_named_and_keeps_its_ids(normaliser, pre_tokenizer,
         (None, pre_tokenizers.BertPreTokenizer()),
     ],
 )
-def test_bpe_on_plain_text_that_no_name_stands_for_is_refused(normaliser, pre_tokenizer, tmp_path, out):
+def test_bpe_on_plain_text_that_no_name_stands_for_is_refused(
+    normaliser, pre_tokenizer, tmp_path, out
+):
     trained(normaliser, pre_tokenizer, path := tmp_path / "tokenizer.json")
     with pytest.raises(ggmlkit.UnsupportedError, match="cannot store"):
         written(llama(tokenizer=path), out, "gguf")

@@ -31,7 +31,7 @@ from support import (
 )  # fmt: skip
 
 import ggmlkit
-from ggmlkit.registry import TokenType
+from ggmlkit.checkpoint import TokenType
 from ggmlkit.text import splits
 
 CASES = expected("sentencepiece")
@@ -61,7 +61,11 @@ def test_a_sentencepiece_model_may_come_as_only_a_tokenizer_json(out):
     theirs, ours = tokenizers.Tokenizer.from_file(str(path)), tokenizer_of(path)
     theirs.encode_special_tokens = True
     for case in CASES:
-        assert ours.encode(case["text"]) == theirs.encode(case["text"], add_special_tokens=False).ids == case["ids"]
+        assert (
+            ours.encode(case["text"])
+            == theirs.encode(case["text"], add_special_tokens=False).ids
+            == case["ids"]
+        )
     assert ggmlkit.load(path).vocabulary.kind == "sentencepiece"
 
 
@@ -70,7 +74,10 @@ def test_a_sentencepiece_model_may_come_as_only_a_tokenizer_json(out):
 @pytest.mark.parametrize("merges", ["pairs", "strings"])
 def test_bpe_ids_are_the_tokenizers_librarys(pattern, to, merges, out, tmp_path):
     path = bpe_tokenizer(tmp_path / "source", pattern)
-    theirs, model = tokenizers.Tokenizer.from_file(str(path)), json.loads(path.read_text("utf-8"))["model"]
+    theirs, model = (
+        tokenizers.Tokenizer.from_file(str(path)),
+        json.loads(path.read_text("utf-8"))["model"],
+    )
     if merges == "strings":
         edit_json(path, model=model | {"merges": [" ".join(pair) for pair in model["merges"]]})
     through_gguf = written(llama(tokenizer=path), out.with_suffix(".gguf"))
@@ -82,7 +89,9 @@ def test_bpe_ids_are_the_tokenizers_librarys(pattern, to, merges, out, tmp_path)
 
 @pytest.mark.parametrize("to", ["gguf", "hf", "torch"])
 def test_llama_3s_rank_list_gives_tiktokens_ids(to, out, tmp_path):
-    theirs = tiktoken.Encoding("", pat_str=splits.LLAMA3, mergeable_ranks=ranks(), special_tokens={})
+    theirs = tiktoken.Encoding(
+        "", pat_str=splits.LLAMA3, mergeable_ranks=ranks(), special_tokens={}
+    )
     ours = tokenizer_of(written(llama(tokenizer=rank_list(tmp_path / "source")), out, to))
     for text in [*TEXTS, "<|eot_id|>"]:
         assert ours.encode(text, bos=True) == [512, *theirs.encode(text)]
@@ -93,7 +102,11 @@ def test_nanochats_ids_are_upstreams_and_tiktoken_loads_the_pickle_that_we_write
     folder = FIXTURES / "nanochat" / generation
     theirs = pickle.loads((written(folder, out, "torch") / "tokenizer.pkl").read_bytes())
     for case in expected("nanochat")[generation]["strings"]:
-        assert tokenizer_of(folder).encode(case["text"]) == theirs.encode_ordinary(case["text"]) == case["ids"]
+        assert (
+            tokenizer_of(folder).encode(case["text"])
+            == theirs.encode_ordinary(case["text"])
+            == case["ids"]
+        )
 
 
 @pytest.mark.parametrize("path", [PIECES, NANOCHAT / "tokenizer.pkl"])
@@ -107,8 +120,15 @@ def test_a_stream_holds_only_whole_characters(path):
 @pytest.mark.parametrize("to", ["gguf", "hf", "torch"])
 @pytest.mark.parametrize("kind", ["sentencepiece", "bpe"])
 def test_stops_token_types_and_the_template_survive(to, kind, out, tmp_path):
-    source = llama(tokenizer=PIECES if kind == "sentencepiece" else bpe_tokenizer(tmp_path / "source"))
-    types = (*source.vocabulary.types[:-3], TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.CONTROL)
+    source = llama(
+        tokenizer=PIECES if kind == "sentencepiece" else bpe_tokenizer(tmp_path / "source")
+    )
+    types = (
+        *source.vocabulary.types[:-3],
+        TokenType.USER_DEFINED,
+        TokenType.CONTROL,
+        TokenType.CONTROL,
+    )
     source = with_vocabulary(source, types=types, stops=(510, 511, 300), chat_template=CHATML)
     after = ggmlkit.load(written(source, out, to)).vocabulary
     for field in ("tokens", "types", "stop_ids", "chat_template", "add_bos"):
@@ -131,12 +151,16 @@ def test_a_tokenizer_of_the_wrong_size_gives_both_counts(rows, out):
 
 
 @pytest.mark.parametrize(
-    ("rows", "last", "note"), [(514, "<b>", None), (520, "[PAD519]", "fill the gap"), (513, "<a>", "<b> had to go")]
+    ("rows", "last", "note"),
+    [(514, "<b>", None), (520, "[PAD519]", "fill the gap"), (513, "<a>", "<b> had to go")],
 )
 def test_added_tokens_are_gathered_then_padded_or_dropped(rows, last, note, out):
     shutil.copy(PIECES, written(llama(tokenizer=None, vocab_size=rows), out, "hf"))
     edit_json(out / "added_tokens.json", **{"<a>": 512})
-    edit_json(out / "tokenizer_config.json", added_tokens_decoder={"513": {"content": "<b>", "special": True}})
+    edit_json(
+        out / "tokenizer_config.json",
+        added_tokens_decoder={"513": {"content": "<b>", "special": True}},
+    )
     checkpoint = ggmlkit.load(out)
     assert (len(checkpoint.vocabulary), checkpoint.vocabulary.tokens[-1]) == (rows, last)
     assert note in checkpoint.notes[0] if note else not checkpoint.notes
@@ -146,7 +170,11 @@ def test_added_tokens_are_gathered_then_padded_or_dropped(rows, last, note, out)
 def test_a_tokenizer_is_found_beside_the_model_before_one_folder_up(out):
     written(llama(tokenizer=None), out, "gguf")
     assert ggmlkit.load(out).vocabulary is None
-    for path in (out.parents[1] / "tokenizer.model", out.with_name("other.model"), out.with_name("tokenizer.model")):
+    for path in (
+        out.parents[1] / "tokenizer.model",
+        out.with_name("other.model"),
+        out.with_name("tokenizer.model"),
+    ):
         shutil.copy(PIECES, path)
         assert ggmlkit.load(out).vocabulary.origin == str(path)
 
@@ -181,7 +209,10 @@ def test_a_sentencepiece_tokenizer_json_keeps_its_own_rules(rules, out):
     theirs = tokenizers.Tokenizer.from_file(str(path))
     for source in (path, written(llama(tokenizer=path), out, "hf")):
         parts = [" the ｋｉｎｇ", 2, "the king"]
-        assert tokenizer_of(source).encode_parts(parts) == theirs.encode(" the ｋｉｎｇ</s>the king").ids[1:]
+        assert (
+            tokenizer_of(source).encode_parts(parts)
+            == theirs.encode(" the ｋｉｎｇ</s>the king").ids[1:]
+        )
 
 
 @pytest.mark.parametrize("rules", ["metaspace", "no prefix"])
@@ -190,14 +221,22 @@ def test_a_tokenizer_json_beside_the_model_file_decides_on_spaces(rules, to, out
     edit_json(written(llama(), out, "hf") / "tokenizer.json", **UNUSUAL_RULES[rules])
     edit_json(out / "tokenizer_config.json", legacy=None)
     back = written(written(out, out.with_name("between"), to), out.with_name("back"), "hf")
-    wanted, got = (tokenizers.Tokenizer.from_file(str(f / "tokenizer.json")).encode("a</s>b").ids for f in (out, back))
+    wanted, got = (
+        tokenizers.Tokenizer.from_file(str(f / "tokenizer.json")).encode("a</s>b").ids
+        for f in (out, back)
+    )
     assert [1, *tokenizer_of(out).encode_parts(["a", 2, "b"])] == wanted == got
 
 
 @pytest.mark.parametrize("to", ["gguf", "hf", "torch"])
 def test_settings_from_side_files_are_applied_and_survive(to, out, tmp_path):
-    edit_json(copied(HF, tmp_path) / "tokenizer_config.json", add_prefix_space=False, eos_token="<0x0A>")
-    source, result = (ggmlkit.load(path).vocabulary for path in (tmp_path / "hf", written(tmp_path / "hf", out, to)))
+    edit_json(
+        copied(HF, tmp_path) / "tokenizer_config.json", add_prefix_space=False, eos_token="<0x0A>"
+    )
+    source, result = (
+        ggmlkit.load(path).vocabulary
+        for path in (tmp_path / "hf", written(tmp_path / "hf", out, to))
+    )
     assert (source.add_space, source.eos) == (result.add_space, result.eos) == (False, 13)
     assert result.stop_ids == source.stop_ids
 
@@ -234,6 +273,10 @@ def test_gemma_4s_pieces_go_by_their_merges_in_gguf_too(tmp_path):
     stored = ggmlkit.load(written(source, tmp_path / "m.gguf"))
     assert stored.metadata["tokenizer.ggml.model"] == "gemma4"
     text = HELDOUT.read_text()[:3000]
-    wanted = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    wanted = (
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        .encode(text, add_special_tokens=False)
+        .ids
+    )
     for model in (stored, ggmlkit.load(written(stored, tmp_path / "back", "hf"))):
         assert ggmlkit.Model(model, "numpy").tokenizer.encode(text) == wanted

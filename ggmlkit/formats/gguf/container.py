@@ -1,7 +1,8 @@
 """One GGUF file: typed keys, a table of tensors, then their aligned data.
 
 A value keeps its stored type: a NumPy scalar or array, a str, a list of str, or a tuple of arrays.
-The gguf package's reader is too slow on a vocabulary, and its writer needs each tensor whole in memory.
+The gguf package's reader is too slow on a vocabulary, and its writer needs each tensor whole in
+memory.
 """
 
 import struct
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...checkpoint import File, Tensor
 from ...errors import UnsupportedError
 from ...quant import GGML_IDS, UnknownType, ggml_type, unknown_type
-from ...registry import File, Tensor
 from ..reading.cursor import MAX_TENSORS, MAX_TOKENS, Cursor, refuse_overlaps
 from ..writing.output import OutputFile
 from .strings import read_strings
@@ -24,7 +25,8 @@ MAGIC = b"GGUF"
 MAX_KEYS = 1 << 16
 MAX_NESTING = 8
 MAX_ALIGNMENT = 1 << 24
-STRING, ARRAY = 8, 9
+STRING = 8
+ARRAY = 9
 _CODES = ["u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?", None, None, "<u8", "<i8", "<f8"]
 _DTYPES = {number: np.dtype(code) for number, code in enumerate(_CODES) if code}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
@@ -42,11 +44,13 @@ class _Reader:
         self.version = self.cursor.integer()
         if self.version and not self.version & 0xFFFF:
             raise UnsupportedError(
-                f"{file.path} is a big-endian GGUF. Make it little-endian with gguf-convert-endian, then try again."
+                f"{file.path} is a big-endian GGUF. Make it little-endian with "
+                "gguf-convert-endian, then try again."
             )
         if not 1 <= self.version <= 3:
             raise UnsupportedError(
-                f"{file.path} is GGUF version {self.version}, and ggmlkit reads 1 to 3. If it is not damaged, upgrade."
+                f"{file.path} is GGUF version {self.version}, and ggmlkit reads 1 to 3. "
+                "If it is not damaged, upgrade."
             )
         self.length = "I" if self.version == 1 else "Q"
         self.arrays_left = MAX_TENSORS
@@ -78,15 +82,19 @@ class _Reader:
 
 def alignment_of(metadata: Mapping[str, Any]) -> int | None:
     value = metadata.get("general.alignment", 32)
-    return int(value) if isinstance(value, int | np.integer) and 0 < value <= MAX_ALIGNMENT else None
+    if isinstance(value, int | np.integer) and 0 < value <= MAX_ALIGNMENT:
+        return int(value)
+    return None
 
 
 def read_contents(file: File) -> Contents:
     if file.head(4) != MAGIC[: file.size]:
         raise file.damaged("it does not begin as a GGUF file does")
     reader = _Reader(file)
-    cursor, metadata = reader.cursor, {}
-    tensor_count, key_count = reader.count(MAX_TENSORS, "tensors"), reader.count(MAX_KEYS, "keys")
+    cursor = reader.cursor
+    metadata = {}
+    tensor_count = reader.count(MAX_TENSORS, "tensors")
+    key_count = reader.count(MAX_KEYS, "keys")
     for _ in range(key_count):
         cursor.what = "the header"
         key = reader.string()
@@ -94,16 +102,20 @@ def read_contents(file: File) -> Contents:
         if key in metadata:
             raise file.damaged(f"it holds {cursor.what} twice")
         metadata[key] = reader.value(cursor.integer())
-    cursor.what, table = "the table of tensors", []
+    cursor.what = "the table of tensors"
+    table = []
     for _ in range(tensor_count):
         name = reader.string()
-        shape = cursor.unpack(f"{cursor.limited(cursor.integer(), 8, 'dimensions')}{reader.length}")[::-1]
+        shape = cursor.unpack(
+            f"{cursor.limited(cursor.integer(), 8, 'dimensions')}{reader.length}"
+        )[::-1]
         table.append((name, shape, cursor.integer(), cursor.integer("Q")))
     alignment = alignment_of(metadata)
     if alignment is None:
         raise file.damaged("its general.alignment is impossible")
     cursor.align(alignment)
-    tensors, starts = {}, sorted([*(offset for *_, offset in table), file.size - cursor.position])
+    tensors = {}
+    starts = sorted([*(offset for *_, offset in table), file.size - cursor.position])
     for name, shape, type_id, offset in table:
         if name in tensors or offset % alignment:
             raise file.damaged(f"{name:.80} is listed twice or is not aligned")
@@ -117,7 +129,11 @@ def read_contents(file: File) -> Contents:
 
 
 def _kind(value: Any) -> int:
-    return STRING if isinstance(value, str) else _NUMBERS[value.dtype] if isinstance(value, np.generic) else ARRAY
+    if isinstance(value, str):
+        return STRING
+    if isinstance(value, np.generic):
+        return _NUMBERS[value.dtype]
+    return ARRAY
 
 
 def encode(value: Any) -> bytes:
@@ -128,17 +144,25 @@ def encode(value: Any) -> bytes:
         return value.tobytes()
     if isinstance(value, np.ndarray):
         return struct.pack("<IQ", _NUMBERS[value.dtype], len(value)) + value.tobytes()
-    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(map(encode, value))
+    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(
+        map(encode, value)
+    )
 
 
-def write_contents(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> OutputFile:
-    alignment, offset = alignment_of(metadata) or 32, 0
+def write_contents(
+    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> OutputFile:
+    alignment = alignment_of(metadata) or 32
+    offset = 0
     header = [MAGIC, struct.pack("<I2Q", 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         header += [encode(key), struct.pack("<I", _kind(value)), encode(value)]
     for name, tensor in tensors.items():
         shape = tensor.shape[::-1]
-        header += [encode(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, GGML_IDS[tensor.type], offset)]
+        header += [
+            encode(name),
+            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, GGML_IDS[tensor.type], offset),
+        ]
         offset += tensor.nbytes + -tensor.nbytes % alignment
     out = OutputFile(path, b"".join(header))
     out.align(alignment)
@@ -149,7 +173,7 @@ def write_contents(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str
 
 
 def plain(value: Any) -> Any:
-    """A value in Python's own types. A float32 becomes the shortest decimal that means it: 1e-05."""
+    """A value in Python's own types. A float32 becomes its shortest decimal, such as 1e-05."""
     if isinstance(value, np.floating):
         return float(str(value))
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
@@ -158,7 +182,10 @@ def plain(value: Any) -> Any:
 def type_name(value: Any) -> str:
     if isinstance(value, np.generic | np.ndarray):
         return f"{value.dtype}[{value.size}]" if value.ndim else str(value.dtype)
-    return "string" if isinstance(value, str) else f"{'string' if isinstance(value, list) else 'array'}[{len(value)}]"
+    if isinstance(value, str):
+        return "string"
+    items = "string" if isinstance(value, list) else "array"
+    return f"{items}[{len(value)}]"
 
 
 def typed(value: Any) -> Any:

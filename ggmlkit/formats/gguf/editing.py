@@ -20,17 +20,25 @@ _TEXT_KEYS = re.compile(
     r".*(chat_template(\..*)?|\.pre|\.model)"
     r"|general\.(.*\.)?(name|version|description|license|size_label|author|organization|basename|finetune|.*url|link)"
 )
-_BOOLEAN_KEYS = re.compile(r".*\.(add_\w+_(token|prefix)|remove_extra_whitespaces|causal|finetuned|use_\w+)")
+_BOOLEAN_KEYS = re.compile(
+    r".*\.(add_\w+_(token|prefix)|remove_extra_whitespaces|causal|finetuned|use_\w+)"
+)
 _FLOAT_KEYS = re.compile(r".*(epsilon|freq_base|factor|\.temp|_p|penalty_repeat)")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def _parse(key: str, text: str, present: Any) -> Any:
-    """A value from the command line, in the type of the key that it replaces, or else the likeliest one."""
+    """A value from the command line, in the type of the key that it replaces, or else the likeliest
+    one.
+    """
     if isinstance(present, str) or _TEXT_KEYS.fullmatch(key):
         return text
     is_word = present is None and text.strip().lower() in ("true", "false")
-    if isinstance(present, np.bool_) or is_word or (present is None and _BOOLEAN_KEYS.fullmatch(key)):
+    if (
+        isinstance(present, np.bool_)
+        or is_word
+        or (present is None and _BOOLEAN_KEYS.fullmatch(key))
+    ):
         return np.bool_(_BOOLEANS[text.strip().lower()])
     if isinstance(present, np.generic):
         return type(present)(text)
@@ -44,7 +52,9 @@ def _parse(key: str, text: str, present: Any) -> Any:
         return value
     if isinstance(value, list):
         kind = np.float32 if any(isinstance(item, float) for item in value) else np.int32
-        return np.array(value, getattr(present, "dtype", np.uint32 if key == STOPS else kind)).ravel()
+        return np.array(
+            value, getattr(present, "dtype", np.uint32 if key == STOPS else kind)
+        ).ravel()
     if type(value) is int and (value < 0 or _FLOAT_KEYS.fullmatch(key)):
         return np.float32(value) if _FLOAT_KEYS.fullmatch(key) else np.int32(value)
     return typed(value) if isinstance(value, int | float) else text
@@ -53,9 +63,15 @@ def _parse(key: str, text: str, present: Any) -> Any:
 def _require_template(key: str, text: str) -> None:
     """llama.cpp also takes the name of a template of its own, such as chatml."""
     if "{" not in text and re.search(r"[/\\]|\.(jinja2?|j2|txt|json)$", text):
-        raise UsageError(f"{text!r:.60} would itself be the template. To read a file, give --meta {key}=@FILE.")
-    if error := syntax_error(text):
-        raise UsageError(f"that template does not compile ({error}). Correct it, or pass --lossy to write it anyway.")
+        raise UsageError(
+            f"{text!r:.60} would itself be the template. To read a file, give --meta {key}=@FILE."
+        )
+    error = syntax_error(text)
+    if error:
+        raise UsageError(
+            f"that template does not compile ({error}). Correct it, or pass --lossy to write it "
+            "anyway."
+        )
 
 
 def removed(metadata: Mapping[str, Any], request: Request) -> list[str]:
@@ -70,9 +86,13 @@ def edited(metadata: dict[str, Any], request: Request) -> dict[str, Any]:
     for key, text in request.meta.items():
         try:
             metadata[key] = value = _parse(key, text, metadata.get(key))
-            beyond = key.endswith("_token_id") and not 0 <= value < len(metadata.get("tokenizer.ggml.tokens", ()))
+            beyond = key.endswith("_token_id") and not 0 <= value < len(
+                metadata.get("tokenizer.ggml.tokens", ())
+            )
         except (ValueError, KeyError, TypeError, OverflowError):
-            raise UsageError(f"{text!r:.40} is no value for {key}. Give one of that key's type.") from None
+            raise UsageError(
+                f"{text!r:.40} is no value for {key}. Give one of that key's type."
+            ) from None
         if beyond or key.startswith("split.") or not is_well_aligned(metadata):
             raise UsageError(f"{key} cannot be {text!r:.40} in this file. Give another value.")
         if key.startswith(TEMPLATE) and key != f"{TEMPLATE}s" and not request.lossy:

@@ -1,4 +1,6 @@
-"""What llama.cpp would refuse, abort on or misread in a GGUF's general and tokenizer keys, whoever wrote them."""
+"""What llama.cpp would refuse, abort on or misread in a GGUF's general and tokenizer keys, whoever
+wrote them.
+"""
 
 import re
 import shlex
@@ -7,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from ...checkpoint import Checkpoint, Vocabulary
+from ...checkpoint.vocabulary import BYTE_PIECE, DEFAULT_TEMPLATE
 from ...errors import UnsupportedError, listing
-from ...registry import Checkpoint, Vocabulary
-from ...registry.vocabulary import BYTE_PIECE, DEFAULT_TEMPLATE
 from ...text.channels import HARMONY, has_markers
 from ...text.conversation import prompt_parts, syntax_error
 from ...text.endings import ending_ids
@@ -24,11 +26,13 @@ _ANSWER = "This is the answer"
 
 class Fault(NamedTuple):
     cause: str
-    flags: tuple[str, ...]  # with which `ggmlkit convert` mends it. Words in capitals are for the user to fill in
+    flags: tuple[
+        str, ...
+    ]  # with which `ggmlkit convert` mends it. Words in capitals are for the user to fill in
     fatal: bool = True  # llama.cpp does not load the file
 
-    def command(self, listed: Checkpoint) -> str:
-        return shlex.join(["ggmlkit", "convert", listed.name, "mended.gguf", *self.flags])
+    def command(self, stored: Checkpoint) -> str:
+        return shlex.join(["ggmlkit", "convert", stored.name, "mended.gguf", *self.flags])
 
 
 def repeated_tokens(vocabulary: Vocabulary) -> list[str]:
@@ -38,8 +42,14 @@ def repeated_tokens(vocabulary: Vocabulary) -> list[str]:
 
 
 def missing_bytes(vocabulary: Vocabulary) -> str | None:
-    if vocabulary.kind == "sentencepiece" and sum(bool(BYTE_PIECE.fullmatch(token)) for token in vocabulary.ids) < 256:
-        return "the vocabulary lacks byte tokens, so llama.cpp aborts on a character that has no token of its own."
+    if (
+        vocabulary.kind == "sentencepiece"
+        and sum(bool(BYTE_PIECE.fullmatch(token)) for token in vocabulary.ids) < 256
+    ):
+        return (
+            "the vocabulary lacks byte tokens, so llama.cpp aborts on a character that has no "
+            "token of its own."
+        )
     return None
 
 
@@ -47,26 +57,43 @@ def is_well_aligned(metadata: Mapping[str, Any]) -> bool:
     return (alignment_of(metadata) or 0).bit_count() == 1
 
 
-def damage(listed: Checkpoint) -> Iterator[Fault]:
+def damage(stored: Checkpoint) -> Iterator[Fault]:
     """What no sound GGUF has."""
-    if listed.vocabulary and (tokens := repeated_tokens(listed.vocabulary)):
+    if stored.vocabulary and (tokens := repeated_tokens(stored.vocabulary)):
         yield Fault(f"it holds the tokens {listing(map(repr, tokens))} more than once", ())
-    if not is_well_aligned(listed.metadata):
+    if not is_well_aligned(stored.metadata):
         yield Fault("its general.alignment is no power of two", ())
 
 
-def tokenizer_faults(listed: Checkpoint) -> Iterator[Fault]:
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in listed.metadata.items()}
-    model, rule = str(keys.get("model", "")), str(keys.get("pre", "default"))
-    needed = ["model", *([] if model in ("no_vocab", "none") else ["tokens"]), *(["merges"] if model == "gpt2" else [])]
-    if missing := [key for key in needed if key not in keys]:
+def tokenizer_faults(stored: Checkpoint) -> Iterator[Fault]:
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in stored.metadata.items()}
+    model = str(keys.get("model", ""))
+    rule = str(keys.get("pre", "default"))
+    needed = ["model"]
+    if model not in ("no_vocab", "none"):
+        needed.append("tokens")
+    if model == "gpt2":
+        needed.append("merges")
+    missing = [key for key in needed if key not in keys]
+    if missing:
         yield Fault(f"it lacks the key tokenizer.ggml.{missing[0]}", _ORIGINAL_TOKENIZER)
     elif model == "gpt2" and rule not in ("default", *RULES):
-        yield Fault(f"llama.cpp knows no pre-tokenizer {rule:.40}, unless it is very new", _ORIGINAL_TOKENIZER)
+        yield Fault(
+            f"llama.cpp knows no pre-tokenizer {rule:.40}, unless it is very new",
+            _ORIGINAL_TOKENIZER,
+        )
     elif model == "gpt2" and rule == WHITESPACE:
-        yield Fault("its pre-tokenizer keeps spaces, and llama.cpp aborts on two in a row", _DROP_SPACES, fatal=False)
+        yield Fault(
+            "its pre-tokenizer keeps spaces, and llama.cpp aborts on two in a row",
+            _DROP_SPACES,
+            fatal=False,
+        )
     elif model == "gpt2" and "pre" not in keys:
-        yield Fault("it names no pre-tokenizer, so text may be split wrongly", _ORIGINAL_TOKENIZER, fatal=False)
+        yield Fault(
+            "it names no pre-tokenizer, so text may be split wrongly",
+            _ORIGINAL_TOKENIZER,
+            fatal=False,
+        )
 
 
 def _end_of_turn(vocabulary: Vocabulary) -> int | None:
@@ -77,32 +104,49 @@ def _end_of_turn(vocabulary: Vocabulary) -> int | None:
     except UnsupportedError:  # it may want other messages than these
         return None
     for part, following in pairwise(parts):
-        if isinstance(part, str) and re.search(rf"{_ANSWER}\s*\Z", part) and isinstance(following, int):
+        if (
+            isinstance(part, str)
+            and re.search(rf"{_ANSWER}\s*\Z", part)
+            and isinstance(following, int)
+        ):
             return following
     return None
 
 
 def template_faults(vocabulary: Vocabulary) -> Iterator[Fault]:
     for name, template in vocabulary.templates.items():
-        if error := syntax_error(template):
+        error = syntax_error(template)
+        if error:
             key = "tokenizer.chat_template" + ("" if name == DEFAULT_TEMPLATE else f".{name}")
-            yield Fault(f"the {name} chat template does not compile ({error})", ("--meta", f"{key}=@FILE"), fatal=False)
+            yield Fault(
+                f"the {name} chat template does not compile ({error})",
+                ("--meta", f"{key}=@FILE"),
+                fatal=False,
+            )
     end = _end_of_turn(vocabulary) if vocabulary.chat_template else None
-    if end is not None and end not in ending_ids(vocabulary) and not has_markers(vocabulary, HARMONY):
+    if (
+        end is not None
+        and end not in ending_ids(vocabulary)
+        and not has_markers(vocabulary, HARMONY)
+    ):
         cause = (
-            f"the chat template ends a turn with {vocabulary.tokens[end]}, which is no stop token, so replies run on"
+            f"the chat template ends a turn with {vocabulary.tokens[end]}, which is no stop "
+            "token, so replies run on"
         )
         yield Fault(cause, ("--meta", f"tokenizer.ggml.eot_token_id={end}"), fatal=False)
 
 
-def file_type_faults(listed: Checkpoint) -> Iterator[Fault]:
+def file_type_faults(stored: Checkpoint) -> Iterator[Fault]:
     """Mixes and their fallbacks vary, so only floats and codes can be told apart."""
-    stated = str(listed.metadata.get("general.file_type"))
+    stated = str(stored.metadata.get("general.file_type"))
     label = next((name for name, number in FILE_TYPES.items() if str(number) == stated), None)
-    matrices = [tensor for tensor in listed.tensors.values() if len(tensor.shape) > 1]
+    matrices = [tensor for tensor in stored.tensors.values() if len(tensor.shape) > 1]
     if label is None or stated == str(GUESSED) or not matrices:
         return
     says_quantised = "q" in label or "fp4" in label
     if all(tensor.storage.quantised != says_quantised for tensor in matrices):
-        cause = f"general.file_type says {label}, and most weights are {main_type(listed.tensors.values())}"
+        cause = (
+            f"general.file_type says {label}, and most weights are "
+            f"{main_type(stored.tensors.values())}"
+        )
         yield Fault(cause, ("--remove-meta", "general.file_type"), fatal=False)

@@ -10,38 +10,25 @@ from .container import plain
 
 ARCHITECTURE = "general.architecture"
 RESCALED = "ggmlkit.rescaled"
-# These few are listed under shorter names, whatever the architecture.
-_LISTED_AS = {
-    "block_count": "layer_count",
-    "attention.head_count": "head_count",
-    "attention.head_count_kv": "kv_head_count",
-    "attention.key_length": "head_size",
-    "attention.layer_norm_rms_epsilon": "norm_eps",
-    "rope.freq_base": "rope_base",
-    "attention.sliding_window": "sliding_window",
-}
 _SAMPLING = {
-    "temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repeat_penalty": "penalty_repeat",
+    "temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
 }  # fmt: skip
 # llama.cpp's own settings, which a generation_config.json may carry under the same names.
 _OTHER_SAMPLERS: dict[str, type] = {
-    "sequence": str, "xtc_probability": float, "xtc_threshold": float, "penalty_last_n": int, "penalty_repeat": float,
-    "mirostat": int, "mirostat_tau": float, "mirostat_eta": float,
+    "sequence": str, "xtc_probability": float, "xtc_threshold": float, "penalty_last_n": int,
+    "penalty_repeat": float, "mirostat": int, "mirostat_tau": float, "mirostat_eta": float,
 }  # fmt: skip
 
 
 def own_keys(metadata: Mapping[str, Any], architecture: str | None) -> dict[str, Any]:
     """The architecture's keys without its name, in Python's types."""
     prefix = f"{architecture}."
-    return {key.removeprefix(prefix): plain(value) for key, value in metadata.items() if key.startswith(prefix)}
-
-
-def listed_config(own: Document) -> dict[str, Any]:
-    return {_LISTED_AS.get(key, key): value for key, value in own.scalars().items()}
-
-
-def stored_key(listed: str) -> str:
-    return next((key for key, name in _LISTED_AS.items() if name == listed), listed)
+    return {
+        key.removeprefix(prefix): plain(value)
+        for key, value in metadata.items()
+        if key.startswith(prefix)
+    }
 
 
 def read_sampling(keys: Document) -> dict[str, float]:
@@ -60,10 +47,14 @@ def sampling_keys(sampling: Mapping[str, float]) -> dict[str, Any]:
 
 def other_sampler_keys(generation: Document) -> dict[str, Any]:
     stated: dict[str, Any] = {
-        key: generation.need(key, kind) for key, kind in _OTHER_SAMPLERS.items() if key in generation
+        key: generation.need(key, kind)
+        for key, kind in _OTHER_SAMPLERS.items()
+        if key in generation
     }
-    if huge := [key for key, value in stated.items() if type(value) is int and abs(value) >> 31]:
+    huge = [key for key, value in stated.items() if type(value) is int and abs(value) >> 31]
+    if huge:
         raise generation.wrong(huge[0], "a 32-bit number")
     return {
-        f"general.sampling.{key}": np.int32(value) if type(value) is int else value for key, value in stated.items()
+        f"general.sampling.{key}": np.int32(value) if type(value) is int else value
+        for key, value in stated.items()
     }

@@ -1,4 +1,7 @@
-"""Arrays of strings. A vocabulary has hundreds of thousands, and a loop over them would be most of `inspect`."""
+"""Arrays of strings.
+
+A vocabulary has hundreds of thousands, and a loop over them would be most of `inspect`.
+"""
 
 import struct
 
@@ -14,11 +17,16 @@ PREFIX = 8
 def _usual_strings(cursor: Cursor, most: int) -> list[str]:
     """Those of one window at once, if each has 1 to 255 bytes and no zero among them. Or else none.
 
-    | length | seven zeros | text | length | ...    So a length is a byte before a zero, and leads to the next.
+    | length | seven zeros | text | length | ...
+
+    So a length is a byte before a zero, and leads to the next.
     """
-    data = cursor.file.array(cursor.position, min(WINDOW, cursor.file.size - cursor.position)).copy()
+    data = cursor.file.array(
+        cursor.position, min(WINDOW, cursor.file.size - cursor.position)
+    ).copy()
     bounds = np.flatnonzero((data[:-1] != 0) & (data[1:] == 0))[: most + 1]
-    starts, ends = bounds[:-1], bounds[1:]
+    starts = bounds[:-1]
+    ends = bounds[1:]
     if not len(starts) or starts[0] or (starts + PREFIX + data[starts] != ends).any():
         return []
     if data[starts + PREFIX - 1].any() or not data[starts + PREFIX].all():

@@ -1,9 +1,17 @@
 """Hugging Face folders: a config.json, weights in safetensors or torch shards, and a tokenizer."""
 
-from .read import CONFIG, GENERATION_CONFIG, INDEXES, WEIGHTS, has_model, read_folder, read_weight_file
+from .read import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEXES,
+    WEIGHTS,
+    has_model,
+    read_folder,
+    read_weight_file,
+)
 from .write import TARGET, sampling_keys, write_folder
 
 __all__ = [
-    "CONFIG", "GENERATION_CONFIG", "INDEXES", "TARGET", "WEIGHTS", "has_model", "read_folder", "read_weight_file",
-    "sampling_keys", "write_folder",
+    "CONFIG", "GENERATION_CONFIG", "INDEXES", "TARGET", "WEIGHTS", "has_model", "read_folder",
+    "read_weight_file", "sampling_keys", "write_folder",
 ]  # fmt: skip

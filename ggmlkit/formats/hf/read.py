@@ -4,22 +4,34 @@ import re
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
+from ...checkpoint import Checkpoint, File, Tensor
 from ...errors import DamagedError
-from ...registry import Checkpoint, File, Tensor
 from .. import adapter_files, state_dicts
 from ..reading.documents import Document
 from ..reading.opening import open_part
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 # In transformers' order of preference.
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 INDEXES = WEIGHTS[1::2]
 SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
 SAMPLING_KEYS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
     "repeat_penalty": "repetition_penalty",
 }  # fmt: skip
-_MAY_BE_TIED = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "embed_tokens.weight", "wte.weight")
+_MAY_BE_TIED = (
+    "lm_head.weight",
+    "embed_out.weight",
+    "proj_out.weight",
+    "embed_tokens.weight",
+    "wte.weight",
+)
 _USUAL_EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -32,7 +44,9 @@ def _entry(folder: Path, chosen: Path | None = None) -> Path | None:
 
 
 def has_model(folder: Path) -> bool:
-    return _entry(folder) is not None or any(SHARD.fullmatch(path.name) for path in folder.iterdir())
+    return _entry(folder) is not None or any(
+        SHARD.fullmatch(path.name) for path in folder.iterdir()
+    )
 
 
 def _belongs_to_folder(path: Path) -> bool:
@@ -46,7 +60,9 @@ def read_weight_file(file: File) -> Checkpoint:
     if _belongs_to_folder(file.path):
         return read_folder(file.path.parent, file.path)
     state = adapter_files.with_config(state_dicts.read(file))
-    if adapter_files.is_adapter(state) or not state_dicts.unwrapped(state.tensors, _USUAL_EMBEDDING):
+    if adapter_files.is_adapter(state) or not state_dicts.unwrapped(
+        state.tensors, _USUAL_EMBEDDING
+    ):
         return state
     return _with_config(state) or state.noting(state_dicts.needs_beside("its config.json"))
 
@@ -54,14 +70,21 @@ def read_weight_file(file: File) -> Checkpoint:
 def read_folder(folder: Path, chosen: Path | None = None) -> Checkpoint:
     entry = _entry(folder, chosen)
     if entry is None:
-        raise DamagedError(f"{folder} has shards but not their index, {INDEXES[0]}. Download it into that folder.")
-    state = (
-        _read_shards(entry) if entry.suffix == ".json" else state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
-    )
+        raise DamagedError(
+            f"{folder} has shards but not their index, {INDEXES[0]}. Download it into that folder."
+        )
+    if entry.suffix == ".json":
+        state = _read_shards(entry)
+    else:
+        state = state_dicts.read(open_part(entry, 1, 1, zip_expected=True))
     index = entry.with_name(f"{entry.name}.index.json")
     if chosen is None and index.exists():
-        state = state.noting(f"as in transformers, {entry.name} is taken, and not the shards of {index.name}.")
-    return _with_config(state) or state.noting(f"{folder} has no {CONFIG}, so only tensors are listed.")
+        state = state.noting(
+            f"as in transformers, {entry.name} is taken, and not the shards of {index.name}."
+        )
+    return _with_config(state) or state.noting(
+        f"{folder} has no {CONFIG}, so only tensors are listed."
+    )
 
 
 def _read_shards(path: Path) -> Checkpoint:
@@ -73,7 +96,9 @@ def _read_shards(path: Path) -> Checkpoint:
     for name in names:
         parsed = PureWindowsPath(name)  # which knows both kinds of slash
         if parsed.anchor or ".." in parsed.parts or not name.isprintable() or len(name) > 255:
-            raise DamagedError(f"{path} names {name!r:.80}, which is not a file of its folder. Do not trust it.")
+            raise DamagedError(
+                f"{path} names {name!r:.80}, which is not a file of its folder. Do not trust it."
+            )
     shards = {
         name: state_dicts.read(open_part(path.parent / name, number, len(names), zip_expected=True))
         for number, name in enumerate(names, 1)
@@ -81,14 +106,21 @@ def _read_shards(path: Path) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for name, home in homes.items():
         if name not in shards[home].tensors:
-            if name.endswith(_MAY_BE_TIED):  # saved once and listed twice. If it is needed, its family says so
+            if name.endswith(
+                _MAY_BE_TIED
+            ):  # saved once and listed twice. If it is needed, its family says so
                 continue
-            raise DamagedError(f"{path.parent / home} lacks {name}, which the index puts there. Download both again.")
+            raise DamagedError(
+                f"{path.parent / home} lacks {name}, which the index puts there. "
+                "Download both again."
+            )
         tensors[name] = shards[home].tensors[name]
     for shard in shards.values():  # transformers loads these too, so they are part of the model
         tensors |= {name: tensor for name, tensor in shard.tensors.items() if name not in homes}
     whole = state_dicts.merged(list(shards.values()))
-    return replace(whole, tensors=tensors, files=(path, *whole.files), metadata=state_dicts.header_of(whole))
+    return replace(
+        whole, tensors=tensors, files=(path, *whole.files), metadata=state_dicts.header_of(whole)
+    )
 
 
 def _with_config(source: Checkpoint) -> Checkpoint | None:
@@ -98,7 +130,11 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         return None
     config = Document.read(path)
     generation = Document.read(path.with_name(GENERATION_CONFIG), optional=True)
-    sampling = {ours: generation.need(theirs, float) for ours, theirs in SAMPLING_KEYS.items() if theirs in generation}
+    sampling = {
+        ours: generation.need(theirs, float)
+        for ours, theirs in SAMPLING_KEYS.items()
+        if theirs in generation
+    }
     if not generation.get("do_sample", True):
         sampling["temperature"] = 0.0
     if path.with_name(adapter_files.CONFIG).exists():
@@ -110,7 +146,8 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         config=config.scalars(),
         files=(*source.files, path),
         description=f"Hugging Face folder ({source.description})",
-        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values} | state_dicts.header_of(source),
+        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values}
+        | state_dicts.header_of(source),
         sampling=sampling,
         programs=("transformers",),
     )

@@ -1,4 +1,6 @@
-"""The files of a folder that are neither weights nor anything that ggmlkit reads: a copy takes them along."""
+"""The files of a folder that are neither weights nor anything that ggmlkit reads: a copy takes them
+along.
+"""
 
 import re
 from pathlib import Path
@@ -6,8 +8,12 @@ from pathlib import Path
 from .. import adapter_files
 
 # Settings, documents, the model's own code and tokenizers. Anything else may be another model.
-_KINDS = re.compile(r"(?!\.).*\.(json|md|txt|jinja|py|model|tiktoken)|(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]*")
-_OF_OTHER_WEIGHTS = re.compile(rf".*\.index\.json|params\.json|trainer_state\.json|{adapter_files.CONFIG}")
+_KINDS = re.compile(
+    r"(?!\.).*\.(json|md|txt|jinja|py|model|tiktoken)|(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]*"
+)
+_OF_OTHER_WEIGHTS = re.compile(
+    rf".*\.index\.json|params\.json|trainer_state\.json|{adapter_files.CONFIG}"
+)
 LARGEST = 1 << 26
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, listing
 from ...quant import PLAIN
-from ...registry import Checkpoint, Tensor, Vocabulary
 from ..reading.documents import Document, to_json
 from ..safetensors import METADATA, write_tensors
 from ..state_dicts import as_named, header_of
@@ -22,17 +22,26 @@ from .side_files import side_files
 SHARD_BYTES = 5 * 10**9
 
 
-def _weights(folder: Path, tensors: Mapping[str, Tensor], source: Checkpoint, request: Request) -> list[OutputFile]:
+def _weights(
+    folder: Path, tensors: Mapping[str, Tensor], source: Checkpoint, request: Request
+) -> list[OutputFile]:
     texts = header_of(source).get(METADATA, {})
     texts = {**texts, "format": "pt"} if source.canonical else texts
     total = sum(tensor.nbytes for tensor in tensors.values())
     shards = request.shards(tensors, default=1 + total // SHARD_BYTES)
     if len(shards) == 1:
         return [write_tensors(folder / "model.safetensors", tensors, texts)]
-    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    names = [
+        f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))
+    ]
     homes = {tensor: name for name, shard in zip(names, shards) for tensor in shard}
-    index = OutputFile(folder / INDEXES[0], to_json({"metadata": {"total_size": total}, "weight_map": homes}))
-    return [index, *(write_tensors(folder / name, shard, texts) for name, shard in zip(names, shards))]
+    index = OutputFile(
+        folder / INDEXES[0], to_json({"metadata": {"total_size": total}, "weight_map": homes})
+    )
+    return [
+        index,
+        *(write_tensors(folder / name, shard, texts) for name, shard in zip(names, shards)),
+    ]
 
 
 def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -52,25 +61,35 @@ def _tokenizer(folder: Path, vocabulary: Vocabulary, request: Request) -> list[O
 
 
 def write_folder(
-    tensors: Mapping[str, Tensor], documents: Mapping[str, Mapping[str, Any]], source: Checkpoint, request: Request
+    tensors: Mapping[str, Tensor],
+    documents: Mapping[str, Mapping[str, Any]],
+    source: Checkpoint,
+    request: Request,
 ) -> list[OutputFile]:
     """`documents` are JSON files by their names."""
-    folder, documents = request.path, dict(documents)
+    folder = request.path
+    documents = dict(documents)
     floats = [tensor for tensor in tensors.values() if tensor.type in ("f16", "bf16", "f32", "f64")]
     if documents[CONFIG] and floats and (source.canonical or request.outtype):
         dtype = DTYPES[main_type(floats).name][0]
         documents[CONFIG] = {**documents[CONFIG], "dtype": dtype, "torch_dtype": dtype}
-    request.leftovers = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
-    files = [
-        *_weights(folder, tensors, source, request),
-        *(OutputFile(folder / name, to_json(values)) for name, values in documents.items() if values),
-        *(_tokenizer(folder, source.vocabulary, request) if source.vocabulary else []),
+        if "dtype" in (text := documents[CONFIG].get("text_config") or {}):
+            documents[CONFIG] = {**documents[CONFIG], "text_config": {**text, "dtype": dtype}}
+    files = _weights(folder, tensors, source, request)
+    files[0].supersedes = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
+    files += [
+        OutputFile(folder / name, to_json(values)) for name, values in documents.items() if values
     ]
+    if source.vocabulary:
+        files += _tokenizer(folder, source.vocabulary, request)
     return files + _carried(source, folder, {file.path.name for file in files})
 
 
 def _carried(source: Checkpoint, folder: Path, written: set[str]) -> list[OutputFile]:
-    """A whole folder's other files. A tokenizer's go only where ggmlkit found none in them to write."""
+    """A whole folder's other files.
+
+    A tokenizer's go only where ggmlkit found none in them to write.
+    """
     if source.format != "hf" or not source.metadata.get(CONFIG):
         return []
     paths = [path for path in side_files(source.files[0].parent) if path.name not in written]
@@ -81,10 +100,17 @@ def _carried(source: Checkpoint, folder: Path, written: set[str]) -> list[Output
 
 def _copy(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     stored = checkpoint.metadata if checkpoint.format == "hf" else {}
-    config, generation = stored.get(CONFIG, {}), stored.get(GENERATION_CONFIG, {})
-    if foreign := [key for key in checkpoint.overrides if config and key not in config]:
-        raise UnsupportedError(f"{CONFIG} has no {listing(foreign)}, and is only copied. Edit it in the result.")
-    documents = {CONFIG: config and {**config, **checkpoint.overrides}, GENERATION_CONFIG: generation}
+    config = stored.get(CONFIG, {})
+    generation = stored.get(GENERATION_CONFIG, {})
+    foreign = [key for key in checkpoint.overrides if config and key not in config]
+    if foreign:
+        raise UnsupportedError(
+            f"{CONFIG} has no {listing(foreign)}, and is only copied. Edit it in the result."
+        )
+    documents = {
+        CONFIG: config and {**config, **checkpoint.overrides},
+        GENERATION_CONFIG: generation,
+    }
     return write_folder(as_named(checkpoint), documents, checkpoint, request)
 
 

@@ -1,14 +1,16 @@
-"""The ggml files of 2023, before GGUF: five containers, each a header, a list of tokens and tensor records."""
+"""The ggml files of 2023, before GGUF: five containers, each a header, a list of tokens and tensor
+records.
+"""
 
 from collections.abc import Sequence
 
-from ...registry import Checkpoint, File
+from ...checkpoint import Checkpoint, File
 from .. import adapter_files
 from ..reading.cursor import Cursor
-from .preamble import Header, Preamble, listed, read_preamble
+from .preamble import Header, Preamble, as_stored, read_preamble
 from .records import ADAPTER_MAGIC, CONTAINERS, read_records
 
-__all__ = ["Header", "Preamble", "listed", "read", "read_preamble", "sniff"]
+__all__ = ["Header", "Preamble", "as_stored", "read", "read_preamble", "sniff"]
 
 
 def sniff(file: File) -> bool:
@@ -19,7 +21,8 @@ def read(file: File, headers: Sequence[Header]) -> Checkpoint:
     if file.head(4) == ADAPTER_MAGIC:
         return _read_adapter(file)
     preamble = read_preamble(file, headers)
-    return (preamble.header.read or listed)(preamble)
+    read_rest = preamble.header.read or as_stored
+    return read_rest(preamble)
 
 
 def _read_adapter(file: File) -> Checkpoint:

@@ -1,30 +1,38 @@
-"""The first Q4 files kept each row's scales together. Nothing marks them, so the scales must tell."""
+"""The first Q4 files kept each row's scales together. Only the scales tell such a file."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
+from ...checkpoint import Tensor
+from ...checkpoint.sources import Planes, Source, Window
 from ...quant import BlockType
-from ...registry import Tensor
-from ...registry.sources import Planes, Source, Window
 
 ROW_ORDER = ("m", "d", "q")
 SAMPLE_ROWS = 64
 
 
 def _has_planar_form(tensor: Tensor) -> bool:
-    return tensor.type in ("q4_0", "q4_1") and tensor.storage.variant in ("ggml", "ggjt1") and tensor.size > 0
+    return (
+        tensor.type in ("q4_0", "q4_1")
+        and tensor.storage.variant in ("ggml", "ggjt1")
+        and tensor.size > 0
+    )
 
 
 def as_planar(tensor: Tensor) -> Tensor:
     if not (_has_planar_form(tensor) and isinstance(tensor.storage, BlockType)):
         return tensor
-    sizes, rows, blocks = tensor.storage.layout.areas, tensor.source.count, tensor.width // 32
+    sizes = tensor.storage.layout.areas
+    rows = tensor.source.count
+    blocks = tensor.width // 32
     areas: dict[str, Source] = {}
     offset = 0
     for area in (area for area in ROW_ORDER if area in sizes):
-        areas[area] = Window(tensor.source, 0, rows, slice(offset, offset := offset + blocks * sizes[area]))
+        size = blocks * sizes[area]
+        areas[area] = Window(tensor.source, 0, rows, slice(offset, offset + size))
+        offset += size
     return replace(tensor, source=Planes({area: areas[area] for area in sizes}, rows, blocks))
 
 
@@ -36,8 +44,12 @@ def _plausible_scales(tensor: Tensor) -> int:
 
 
 def is_planar(tensors: Iterable[Tensor]) -> bool:
-    """Read in the wrong layout, half of the scales are really codes. The first matrix that differs decides."""
+    """Read in the wrong layout, half of the scales are really codes.
+
+    The first matrix that differs decides.
+    """
     for tensor in filter(_has_planar_form, tensors):
-        if lead := _plausible_scales(as_planar(tensor)) - _plausible_scales(tensor):
+        lead = _plausible_scales(as_planar(tensor)) - _plausible_scales(tensor)
+        if lead:
             return lead > 0
     return False

@@ -1,4 +1,7 @@
-"""All that comes before the tensors. Many headers share the magic `lmgg`, so each is tried until one fits."""
+"""All that comes before the tensors.
+
+Many headers share the magic `lmgg`, so each is tried until one fits.
+"""
 
 import re
 import struct
@@ -9,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ...checkpoint import Checkpoint, File, Tensor, TokenType, Vocabulary
+from ...checkpoint.vocabulary import spell
 from ...errors import CutShortError, DamagedError
 from ...quant import F32
-from ...registry import Checkpoint, File, Tensor, TokenType, Vocabulary
-from ...registry.vocabulary import spell
 from ..reading.cursor import MAX_TOKENS, Cursor
 from .records import ERAS, Container, container_of, read_record_header, read_records
 
@@ -21,7 +24,9 @@ LONGEST_TOKEN = 4095
 
 @dataclass(frozen=True)
 class Header:
-    """One program's layout: its fields, the file type, [mel filters], [the count of tokens], the tokens."""
+    """One program's layout: its fields, the file type, [mel filters], [the count of tokens], the
+    tokens.
+    """
 
     architecture: str | None
     fields: tuple[str, ...]
@@ -30,9 +35,13 @@ class Header:
     mel_filters: bool = False  # with them, the special tokens are not stored
     counted: bool = False
     scored: bool = False
-    dated_by_container: bool = False  # else the thousands of the file type are the version of its blocks
+    dated_by_container: bool = (
+        False  # else the thousands of the file type are the version of its blocks
+    )
     first_tensor: str | None = None  # where it is known, the last token may be missing
-    read: "Callable[[Preamble], Checkpoint] | None" = None  # where listing the records is not enough
+    read: "Callable[[Preamble], Checkpoint] | None" = (
+        None  # where listing the records is not enough
+    )
 
     @property
     def layout(self) -> str:
@@ -59,16 +68,22 @@ class Preamble:
         return read_records(self.file, self.end, era, self.container.alignment)
 
 
-def listed(preamble: Preamble) -> Checkpoint:
-    """The file in its own terms. Its tokens come without merges, so as they stand they can only be listed."""
-    architecture, container = preamble.header.architecture, preamble.container
+def as_stored(preamble: Preamble) -> Checkpoint:
+    """The file in its own terms.
+
+    Its tokens come without merges, so as they stand they can only be listed.
+    """
+    architecture = preamble.header.architecture
+    container = preamble.container
     tokens = tuple(map(spell, preamble.entries))
     return Checkpoint(
         container.name,
         architecture,
         preamble.values if architecture else {},
         preamble.tensors(),
-        Vocabulary("other", tokens, (TokenType.NORMAL,) * len(tokens), add_bos=False, origin="the file"),
+        Vocabulary(
+            "other", tokens, (TokenType.NORMAL,) * len(tokens), add_bos=False, origin="the file"
+        ),
         files=preamble.file.paths,
         description=container.description,
         metadata=preamble.values,
@@ -100,7 +115,10 @@ def _parse(file: File, container: Container, header: Header) -> Preamble:
     cursor = Cursor(file, len(container.prefix))
     *numbers, file_type = cursor.unpack(header.layout)
     values = dict(zip(header.fields, numbers))
-    if not (0 <= file_type < 3000 and file_type % 1000 <= 18) or min(values["vocab_size"], values["head_count"]) <= 0:
+    if (
+        not (0 <= file_type < 3000 and file_type % 1000 <= 18)
+        or min(values["vocab_size"], values["head_count"]) <= 0
+    ):
         raise file.damaged("its header fits no known family of ggml models")
     count = values["vocab_size"]
     mel_filters = _read_mel_filters(cursor, values["mel_count"]) if header.mel_filters else None
@@ -112,11 +130,16 @@ def _parse(file: File, container: Container, header: Header) -> Preamble:
     score_bytes = 4 if header.scored or container.version else 0
     cursor.limited(count, MAX_TOKENS, "tokens")
     entries, scores = cursor.strings(max(0, count - 1), after=score_bytes, longest=LONGEST_TOKEN)
-    if count and not _record_begins(cursor, header.first_tensor):  # GPT4All counts a token that it does not store
+    if count and not _record_begins(
+        cursor, header.first_tensor
+    ):  # GPT4All counts a token that it does not store
         last, score = cursor.strings(1, after=score_bytes, longest=LONGEST_TOKEN)
-        entries, scores = entries + last, scores + score
+        entries = entries + last
+        scores = scores + score
     floats = np.frombuffer(scores, "<f4").tolist()
-    return Preamble(file, container, header, values, file_type, entries, floats, mel_filters, cursor.position)
+    return Preamble(
+        file, container, header, values, file_type, entries, floats, mel_filters, cursor.position
+    )
 
 
 def _read_mel_filters(cursor: Cursor, count: int) -> Tensor:

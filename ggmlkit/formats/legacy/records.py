@@ -1,11 +1,13 @@
-"""What all legacy files share: the containers, and the tensor records that run to the end of the file."""
+"""What all legacy files share: the containers, and the tensor records that run to the end of the
+file.
+"""
 
 import struct
 from typing import NamedTuple
 
+from ...checkpoint import File, Tensor
 from ...errors import UnsupportedError
 from ...quant import GGML_IDS, LAYOUTS, StorageType, ggml_type
-from ...registry import File, Tensor
 from ..reading.cursor import MAX_TENSORS, Cursor
 from ..writing.file_types import FILE_TYPES
 from ..writing.output import OutputFile
@@ -26,7 +28,9 @@ class Container(NamedTuple):
 
     @property
     def mappable(self) -> bool:
-        """ggjt aligned its tensors, and with that gave up parts and changed the order of a layer's records."""
+        """ggjt aligned its tensors, and with that gave up parts and changed the order of a layer's
+        records.
+        """
         return self.alignment > 1
 
     @property
@@ -39,9 +43,13 @@ CONTAINERS = {
     for container in [
         Container("ggml", b"lmgg", None, "ggml", 1, "legacy ggml, unversioned"),
         Container("ggmf", b"fmgg", 1, "ggml", 1, "legacy ggmf version 1 (20 to 30 March 2023)"),
-        Container("ggjt1", b"tjgg", 1, "ggjt1", 32, "legacy ggjt version 1 (30 March to 12 May 2023)"),
+        Container(
+            "ggjt1", b"tjgg", 1, "ggjt1", 32, "legacy ggjt version 1 (30 March to 12 May 2023)"
+        ),
         Container("ggjt2", b"tjgg", 2, "ggjt2", 32, "legacy ggjt version 2 (12 to 19 May 2023)"),
-        Container("ggjt3", b"tjgg", 3, "ggjt3", 32, "legacy ggjt version 3 (19 May to 21 August 2023)"),
+        Container(
+            "ggjt3", b"tjgg", 3, "ggjt3", 32, "legacy ggjt version 3 (19 May to 21 August 2023)"
+        ),
     ]
 }
 
@@ -52,8 +60,9 @@ def container_of(file: File) -> Container:
         if file.head(8).startswith(container.prefix):
             return container
     raise UnsupportedError(
-        f"{file.path} has the magic {file.head(4)[::-1]!r} with the unknown version {Cursor(file, 4).integer()}. "
-        "It is damaged or from a fork: download it again, or convert it from the original weights."
+        f"{file.path} has the magic {file.head(4)[::-1]!r} with the unknown version "
+        f"{Cursor(file, 4).integer()}. It is damaged or from a fork: "
+        "download it again, or convert it from the original weights."
     )
 
 
@@ -86,8 +95,13 @@ def read_records(file: File, start: int, era: str, alignment: int = 1) -> dict[s
 
 
 def write_record(out: OutputFile, name: str, tensor: Tensor, alignment: int = 1) -> None:
-    shape, encoded = tensor.shape, name.encode()
-    out.add(struct.pack(f"<{3 + len(shape)}I", len(shape), len(encoded), GGML_IDS[tensor.type], *shape[::-1]))
+    shape = tensor.shape
+    encoded = name.encode()
+    out.add(
+        struct.pack(
+            f"<{3 + len(shape)}I", len(shape), len(encoded), GGML_IDS[tensor.type], *shape[::-1]
+        )
+    )
     out.add(encoded)
     out.align(alignment)
     out.add(tensor)

@@ -1,8 +1,11 @@
-"""Folders that another library has quantised. The several tensors of each matrix become one, of a storage type."""
+"""Folders that another library has quantised.
+
+The several tensors of each matrix become one, of a storage type.
+"""
 
 from collections.abc import Callable, Mapping
 
-from ...registry import Tensor
+from ...checkpoint import Tensor
 from ..reading.documents import Document
 from . import bitsandbytes, compressed, gptq, mlx
 from .parts import NotRead, Parts
@@ -27,13 +30,19 @@ def settings_of(config: Document) -> Document | None:
 
 def method_of(settings: Document) -> str:
     """MLX names none, and neither did bitsandbytes at first."""
-    unnamed = "mlx" if "group_size" in settings else "bitsandbytes" if "load_in_8bit" in settings else "another library"
+    if "group_size" in settings:
+        unnamed = "mlx"
+    elif "load_in_8bit" in settings:
+        unnamed = "bitsandbytes"
+    else:
+        unnamed = "another library"
     return settings.get("quant_method", unnamed).lower()
 
 
 def read(tensors: Mapping[str, Tensor], settings: Document) -> dict[str, Tensor]:
     """Raises `NotRead` for a method or a variant of one that ggmlkit does not know."""
-    method, parts = method_of(settings), Parts(tensors)
+    method = method_of(settings)
+    parts = Parts(tensors)
     if method not in _READERS:
         raise NotRead(f"by {method:.40}, and ggmlkit reads {', '.join(_READERS)}")
     _READERS[method](parts, settings)

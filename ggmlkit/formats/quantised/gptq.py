@@ -1,14 +1,18 @@
-"""GPTQ and AWQ. Both keep a matrix transposed, in 32-bit words: value = scale * (code - zero), for groups of inputs.
+"""GPTQ and AWQ.
+
+Both keep a matrix transposed, in 32-bit words: value = scale * (code - zero), for groups of inputs.
 
           qweight                  qzeros                    scales
-GPTQ      [in * bits / 32, out]    [groups, out * bits / 32] [groups, out]    g_idx gives each input's group
-AWQ       [in, out / 8]            [groups, out / 8]         [groups, out]    a word's codes are shuffled
+GPTQ      [in * bits / 32, out]    [groups, out * bits / 32] [groups, out]
+AWQ       [in, out / 8]            [groups, out / 8]         [groups, out]
+
+GPTQ's g_idx gives each input's group. AWQ shuffles the codes of a word.
 """
 
 import numpy as np
 
+from ...checkpoint import Tensor
 from ...quant import Array
-from ...registry import Tensor
 from ..reading.documents import Document
 from .parts import NotRead, Parts, Rows, floats, integers, unpack_bits
 
@@ -23,13 +27,21 @@ def with_zeros(
     shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, zeros: Rows | None, groups: Array
 ) -> Tensor:
     """`groups` has each column's. Without `zeros` they are all the middle code."""
-    size, middle = int(np.sum(groups == 0)), 1 << bits - 1
+    size = int(np.sum(groups == 0))
+    middle = 1 << bits - 1
 
     def centred(start: int, stop: int) -> Array:
-        return codes(start, stop).astype(np.int16) - (zeros(start, stop)[:, groups] if zeros else middle)
+        return codes(start, stop).astype(np.int16) - (
+            zeros(start, stop)[:, groups] if zeros else middle
+        )
 
     if not size or not np.array_equal(groups, np.arange(len(groups)) // size):  # act-order
-        return floats(shape, f"int{bits}_act_order", bits, lambda a, b: centred(a, b) * scales(a, b)[:, groups])
+        return floats(
+            shape,
+            f"int{bits}_act_order",
+            bits,
+            lambda a, b: centred(a, b) * scales(a, b)[:, groups],
+        )
     if zeros is None:
         return integers(shape, bits, centred, scales, None, size)
     return integers(shape, bits, codes, scales, lambda a, b: -scales(a, b) * zeros(a, b), size)
@@ -37,7 +49,9 @@ def with_zeros(
 
 def _columns(tensor: Tensor) -> Rows:
     size = tensor.storage.size
-    return lambda a, b: tensor.storage.decode(tensor.raw(0, tensor.shape[0])[:, a * size : b * size]).T
+    return lambda a, b: (
+        tensor.storage.decode(tensor.raw(0, tensor.shape[0])[:, a * size : b * size]).T
+    )
 
 
 def _take(parts: Parts, stem: str) -> list[Tensor]:
@@ -49,23 +63,37 @@ def _gptq(parts: Parts, stem: str, settings: Document, zero_offset: int) -> Tens
     packed, stored_zeros, scales = _take(parts, stem)
     count, rows = scales.shape
     bits = 32 * stored_zeros.width // rows
-    parts.require(2 <= bits <= 8 and packed.width == rows and stored_zeros.shape == (count, rows * bits / 32), stem)
-    width, size = 32 * packed.shape[0] // bits, settings.get("group_size", -1)
-    listed = parts.take(f"{stem}.g_idx", "i32", "i64").numpy() if f"{stem}.g_idx" in parts.tensors else None
-    groups = np.arange(width) // (size if size > 0 else width) if listed is None else listed
-    parts.require(groups.shape == (width,) and groups.min() >= 0 and groups.max() == count - 1, stem)
+    parts.require(
+        2 <= bits <= 8 and packed.width == rows and stored_zeros.shape == (count, rows * bits / 32),
+        stem,
+    )
+    width = 32 * packed.shape[0] // bits
+    size = settings.get("group_size", -1)
+    listed = None
+    if f"{stem}.g_idx" in parts.tensors:
+        listed = parts.take(f"{stem}.g_idx", "i32", "i64").numpy()
+    groups = listed
+    if groups is None:
+        groups = np.arange(width) // (size if size > 0 else width)
+    parts.require(
+        groups.shape == (width,) and groups.min() >= 0 and groups.max() == count - 1, stem
+    )
 
     def zeros(start: int, stop: int) -> Array:
         first = start // 32  # 32 numbers are whole words
         numbers = unpack_bits(_words(stored_zeros)[:, first * bits : -(-stop // 32) * bits], bits)
-        found: Array = (numbers[:, start - 32 * first : stop - 32 * first].T + zero_offset) & (1 << bits) - 1
+        found: Array = (numbers[:, start - 32 * first : stop - 32 * first].T + zero_offset) & (
+            1 << bits
+        ) - 1
         return found
 
     def codes(start: int, stop: int) -> Array:
         return unpack_bits(_words(packed)[:, start:stop].T, bits)
 
     symmetric = (zeros(0, rows) == 1 << bits - 1).all()
-    return with_zeros((rows, width), bits, codes, _columns(scales), None if symmetric else zeros, groups)
+    return with_zeros(
+        (rows, width), bits, codes, _columns(scales), None if symmetric else zeros, groups
+    )
 
 
 def read_gptq(parts: Parts, settings: Document) -> None:
@@ -92,8 +120,16 @@ def read_awq(parts: Parts, settings: Document) -> None:
         raise NotRead(f"by AWQ in its {layout:.20} layout, and ggmlkit reads 4 bits in gemm")
     for stem in parts.stems(".qweight"):
         packed, zeros, scales = _take(parts, stem)
-        (count, rows), width = scales.shape, packed.shape[0]
-        parts.require(8 * packed.width == rows and zeros.shape == (count, packed.width) and width % count == 0, stem)
+        (count, rows) = scales.shape
+        width = packed.shape[0]
+        parts.require(
+            8 * packed.width == rows
+            and zeros.shape == (count, packed.width)
+            and width % count == 0,
+            stem,
+        )
         groups = np.arange(width) // (width // count)
-        matrix = with_zeros((rows, width), 4, _awq_rows(packed), _columns(scales), _awq_rows(zeros), groups)
+        matrix = with_zeros(
+            (rows, width), 4, _awq_rows(packed), _columns(scales), _awq_rows(zeros), groups
+        )
         parts.put(f"{stem}.weight", matrix)

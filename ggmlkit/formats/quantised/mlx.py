@@ -1,18 +1,24 @@
 """MLX's affine quantisation: value = scale * code + bias, for groups of each row."""
 
+from ...checkpoint import Tensor
 from ...quant import Array
-from ...registry import Tensor
 from ..reading.documents import Document
 from .parts import NotRead, Parts, integers, unpack_bits
 
 
 def _matrix(parts: Parts, stem: str, settings: Document) -> Tensor:
-    if (mode := settings.get("mode", "affine")) != "affine":
+    mode = settings.get("mode", "affine")
+    if mode != "affine":
         raise NotRead(f"by MLX in its {mode:.20} mode, and ggmlkit reads affine")
-    packed, bits = parts.take(f"{stem}.weight", "u32", dimensions=(2, 3)), settings.size("bits")
-    scales, biases = parts.take(f"{stem}.scales"), parts.take(f"{stem}.biases")
-    shape, group = (*packed.shape[:-1], 32 * packed.width // bits), settings.size("group_size")
-    parts.require(bits <= 8 and scales.shape == biases.shape == (*shape[:-1], shape[-1] / group), stem)
+    packed = parts.take(f"{stem}.weight", "u32", dimensions=(2, 3))
+    bits = settings.size("bits")
+    scales = parts.take(f"{stem}.scales")
+    biases = parts.take(f"{stem}.biases")
+    shape = (*packed.shape[:-1], 32 * packed.width // bits)
+    group = settings.size("group_size")
+    parts.require(
+        bits <= 8 and scales.shape == biases.shape == (*shape[:-1], shape[-1] / group), stem
+    )
 
     def codes(start: int, stop: int) -> Array:
         return unpack_bits(packed.raw(start, stop), bits)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...checkpoint import Tensor
+from ...checkpoint.sources import Computed
 from ...quant import F32, Array, decoded_type, integer_type
 from ...quant.layout import Blocks
-from ...registry import Tensor
-from ...registry.sources import Computed
 
 Rows = Callable[[int, int], Array]  # from a range of rows
 LARGEST_BLOCK = 128
@@ -36,8 +36,13 @@ def floats(shape: tuple[int, ...], name: str, bits: float, values: Rows) -> Tens
     return Tensor(shape, decoded_type(name, bits), source)
 
 
-def integers(shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, minimums: Rows | None, group: int) -> Tensor:
-    """value = scale * code + minimum, for each group of a row. Codes count from 0, or without minimums are signed."""
+def integers(
+    shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, minimums: Rows | None, group: int
+) -> Tensor:
+    """value = scale * code + minimum, for each group of a row.
+
+    Codes count from 0, or without minimums are signed.
+    """
     width = shape[-1]
     block = math.gcd(group, width, LARGEST_BLOCK)
 
@@ -53,10 +58,17 @@ def integers(shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, minim
     kind = integer_type(bits, block, symmetric=minimums is None)
 
     def rows(start: int, stop: int) -> Array:
-        numbers, d, m = codes(start, stop).astype(np.int16), spread(scales, start, stop, block), None
+        numbers = codes(start, stop).astype(np.int16)
+        d = spread(scales, start, stop, block)
+        m = None
         if minimums:
             m = spread(minimums, start, stop, block)
-            numbers, m = (numbers - 128, m + 128 * d) if bits > 4 else (numbers, m)  # whole bytes are signed
+            if bits > 4:
+                numbers = numbers - 128
+                m = m + 128 * d
+            else:
+                numbers = numbers
+                m = m
         blocks = Blocks(numbers.reshape(-1, 1, block), d, m)
         return kind.layout.pack(blocks).reshape(stop - start, -1)
 
@@ -65,7 +77,8 @@ def integers(shape: tuple[int, ...], bits: int, codes: Rows, scales: Rows, minim
 
 class Parts:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors, self._taken = dict(tensors), 0
+        self.tensors = dict(tensors)
+        self._taken = 0
 
     def stems(self, ending: str) -> list[str]:
         return [name.removesuffix(ending) for name in self.tensors if name.endswith(ending)]
@@ -89,8 +102,11 @@ class Parts:
             raise self.fault(f"the shapes of {stem}'s tensors do not fit together")
 
     def drop(self, *endings: str) -> None:
-        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.endswith(endings)}
+        self.tensors = {
+            name: tensor for name, tensor in self.tensors.items() if not name.endswith(endings)
+        }
 
     def put(self, name: str, matrix: Tensor) -> None:
         """In place of all that was taken since the last."""
-        self.tensors[name], self._taken = replace(matrix, source_name=name, file_bytes=self._taken), 0
+        self.tensors[name] = replace(matrix, source_name=name, file_bytes=self._taken)
+        self._taken = 0

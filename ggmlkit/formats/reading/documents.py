@@ -5,19 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ...checkpoint import File
 from ...errors import DamagedError
-from ...registry import File
 from .cursor import MAX_HEADER_BYTES
 from .opening import open_file
 from .plain_text import decode_text
 
 T = TypeVar("T")
-_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
+_KIND_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+}
 
 
 def whole(file: File) -> bytes:
     if file.size > MAX_HEADER_BYTES:
-        raise file.damaged(f"it has {file.size:,} bytes, and the limit for its kind is {MAX_HEADER_BYTES:,}")
+        raise file.damaged(
+            f"it has {file.size:,} bytes, and the limit for its kind is {MAX_HEADER_BYTES:,}"
+        )
     return file.head(file.size)
 
 
@@ -28,10 +36,14 @@ def to_json(value: object) -> bytes:
 def _parsed(text: str, origin: object) -> Any:
     try:
         values = json.loads(text)
-        if "\\ud" in text or "\\uD" in text:  # half a surrogate pair is no text, and cannot be written again
+        if (
+            "\\ud" in text or "\\uD" in text
+        ):  # half a surrogate pair is no text, and cannot be written again
             json.dumps(values, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise DamagedError(f"{origin} is not valid JSON: {error}. Repair it or download it again.") from None
+        raise DamagedError(
+            f"{origin} is not valid JSON: {error}. Repair it or download it again."
+        ) from None
     return values
 
 
@@ -66,7 +78,9 @@ class Document:
 
     def wrong(self, key: str, expected: str) -> DamagedError:
         found = f"is {self.values[key]!r:.40}" if key in self else "is missing"
-        return DamagedError(f"{self.origin}: {key} {found}, and must be {expected}. Correct the file.")
+        return DamagedError(
+            f"{self.origin}: {key} {found}, and must be {expected}. Correct the file."
+        )
 
     def need(self, key: str, kind: type[T]) -> T:
         value: Any = self.values.get(key)
@@ -93,7 +107,12 @@ class Document:
     def items(self, key: str, kind: type[T]) -> list[T]:
         """A list of one kind of value; a single value counts as a list of one."""
         value = self.values.get(key)
-        values = value if isinstance(value, list) else [] if value is None else [value]
+        if isinstance(value, list):
+            values = value
+        elif value is None:
+            values = []
+        else:
+            values = [value]
         kinds = set(map(type, values))
         if (kind is float and int in kinds) or (kind is int and float in kinds):
             return [Document({key: item}, self.origin).need(key, kind) for item in values]
@@ -108,4 +127,6 @@ class Document:
         return [Document(values, self.origin) for values in self.items(key, dict)]
 
     def scalars(self) -> dict[str, Any]:
-        return {key: value for key, value in self.values.items() if isinstance(value, int | float | str)}
+        return {
+            key: value for key, value in self.values.items() if isinstance(value, int | float | str)
+        }

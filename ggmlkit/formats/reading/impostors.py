@@ -2,8 +2,8 @@
 
 import re
 
+from ...checkpoint import File
 from ...errors import Error
-from ...registry import File
 
 _UNPACK = "Unpack it, and give the path of what comes out"
 _IMPOSTORS = [
@@ -16,7 +16,8 @@ _IMPOSTORS = [
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|\?xml)",
         "is an HTML page",
-        "Download the file itself: on Hugging Face its link has /resolve/ where the page's has /blob/",
+        "Download the file itself: on Hugging Face its link has /resolve/ where the page's has "
+        "/blob/",
     ),
     (rb"\x1f\x8b\x08", "is a gzip archive", _UNPACK),
     (rb"BZh\d1AY", "is a bzip2 archive", _UNPACK),
@@ -25,10 +26,22 @@ _IMPOSTORS = [
     (rb"7z\xbc\xaf\x27\x1c", "is a 7z archive", _UNPACK),
     (rb"Rar!\x1a\x07", "is a RAR archive", _UNPACK),
     (rb"(?s).{257}ustar", "is a tar archive", _UNPACK),
-    (rb"nsgg", "is a saved llama.cpp prompt cache, not a model", "Give the model that it was made with"),
-    (rb"\x89HDF", "is an HDF5 file, which ggmlkit does not read", "Export the weights as safetensors"),
+    (
+        rb"nsgg",
+        "is a saved llama.cpp prompt cache, not a model",
+        "Give the model that it was made with",
+    ),
+    (
+        rb"\x89HDF",
+        "is an HDF5 file, which ggmlkit does not read",
+        "Export the weights as safetensors",
+    ),
     (rb"\x93NUMPY", "is a single NumPy array, not a model", "Open it with numpy.load"),
-    (rb"\0{64}", "starts with nothing but zeros, as an unfinished download does", "Download it again"),
+    (
+        rb"\0{64}",
+        "starts with nothing but zeros, as an unfinished download does",
+        "Download it again",
+    ),
 ]
 _FAILED_DOWNLOADS = _IMPOSTORS[:3]
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from ...checkpoint import File
 from ...errors import DamagedError
-from ...registry import File
 from .impostors import refuse_impostor, zipped
 
 _SLICE = re.compile(r"(.*\.part)(\d+)(of(\d+))")
@@ -23,7 +23,9 @@ def open_file(path: Path, *, zip_expected: bool = False) -> File:
 
 def open_part(path: Path, number: int, count: int, *, zip_expected: bool = False) -> File:
     if not path.exists():
-        raise DamagedError(f"{path} is missing: it is part {number} of {count}. Download it into that folder.")
+        raise DamagedError(
+            f"{path} is missing: it is part {number} of {count}. Download it into that folder."
+        )
     return open_file(path, zip_expected=zip_expected)
 
 
@@ -35,5 +37,7 @@ def _slices(path: Path) -> list[Path]:
     paths = [path.with_name(f"{named[1]}{n + 1:0{digits}}{named[3]}") for n in range(int(named[4]))]
     for piece in paths:
         if not piece.exists():
-            raise DamagedError(f"{piece} is missing: it is one of {len(paths)} slices. Download it too.")
+            raise DamagedError(
+                f"{piece} is missing: it is one of {len(paths)} slices. Download it too."
+            )
     return paths

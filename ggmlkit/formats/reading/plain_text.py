@@ -13,11 +13,16 @@ def decode_text(data: bytes, origin: object) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Error(f"{origin} is not UTF-8 or UTF-16 text (see line {line}). Save it as UTF-8.") from None
+        raise Error(
+            f"{origin} is not UTF-8 or UTF-16 text (see line {line}). Save it as UTF-8."
+        ) from None
 
 
 def as_utf8(data: bytes, origin: object) -> bytes:
-    """The same text without a byte order mark. UTF-8 is not decoded, which leaves checking it to the caller."""
+    """The same text without a byte order mark.
+
+    UTF-8 is not decoded, which leaves checking it to the caller.
+    """
     is_utf8 = json.detect_encoding(data).startswith("utf-8")
     return data.removeprefix(codecs.BOM_UTF8) if is_utf8 else decode_text(data, origin).encode()
 

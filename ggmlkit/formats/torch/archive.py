@@ -1,4 +1,7 @@
-"""The zip around a torch file. Stored records are used in place; deflated ones go to a temporary file."""
+"""The zip around a torch file.
+
+Stored records are used in place; deflated ones go to a temporary file.
+"""
 
 import io
 import struct
@@ -8,20 +11,23 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...checkpoint import File, Range
+from ...checkpoint.files import map_stream
 from ...errors import DamagedError, UnsupportedError
-from ...registry import File, Range
-from ...registry.files import map_stream
 from ..reading.cursor import MAX_TENSORS, Cursor
 from ..reading.impostors import zipped
 
 MAGIC = b"PK\x03\x04"
-INFLATION_RATIO, INFLATION_ALLOWANCE = 100, 1 << 28  # weights hardly compress; bombs do
+# Weights hardly compress; bombs do.
+INFLATION_RATIO = 100
+INFLATION_ALLOWANCE = 1 << 28
 CHUNK = 1 << 22
 
 
 class _Reader(io.RawIOBase):
     def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
+        self.file = file
+        self.position = 0
 
     def seekable(self) -> bool:
         return True
@@ -46,19 +52,24 @@ class Archive:
             self._zip = zipfile.ZipFile(_Reader(file))
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error):
             raise DamagedError(
-                f"{file.path} is cut short or damaged: it is a zip archive of {file.size:,} bytes with no "
-                "readable directory at its end. Download it again."
+                f"{file.path} is cut short or damaged: it is a zip archive of {file.size:,} bytes "
+                "with no readable directory at its end. Download it again."
             ) from None
         entries = {entry.filename: entry for entry in self._zip.infolist()}
         pickles = [name for name in entries if name.endswith("/data.pkl")]
         if not pickles:
             raise zipped(file)
         folder = min(pickles, key=len).removesuffix("data.pkl")
-        self._entries = {name.removeprefix(folder): entry for name, entry in entries.items() if name.startswith(folder)}
+        self._entries = {
+            name.removeprefix(folder): entry
+            for name, entry in entries.items()
+            if name.startswith(folder)
+        }
         Cursor(file, what="the zip directory").limited(len(entries), MAX_TENSORS, "records")
         if "constants.pkl" in self._entries:
             raise UnsupportedError(
-                f"{file.path} is a TorchScript program, not a checkpoint. Save its state_dict() with torch.save."
+                f"{file.path} is a TorchScript program, not a checkpoint. "
+                "Save its state_dict() with torch.save."
             )
         self._inflated = self._inflate()
 
@@ -89,7 +100,11 @@ class Archive:
                 raise self.file.damaged(f"the record {name} fails its CRC check")
 
     def _inflate(self) -> dict[str, Range]:
-        packed = {name: entry for name, entry in self._entries.items() if entry.compress_type != zipfile.ZIP_STORED}
+        packed = {
+            name: entry
+            for name, entry in self._entries.items()
+            if entry.compress_type != zipfile.ZIP_STORED
+        }
         if not packed:
             return {}
         total = sum(entry.file_size for entry in packed.values())
@@ -111,9 +126,13 @@ class Archive:
     @contextmanager
     def _opened(self, entry: zipfile.ZipInfo) -> Iterator[io.BufferedIOBase]:
         if entry.compress_type != zipfile.ZIP_DEFLATED or entry.header_offset < 0:
-            raise self.file.damaged(f"the record {entry.filename} is compressed in a way that torch cannot read")
+            raise self.file.damaged(
+                f"the record {entry.filename} is compressed in a way that torch cannot read"
+            )
         try:
             with self._zip.open(entry) as record:
                 yield record  # type: ignore[misc]
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-            raise self.file.damaged(f"the record {entry.filename} cannot be inflated ({error})") from None
+            raise self.file.damaged(
+                f"the record {entry.filename} cannot be inflated ({error})"
+            ) from None

@@ -12,5 +12,5 @@ STEP = re.compile(r"model_(\d+)\.pt")
 
 
 def latest_step(names: Iterable[str]) -> str | None:
-    steps = {int(step[1]): name for name in names if (step := STEP.fullmatch(name))}
+    steps = {int(found[1]): found[0] for found in map(STEP.fullmatch, names) if found}
     return steps[max(steps)] if steps else None

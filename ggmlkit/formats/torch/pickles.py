@@ -1,7 +1,7 @@
 """Pickles as plain data. Nothing that a pickle names is ever imported or called.
 
-The standard unpickler can be told what a name means, but not kept from allocating gigabytes or overflowing
-the stack, so this runs the opcodes itself. The standard library only decodes them.
+The standard unpickler can be told what a name means, but not kept from allocating gigabytes or
+overflowing the stack, so this runs the opcodes itself. The standard library only decodes them.
 """
 
 import io
@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...registry import File
+from ...checkpoint import File
 
 MAX_OPCODES = 1 << 24
 
@@ -29,7 +29,7 @@ class Global:
 
 @dataclass(eq=False, repr=False)
 class Call:
-    """The inert record of a call: what was called, with what, and what was then done to the result."""
+    """The inert record of a call: its function and arguments, and what was done to the result."""
 
     function: object
     arguments: tuple[Any, ...]
@@ -56,23 +56,30 @@ class Loaded(NamedTuple):
 
 StandIns = Mapping[Global, Callable[..., Any]]
 _COMMON: StandIns = {
-    Global("collections", "OrderedDict"): lambda pairs=(): {_key(key): value for key, value in pairs},
+    Global("collections", "OrderedDict"): lambda pairs=(): {
+        _key(key): value for key, value in pairs
+    },
     Global("_codecs", "encode"): lambda text, _encoding: str.encode(text, "latin-1"),
 }
 
 
 def _key(key: Any) -> Any:
     """Hashing a nested tuple can take for ever, and a huge integer is there only to collide."""
-    simple = isinstance(key, str | bytes | float | None) or (isinstance(key, int) and key.bit_length() < 61)
+    simple = isinstance(key, str | bytes | float | None) or (
+        isinstance(key, int) and key.bit_length() < 61
+    )
     return key if simple else f"{type(key).__name__}@{id(key):x}"
 
 
 class _Machine:
     """A stack, the stacks that marks have set aside, and a memo."""
 
-    def __init__(self, stand_ins: StandIns, persistent: Callable[[Any], Any], allowance: int) -> None:
+    def __init__(
+        self, stand_ins: StandIns, persistent: Callable[[Any], Any], allowance: int
+    ) -> None:
         self.allowance = allowance  # of items that stand-ins may be given
-        self.stand_ins, self.persistent = {**_COMMON, **stand_ins}, persistent
+        self.stand_ins = {**_COMMON, **stand_ins}
+        self.persistent = persistent
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -88,10 +95,9 @@ class _Machine:
 
         table: dict[str, Callable[[Any], object]] = {
             "PROTO FRAME STOP": lambda _: None,
-            "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE "
-            "BINUNICODE SHORT_BINUNICODE BINUNICODE8 BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8 NONE": push(
-                lambda literal: literal
-            ),
+            "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING "
+            "SHORT_BINSTRING UNICODE BINUNICODE SHORT_BINUNICODE BINUNICODE8 BINBYTES "
+            "SHORT_BINBYTES BINBYTES8 BYTEARRAY8 NONE": push(lambda literal: literal),
             "NEWTRUE": push(lambda _: True),
             "NEWFALSE": push(lambda _: False),
             "EMPTY_LIST EMPTY_SET": push(lambda _: []),
@@ -109,7 +115,9 @@ class _Machine:
             "STACK_GLOBAL": push(lambda _: self.name(*self.pop(2))),
             "REDUCE NEWOBJ": push(lambda _: self.call(*self.pop(2))),
             "NEWOBJ_EX": push(lambda _: self.call(*self.pop(3)[:2])),
-            "INST": push(lambda text: self.call(self.name(*text.split(" ", 1)), tuple(self.pop_mark()))),
+            "INST": push(
+                lambda text: self.call(self.name(*text.split(" ", 1)), tuple(self.pop_mark()))
+            ),
             "OBJ": push(lambda _: Call((marked := self.pop_mark())[0], tuple(marked[1:]))),
             "BINPERSID": push(lambda _: self.persistent(self.stack.pop())),
             "PUT BINPUT LONG_BINPUT": lambda index: self.memo.update({_key(index): self.stack[-1]}),
@@ -130,7 +138,8 @@ class _Machine:
         self.stack = []
 
     def pop_mark(self) -> list[Any]:
-        marked, self.stack = self.stack, self.marks.pop()
+        marked = self.stack
+        self.stack = self.marks.pop()
         return marked
 
     def pop(self, count: int) -> tuple[Any, ...]:
@@ -160,7 +169,10 @@ class _Machine:
             list.extend(target, values)
 
     def assign(self, flat: Any, target: Any) -> Any:
-        dict.update(target.items if isinstance(target, Call) else target, zip(map(_key, flat[::2]), flat[1::2]))
+        dict.update(
+            target.items if isinstance(target, Call) else target,
+            zip(map(_key, flat[::2]), flat[1::2]),
+        )
         return target
 
     def build(self, _: None) -> None:
@@ -176,8 +188,12 @@ def load(
     stand_ins: StandIns | None = None,
     persistent: Callable[[Any], Any] = Persistent,
 ) -> Loaded:
-    """The pickle at `start`. A call to a name in `stand_ins` runs ours; any other call stays a `Call`."""
-    machine, stream = _Machine(stand_ins or {}, persistent, 8 * len(data)), io.BytesIO(data)
+    """The pickle at `start`.
+
+    A call to a name in `stand_ins` runs ours; any other call stays a `Call`.
+    """
+    machine = _Machine(stand_ins or {}, persistent, 8 * len(data))
+    stream = io.BytesIO(data)
     operations = machine.operations()
     stream.seek(start)
     try:
@@ -188,12 +204,18 @@ def load(
                 operations[opcode.name](argument)
         return Loaded(machine.stack.pop(), stream.tell(), machine.names)
     except (ValueError, LookupError, TypeError, OverflowError):
-        ending = "is cut short" if stream.tell() >= len(data) else f"is malformed at byte {stream.tell():,}"
+        if stream.tell() >= len(data):
+            ending = "is cut short"
+        else:
+            ending = f"is malformed at byte {stream.tell():,}"
         raise file.damaged(f"its pickle {ending}") from None
 
 
 def dump(value: object, protocol: int = 2) -> bytes:
-    """A pickle in the few opcodes that `torch.load(weights_only=True)` accepts. Bytes need protocol 3."""
+    """A pickle in the few opcodes that `torch.load(weights_only=True)` accepts.
+
+    Bytes need protocol 3.
+    """
     return pickle.PROTO + bytes([protocol]) + _encode(value) + pickle.STOP
 
 
@@ -203,7 +225,9 @@ def _encode(value: Any) -> bytes:
             return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
         case int():
             small = -(2**31) <= value < 2**31
-            return pickle.BININT + struct.pack("<i", value) if small else pickle.LONG1 + struct.pack("<Bq", 8, value)
+            if small:
+                return pickle.BININT + struct.pack("<i", value)
+            return pickle.LONG1 + struct.pack("<Bq", 8, value)
         case float():
             return pickle.BINFLOAT + struct.pack(">d", value)
         case str():
@@ -221,7 +245,9 @@ def _encode(value: Any) -> bytes:
         case Call(function, arguments):
             return _encode(function) + _encode(arguments) + pickle.REDUCE
         case Instance(kind, state):
-            return _encode(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _encode(state) + pickle.BUILD
+            return (
+                _encode(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _encode(state) + pickle.BUILD
+            )
         case Persistent(key):
             return _encode(key) + pickle.BINPERSID
     raise TypeError(f"cannot pickle {type(value)}")

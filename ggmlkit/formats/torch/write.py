@@ -1,22 +1,26 @@
 """A torch zip that loads with `weights_only=True` and `mmap=True`.
 
-zipfile can neither align records nor tell a size beforehand, so the archive is laid out here, always as zip64.
+zipfile can neither align records nor tell a size beforehand, so the archive is laid out here,
+always as zip64.
 """
 
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...registry import Tensor
+from ...checkpoint import Tensor
 from ..writing.output import Custom, OutputFile, Stream
 from .pickles import Call, Global, Persistent, dump
 from .views import DTYPES, UNTYPED, contiguous_strides
 
 ALIGNMENT = 64
-_ZIP64, _UTF8, _DATE, _SEE_EXTRA = 45, 0x800, 0x21, 0xFFFFFFFF
+_ZIP64 = 45
+_UTF8 = 0x800
+_DATE = 0x21
+_SEE_EXTRA = 0xFFFFFFFF
 
 
 @dataclass
@@ -43,12 +47,23 @@ class _Record:
     def directory_entry(self) -> bytes:
         extra = struct.pack("<2H3Q", 1, 24, self.size, self.size, self.offset)
         place = struct.pack("<3H2I", 0, 0, 0, 0, _SEE_EXTRA)
-        return b"PK\x01\x02" + struct.pack("<H", _ZIP64) + self._fields(extra) + place + self.name + extra
+        return (
+            b"PK\x01\x02"
+            + struct.pack("<H", _ZIP64)
+            + self._fields(extra)
+            + place
+            + self.name
+            + extra
+        )
 
     def write(self, stream: Stream) -> None:
         """The header comes first but holds the CRC, so it is written twice."""
         stream.file.write(self.local_header())
-        chunks = [self.content] if isinstance(self.content, bytes) else (t.data for t in stream.tiles(self.content))
+        chunks: Iterable[bytes | memoryview]
+        if isinstance(self.content, bytes):
+            chunks = [self.content]
+        else:
+            chunks = (t.data for t in stream.tiles(self.content))
         for chunk in chunks:
             self.crc = zlib.crc32(chunk, self.crc)
             stream.file.write(chunk)
@@ -59,17 +74,27 @@ class _Record:
 
 
 def _directory(records: list[_Record], offset: int) -> bytes:
-    entries, count = b"".join(record.directory_entry() for record in records), len(records)
-    end64 = struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(entries), offset)
+    entries = b"".join(record.directory_entry() for record in records)
+    count = len(records)
+    end64 = struct.pack(
+        "<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(entries), offset
+    )
     locator = struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + len(entries), 1)
     short = min(count, 0xFFFF)
-    end = struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, short, short, len(entries), min(offset, _SEE_EXTRA), 0)
+    end = struct.pack(
+        "<4s4H2IH", b"PK\x05\x06", 0, 0, short, short, len(entries), min(offset, _SEE_EXTRA), 0
+    )
     return entries + end64 + locator + end
 
 
 def _rebuild(tensor: Tensor, key: int) -> Call:
     dtype, storage_class = DTYPES[tensor.type]
-    kind, count = (Global("torch", storage_class), tensor.size) if storage_class else (UNTYPED, tensor.nbytes)
+    if storage_class:
+        kind = Global("torch", storage_class)
+        count = tensor.size
+    else:
+        kind = UNTYPED
+        count = tensor.nbytes
     storage = Persistent(("storage", kind, str(key), "cpu", count))
     hooks = Call(Global("collections", "OrderedDict"), ())
     arguments = (storage, 0, tensor.shape, contiguous_strides(tensor.shape), False, hooks)
@@ -85,15 +110,27 @@ def write_saved(path: Path, root: Mapping[str, Any]) -> OutputFile:
     def picklable(value: Any) -> Any:
         if isinstance(value, Tensor):
             return _rebuild(value, keys.setdefault(value, len(keys)))
-        return {key: picklable(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping):
+            return {key: picklable(item) for key, item in value.items()}
+        return value
 
-    contents: dict[str, bytes | Tensor] = {"data.pkl": dump(picklable(root)), "byteorder": b"little"}
+    contents: dict[str, bytes | Tensor] = {
+        "data.pkl": dump(picklable(root)),
+        "byteorder": b"little",
+    }
     contents |= {f"data/{key}": tensor for tensor, key in keys.items()}
     contents["version"] = b"3\n"
-    out, records = OutputFile(path), []
+    out = OutputFile(path)
+    records = []
     for name, content in contents.items():
-        records.append(record := _Record(f"archive/{name}".encode(), content, out.size))
+        record = _Record(f"archive/{name}".encode(), content, out.size)
+        records.append(record)
         out.add(Custom(len(record.local_header()) + record.size, record.write))
     offset = out.size
-    out.add(Custom(len(_directory(records, offset)), lambda stream: stream.write(_directory(records, offset))))
+    out.add(
+        Custom(
+            len(_directory(records, offset)),
+            lambda stream: stream.write(_directory(records, offset)),
+        )
+    )
     return out

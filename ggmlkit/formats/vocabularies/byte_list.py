@@ -1,10 +1,13 @@
-"""ggml's example programs keep a byte-level BPE as a bare list of tokens. The rest follows from their order."""
+"""ggml's example programs keep a byte-level BPE as a bare list of tokens.
+
+The rest follows from their order.
+"""
 
 import re
 from collections.abc import Sequence
 
-from ...registry import TokenType, Vocabulary
-from ...registry.vocabulary import spell, unspell
+from ...checkpoint import TokenType, Vocabulary
+from ...checkpoint.vocabulary import spell, unspell
 from ...text.splits import GPT2, canonical
 from ..writing.target import Request
 from .piece_list import warn_of_lost_settings
@@ -23,14 +26,16 @@ def restore(stored: Sequence[bytes], origin: str, *, as_latin1: bool) -> Vocabul
     """With `as_latin1`, each byte is stored as the UTF-8 of the character of that number."""
     entries = [_from_latin1(entry) for entry in stored] if as_latin1 else list(stored)
     notes = [
-        "the file has only a list of tokens. Their merges were rebuilt from their order, and GPT-2's way of "
-        "splitting text is assumed. If you have the original tokenizer.json, give it with --tokenizer."
+        "the file has only a list of tokens. Their merges were rebuilt from their order, and "
+        "GPT-2's way of splitting text is assumed. If you have the original tokenizer.json, give "
+        "it with --tokenizer."
     ]
     if _restore_alphabet(entries):
         lost = _undo_decoding(entries)
         notes.append(
-            f"its converter garbled tokens that hold part of a character. Single bytes were rebuilt by position and "
-            f"{lost:,} longer ones are lost, so text outside ASCII may split differently from the original's."
+            "its converter garbled tokens that hold part of a character. Single bytes were "
+            f"rebuilt by position and {lost:,} longer ones are lost, so text outside ASCII may "
+            "split differently from the original's."
         )
     ranks = {entry: index for index, entry in reversed(list(enumerate(entries)))}
     pairs = [_last_merge(entry, index, ranks) for index, entry in enumerate(entries)]
@@ -39,14 +44,16 @@ def restore(stored: Sequence[bytes], origin: str, *, as_latin1: bool) -> Vocabul
     for index, entry in enumerate(entries):
         token, kind = _token(entry, added=index >= first_added)
         if not token or token in tokens or token == f"[PAD{index}]":
-            token, kind = f"[PAD{index}]", TokenType.UNUSED
+            token = f"[PAD{index}]"
+            kind = TokenType.UNUSED
         tokens[token] = kind
     types = tuple(tokens.values())
     merged = (pair for pair, kind in zip(pairs, types) if pair and kind == TokenType.NORMAL)
     end = list(tokens).index(_END_OF_TEXT) if _END_OF_TEXT in tokens else None
     return Vocabulary(
-        "bpe", tuple(tokens), types, merges=tuple(f"{spell(left)} {spell(right)}" for left, right in merged),
-        splits=(GPT2,), bos=end, eos=end, add_bos=False, origin=origin, notes=tuple(notes),
+        "bpe", tuple(tokens), types,
+        merges=tuple(f"{spell(left)} {spell(right)}" for left, right in merged), splits=(GPT2,),
+        bos=end, eos=end, add_bos=False, origin=origin, notes=tuple(notes),
     )  # fmt: skip
 
 
@@ -66,11 +73,16 @@ def _restore_alphabet(entries: list[bytes]) -> bool:
 
 
 def _undo_decoding(entries: list[bytes]) -> int:
-    """Give back dropped spaces, and empty the tokens that cannot be known. Returns how many those are."""
-    seen, lost = set(), 0
+    """Give back dropped spaces, and empty the tokens that cannot be known.
+
+    Returns how many those are.
+    """
+    seen = set()
+    lost = 0
     for index, entry in enumerate(entries):
         if _LOST in entry:
-            entries[index], lost = b"", lost + 1
+            entries[index] = b""
+            lost = lost + 1
         elif entry in seen and entry.startswith(_TIDIED):
             entries[index] = b" " + entry
         seen.add(entry)
@@ -78,20 +90,29 @@ def _undo_decoding(entries: list[bytes]) -> int:
 
 
 def _last_merge(entry: bytes, rank: int, ranks: dict[bytes, int]) -> tuple[bytes, bytes] | None:
-    """The two parts that are left of a token when all earlier merges have run on its bytes, if two are."""
+    """The two parts that are left of a token when all earlier merges have run on its bytes, if two
+    are.
+    """
     if ranks[entry] != rank:
         return None
     parts = [bytes([byte]) for byte in entry]
     while len(parts) > 2:
-        best, place = min((ranks.get(parts[n] + parts[n + 1], rank), n) for n in range(len(parts) - 1))
+        best, place = min(
+            (ranks.get(parts[n] + parts[n + 1], rank), n) for n in range(len(parts) - 1)
+        )
         if best >= rank:
             return None
         parts[place : place + 2] = [parts[place] + parts[place + 1]]
-    return (parts[0], parts[1]) if len(parts) == 2 and all(part in ranks for part in parts) else None
+    if len(parts) == 2 and all(part in ranks for part in parts):
+        return (parts[0], parts[1])
+    return None
 
 
 def _first_added(entries: list[bytes], pairs: list[tuple[bytes, bytes] | None]) -> int:
-    """Added tokens come last, and no merge makes them. Runs of spaces among them may only seem merged."""
+    """Added tokens come last, and no merge makes them.
+
+    Runs of spaces among them may only seem merged.
+    """
     first = len(entries)
     for index in reversed(range(len(entries))):
         entry = entries[index]
@@ -99,7 +120,11 @@ def _first_added(entries: list[bytes], pairs: list[tuple[bytes, bytes] | None]) 
             break
         if entry and not pairs[index] and not _SPECIAL.fullmatch(entry):
             first = index
-    while 0 < first < len(entries) and _SPACES.fullmatch(entries[first]) and _SPACES.fullmatch(entries[first - 1]):
+    while (
+        0 < first < len(entries)
+        and _SPACES.fullmatch(entries[first])
+        and _SPACES.fullmatch(entries[first - 1])
+    ):
         first -= 1
     return first
 
@@ -108,24 +133,34 @@ def _token(entry: bytes, *, added: bool) -> tuple[str, TokenType]:
     if _SPECIAL.fullmatch(entry):
         return entry.decode(), TokenType.CONTROL
     text = entry.decode(errors="replace")
-    return (text, TokenType.USER_DEFINED) if added and text.encode() == entry else (spell(entry), TokenType.NORMAL)
+    if added and text.encode() == entry:
+        return (text, TokenType.USER_DEFINED)
+    return (spell(entry), TokenType.NORMAL)
 
 
 def stored_entries(vocabulary: Vocabulary, request: Request, *, as_latin1: bool) -> list[bytes]:
     """The list to store. What a reader will not get back from it is refused, or gets a warning."""
     if vocabulary.kind == "other":  # a list that was never restored
         return [unspell(token) for token in vocabulary.tokens]
-    if vocabulary.kind not in ("bpe", "ranks") or tuple(map(canonical, vocabulary.splits)) != (GPT2,):
+    if vocabulary.kind not in ("bpe", "ranks") or tuple(map(canonical, vocabulary.splits)) != (
+        GPT2,
+    ):
         request.cannot_store("a tokenizer that does not split text as GPT-2's does")
-    request.refuse_quirks(vocabulary)
+    request.refuse_extra_rules(vocabulary)
     request.refuse_normalisers(vocabulary)
     if vocabulary.add_bos:
         request.cannot_store("a tokenizer that starts each text with a token")
     if vocabulary.nfc:
-        request.warn(f"{request.to} does not store the tokenizer's NFC step, so decomposed accents split differently.")
+        request.warn(
+            f"{request.to} does not store the tokenizer's NFC step, so decomposed accents split "
+            "differently."
+        )
     entries = [vocabulary.token_bytes(index) for index in range(len(vocabulary))]
     restored = restore(entries, "", as_latin1=False)
     if restored.merges != vocabulary.merge_list():
-        request.warn(f"{request.to} does not store merges, so text may split differently. Keep the tokenizer file.")
+        request.warn(
+            f"{request.to} does not store merges, so text may split differently. "
+            "Keep the tokenizer file."
+        )
     warn_of_lost_settings(vocabulary, restored, request)
     return [entry.decode("latin-1").encode() for entry in entries] if as_latin1 else entries

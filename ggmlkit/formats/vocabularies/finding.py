@@ -1,13 +1,12 @@
 """Finding the tokenizer that belongs to a model, and fitting it to the model's rows."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from ...checkpoint import File, TokenType, Vocabulary
 from ...errors import Error, listing
-from ...registry import File, TokenType, Vocabulary
 from .. import trainer
 from . import side_files
 from .read import kind_of, read_vocabulary
@@ -29,19 +28,27 @@ class Needs(NamedTuple):
 
 def fitted(vocabulary: Vocabulary, needs: Needs) -> Vocabulary:
     """The vocabulary with one token for each of the model's rows."""
-    count, rows = len(vocabulary), needs.rows
+    count = len(vocabulary)
+    rows = needs.rows
     if rows is None or count == rows:
         return vocabulary
     may_be_short = needs.implied_specials and vocabulary.kind != "sentencepiece"
-    if TokenType.NORMAL in vocabulary.types[rows:] or (count <= rows * LEAST_SHARE and not may_be_short):
+    if TokenType.NORMAL in vocabulary.types[rows:] or (
+        count <= rows * LEAST_SHARE and not may_be_short
+    ):
         raise Error(
-            f"the tokenizer {vocabulary.origin} has {count:,} tokens, but {needs.model} has {rows:,}. "
-            "Give the model's own tokenizer with --tokenizer."
+            f"the tokenizer {vocabulary.origin} has {count:,} tokens, but {needs.model} has "
+            f"{rows:,}. Give the model's own tokenizer with --tokenizer."
         )
     if may_be_short:
         return vocabulary.resized(min(count, rows))
-    change = "unused tokens fill the gap" if count < rows else f"{listing(vocabulary.tokens[rows:])} had to go"
-    return vocabulary.resized(rows).noting(f"the tokenizer has {count:,} tokens and the model {rows:,} rows: {change}.")
+    if count < rows:
+        change = "unused tokens fill the gap"
+    else:
+        change = f"{listing(vocabulary.tokens[rows:])} had to go"
+    return vocabulary.resized(rows).noting(
+        f"the tokenizer has {count:,} tokens and the model {rows:,} rows: {change}."
+    )
 
 
 def _rank(path: Path) -> tuple[bool, bool, int]:
@@ -57,8 +64,14 @@ def candidates(folder: Path) -> Iterator[list[Path]]:
         if path.stem == "tokenizer" or path.name in _WELL_KNOWN:
             return True
         try:
-            likely = path.stat().st_size < LARGEST_FILE and (path.suffix != ".json" or "tok" in path.stem)
-            return likely and path.name not in side_files.NAMES and kind_of(File.open(path)) is not None
+            likely = path.stat().st_size < LARGEST_FILE and (
+                path.suffix != ".json" or "tok" in path.stem
+            )
+            return (
+                likely
+                and path.name not in side_files.NAMES
+                and kind_of(File.open(path)) is not None
+            )
         except Error:
             return False
 
@@ -69,19 +82,26 @@ def candidates(folder: Path) -> Iterator[list[Path]]:
     return (list(group) for _, group in groupby(paths, _rank))
 
 
-def _fitting(group: list[Path], needs: Needs, mismatches: list[Error], *, own: bool) -> dict[Path, Vocabulary]:
-    """Those that fit. Only the tokenizer that is plainly the model's `own` may be padded to do so."""
+def _fitting(
+    group: list[Path], needs: Needs, mismatches: list[Error], *, own: bool
+) -> dict[Path, Vocabulary]:
+    """Those that fit. Only a tokenizer that is plainly the model's `own` may be padded."""
     fitting = {}
     for path in group:
-        with suppress(*(() if path.stem in ("tokenizer", "tekken") else (Error,))):
+        try:
             vocabulary = read_vocabulary(path)
-            try:
-                usable = fitted(vocabulary, needs)
-            except Error as error:
-                mismatches += [error] if path.stem == "tokenizer" else []
-                continue
-            if own or path.name in _WELL_KNOWN or len(vocabulary) == needs.rows:
-                fitting[path] = usable
+        except Error:
+            if path.stem in ("tokenizer", "tekken"):
+                raise
+            continue  # it only looked like a tokenizer
+        try:
+            usable = fitted(vocabulary, needs)
+        except Error as error:
+            if path.stem == "tokenizer":
+                mismatches.append(error)
+            continue
+        if own or path.name in _WELL_KNOWN or len(vocabulary) == needs.rows:
+            fitting[path] = usable
     return fitting
 
 
@@ -90,18 +110,27 @@ def find_near(weights: Path, needs: Needs) -> Vocabulary | None:
     own = weights.absolute().parent
     above = [own, *own.parents[:2]] if needs.tokenizer_folder else []
     mismatches: list[Error] = []
-    for distance, folder in enumerate([own, own.parent, *(folder / "tokenizer" for folder in above)]):
+    for distance, folder in enumerate(
+        [own, own.parent, *(folder / "tokenizer" for folder in above)]
+    ):
         for group in candidates(folder):
-            is_own = distance <= bool(trainer.CHECKPOINT.fullmatch(own.name)) and group[0].stem == "tokenizer"
+            is_own = (
+                distance <= bool(trainer.CHECKPOINT.fullmatch(own.name))
+                and group[0].stem == "tokenizer"
+            )
             fitting = _fitting(group, needs, mismatches, own=is_own)
             if len({(found.tokens, found.scores, found.merges) for found in fitting.values()}) > 1:
                 names = listing(fitting, 9)
-                raise Error(f"these tokenizers all fit but disagree: {names}. Choose one with --tokenizer.")
+                raise Error(
+                    f"these tokenizers all fit but disagree: {names}. Choose one with --tokenizer."
+                )
             if fitting:
                 return next(iter(fitting.values()))
     if mismatches:
         raise mismatches[0]
-    for path in sorted(own.glob("tok*")):  # one that is named as a tokenizer, and was passed over as unreadable
+    for path in sorted(
+        own.glob("tok*")
+    ):  # one that is named as a tokenizer, and was passed over as unreadable
         if path.suffix in (".bin", ".model") and path.is_file() and path != weights.absolute():
             read_vocabulary(path)
     return None

@@ -1,34 +1,46 @@
-"""Legacy ggml and llama2.c keep a SentencePiece vocabulary as bare strings. Token types go by position."""
+"""Legacy ggml and llama2.c keep a SentencePiece vocabulary as bare strings.
+
+Token types go by position.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...checkpoint import Checkpoint, TokenType, Vocabulary
+from ...checkpoint.vocabulary import SPACE
 from ...errors import Error, listing
-from ...registry import Checkpoint, TokenType, Vocabulary
-from ...registry.vocabulary import SPACE
 from ..writing.target import Request
 
 ADDED_SCORE = -1000.0
 _FIRST = [("<unk>", TokenType.UNKNOWN), ("<s>", TokenType.CONTROL), ("</s>", TokenType.CONTROL)]
 _BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
-_BYTE_SPELLINGS = ([bytes([byte]) for byte in range(128)], [piece.encode() for piece in _BYTE_PIECES[:128]])
+_BYTE_SPELLINGS = (
+    [bytes([byte]) for byte in range(128)],
+    [piece.encode() for piece in _BYTE_PIECES[:128]],
+)
 
 
 def restore(entries: Sequence[bytes], scores: Sequence[float], origin: str) -> Vocabulary:
-    entries, notes = list(entries), []
+    entries = list(entries)
+    notes = []
     starts = (n for n in range(len(entries) - 255) if entries[n] in (b"\0", b"<0x00>"))
     first_byte = next((n for n in starts if entries[n : n + 128] in _BYTE_SPELLINGS), None)
     by_position = dict(enumerate(_FIRST))
     if first_byte is not None:
-        by_position |= {first_byte + n: (piece, TokenType.BYTE) for n, piece in enumerate(_BYTE_PIECES)}
+        by_position |= {
+            first_byte + n: (piece, TokenType.BYTE) for n, piece in enumerate(_BYTE_PIECES)
+        }
         if entries[first_byte + 128] == "\ufffd".encode():
-            notes.append("128 byte tokens were stored as U+FFFD, and have been rebuilt from their positions.")
+            notes.append(
+                "128 byte tokens were stored as U+FFFD, and have been rebuilt from their positions."
+            )
     first_added = _first_added(scores) if scores else len(entries)
     pieces: dict[str, int] = {}
     for index, entry in enumerate(entries):
         piece, kind = by_position.get(index) or _piece(entry, index, added=index >= first_added)
         while piece in pieces:
-            piece, kind = f"[UNUSED{index}{piece}]", TokenType.UNUSED
+            piece = f"[UNUSED{index}{piece}]"
+            kind = TokenType.UNUSED
         pieces[piece] = kind
     if not any(scores):
         scores = _scores_by_position(list(pieces), max(by_position) + 1)
@@ -56,7 +68,7 @@ def _piece(entry: bytes, index: int, *, added: bool) -> tuple[str, TokenType]:
 
 
 def _first_added(scores: Sequence[float]) -> int:
-    """Added tokens come last, with a score of their own, which the ordinary ones pass through once."""
+    """Added tokens come last, with a score that the ordinary ones pass through only once."""
     index = len(scores)
     while index > 1 and scores[index - 1] == ADDED_SCORE and scores[index - 2] != ADDED_SCORE + 1:
         index -= 1
@@ -64,12 +76,16 @@ def _first_added(scores: Sequence[float]) -> int:
 
 
 def _scores_by_position(pieces: list[str], first: int) -> list[float]:
-    """A trained vocabulary counts down from its first merge. Meta's then demotes its runs of spaces."""
-    metas = pieces[259:260] == [SPACE * 2] and pieces[29871:29872] == [SPACE]
-    return [
-        0.0 if index < first else -1e9 if metas and not piece.strip(SPACE) else -float(index - first)
-        for index, piece in enumerate(pieces)
-    ]
+    """A trained vocabulary counts down from its first merge. Meta's demotes its runs of spaces."""
+    scores = [float(min(0, first - index)) for index in range(len(pieces))]
+    if first < len(pieces):
+        scores[first] = -0.0  # as SentencePiece stores it
+    is_metas = pieces[259:260] == [SPACE * 2] and pieces[29871:29872] == [SPACE]
+    if is_metas:
+        for index in range(first, len(pieces)):
+            if not pieces[index].strip(SPACE):
+                scores[index] = -1e9
+    return scores
 
 
 def legacy_entries(vocabulary: Vocabulary) -> list[bytes]:
@@ -85,10 +101,13 @@ def storable(checkpoint: Checkpoint, request: Request) -> Vocabulary | None:
         return None
     if vocabulary.kind != "sentencepiece":
         request.cannot_store(f"a {vocabulary.kind} tokenizer, only SentencePiece's")
-        tokens = [vocabulary.token_bytes(index).decode(errors="replace") for index in range(len(vocabulary))]
+        tokens = [
+            vocabulary.token_bytes(index).decode(errors="replace")
+            for index in range(len(vocabulary))
+        ]
         scores = tuple(-float(index) for index in range(len(tokens)))
         return replace(vocabulary, kind="sentencepiece", tokens=tuple(tokens), scores=scores)
-    request.refuse_quirks(vocabulary)
+    request.refuse_extra_rules(vocabulary)
     if (vocabulary.bos, vocabulary.add_bos, vocabulary.add_space) != (1, True, True):
         request.cannot_store("a tokenizer that does not start each text with token 1 and a space")
     return vocabulary
@@ -108,19 +127,37 @@ def compare(source: Vocabulary, restored: Vocabulary, request: Request) -> None:
     """Warn of whatever a reader will not get back."""
 
     def merge_order(vocabulary: Vocabulary) -> list[int]:
-        return sorted(source.of_type(TokenType.NORMAL).values(), key=lambda index: -vocabulary.scores[index])
+        return sorted(
+            source.of_type(TokenType.NORMAL).values(), key=lambda index: -vocabulary.scores[index]
+        )
 
     if merge_order(source) != merge_order(restored):
-        request.warn(f"{request.to} does not store scores, so text may split differently. Keep the tokenizer file.")
+        request.warn(
+            f"{request.to} does not store scores, so text may split differently. "
+            "Keep the tokenizer file."
+        )
     warn_of_lost_settings(source, restored, request)
 
 
 def warn_of_lost_settings(source: Vocabulary, restored: Vocabulary, request: Request) -> None:
-    if retyped := [token for token, old, new in zip(source.tokens, source.types, restored.types) if old != new]:
-        request.warn(f"{request.to} does not store token types, so {listing(retyped)} will be read as another kind.")
-    if stops := sorted(source.stop_ids - restored.stop_ids):
-        request.warn(f"{request.to} does not store stop ids, so generation will not stop at {listing(stops)}.")
+    retyped = [
+        token for token, old, new in zip(source.tokens, source.types, restored.types) if old != new
+    ]
+    if retyped:
+        request.warn(
+            f"{request.to} does not store token types, so {listing(retyped)} will be read as "
+            "another kind."
+        )
+    stops = sorted(source.stop_ids - restored.stop_ids)
+    if stops:
+        request.warn(
+            f"{request.to} does not store stop ids, so generation will not stop at "
+            f"{listing(stops)}."
+        )
     if source.suppressed:
-        request.warn(f"{request.to} does not store suppressed tokens, so {listing(source.suppressed)} may be sampled.")
+        request.warn(
+            f"{request.to} does not store suppressed tokens, so {listing(source.suppressed)} may "
+            "be sampled."
+        )
     if source.chat_template not in (None, restored.chat_template):
         request.warn(f"{request.to} does not store the chat template.")

@@ -1,4 +1,4 @@
-"""tiktoken vocabularies, in which a token's id is its rank: Llama 3's list and nanochat's pickle."""
+"""tiktoken vocabularies, where an id is a rank: Llama 3's list and nanochat's pickle."""
 
 import base64
 import binascii
@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...checkpoint import File, TokenType, Vocabulary
+from ...checkpoint.vocabulary import spell, unspell
 from ...errors import UnsupportedError
-from ...registry import File, TokenType, Vocabulary
-from ...registry.vocabulary import spell, unspell
 from ...text import templates
 from ...text.splits import LLAMA3
 from ..reading.documents import Document, whole
@@ -24,18 +24,24 @@ _LLAMA3_SPECIALS = {
 _ENCODING = Global("tiktoken.core", "Encoding")
 
 
-def _vocabulary(file: File, ranks: Mapping[bytes, int], specials: Mapping[str, int], pattern: str) -> Vocabulary:
+def _vocabulary(
+    file: File, ranks: Mapping[bytes, int], specials: Mapping[str, int], pattern: str
+) -> Vocabulary:
     entries = [(rank, spell(token), TokenType.NORMAL) for token, rank in ranks.items()]
     entries += [(rank, token, TokenType.CONTROL) for token, rank in specials.items()]
     ids, tokens, types = zip(*sorted(entries)) if entries else ((), (), ())
     if not ids or ids != tuple(range(len(ids))):
         raise file.damaged("its token ranks have gaps or repeats")
-    return Vocabulary("ranks", tokens, types, splits=(pattern,), whole_words=True, origin=str(file.path))
+    return Vocabulary(
+        "ranks", tokens, types, splits=(pattern,), whole_words=True, origin=str(file.path)
+    )
 
 
 def sniff_list(file: File) -> bool:
     head = file.head(64)
-    return bool(re.match(r"[A-Za-z0-9+/]+=* 0\s*\n", head.decode(json.detect_encoding(head), "replace")))
+    return bool(
+        re.match(r"[A-Za-z0-9+/]+=* 0\s*\n", head.decode(json.detect_encoding(head), "replace"))
+    )
 
 
 def read_list(file: File) -> Vocabulary:
@@ -72,16 +78,24 @@ def sniff_pickle(file: File) -> bool:
 
 def read_pickle(file: File) -> Vocabulary:
     encoding = load(file, whole(file)).value
-    if not (isinstance(encoding, Call) and encoding.function == _ENCODING and isinstance(encoding.state, dict)):
-        raise UnsupportedError(f"{file.path} holds no tiktoken vocabulary. Give the tokenizer that the model used.")
+    if not (
+        isinstance(encoding, Call)
+        and encoding.function == _ENCODING
+        and isinstance(encoding.state, dict)
+    ):
+        raise UnsupportedError(
+            f"{file.path} holds no tiktoken vocabulary. Give the tokenizer that the model used."
+        )
     state = Document(encoding.state, file.path)
-    ranks, specials = state.need("mergeable_ranks", dict), state.need("special_tokens", dict)
+    ranks = state.need("mergeable_ranks", dict)
+    specials = state.need("special_tokens", dict)
     for table, kind in ((ranks, bytes), (specials, str)):
         if not all(type(token) is kind and type(rank) is int for token, rank in table.items()):
             raise file.damaged("its tokens or ranks are of the wrong type")
+    bos = specials.get("<|bos|>", specials.get("<|endoftext|>"))
     return replace(
         _vocabulary(file, ranks, specials, state.need("pat_str", str)),
-        bos=(bos := specials.get("<|bos|>", specials.get("<|endoftext|>"))),
+        bos=bos,
         eos=specials.get("<|assistant_end|>"),
         add_bos=bos is not None,
         chat_template=templates.NANOCHAT if "<|user_start|>" in specials else None,
@@ -90,8 +104,10 @@ def read_pickle(file: File) -> Vocabulary:
 
 def _ranks(vocabulary: Vocabulary, request: Request) -> dict[bytes, int]:
     made = [vocabulary.ids.get(merge.replace(" ", "", 1), -1) for merge in vocabulary.merges]
-    splits_alike = vocabulary.kind != "characters" and vocabulary.whole_words and len(vocabulary.splits) == 1
-    if made != sorted(made) or not splits_alike or vocabulary.quirks:
+    splits_alike = (
+        vocabulary.kind != "characters" and vocabulary.whole_words and len(vocabulary.splits) == 1
+    )
+    if made != sorted(made) or not splits_alike or vocabulary.extra_rules:
         request.cannot_store("a tokenizer that does not merge as tiktoken does")
     request.refuse_normalisers(vocabulary)
     if vocabulary.nfc:
@@ -100,16 +116,28 @@ def _ranks(vocabulary: Vocabulary, request: Request) -> dict[bytes, int]:
 
 
 def as_list(vocabulary: Vocabulary) -> Vocabulary | None:
-    """What a reader would get back from a rank list, if that splits and numbers text as the vocabulary does."""
+    """What a reader would get back from a rank list, if that splits and numbers text as the
+    vocabulary does.
+    """
     count = len(vocabulary) - 256
-    ordinary = vocabulary.types[:count] == (TokenType.NORMAL,) * count and vocabulary.bos == count > 0
-    if not ordinary or vocabulary.splits != (LLAMA3,) or not vocabulary.whole_words or not vocabulary.add_bos:
+    ordinary = (
+        vocabulary.types[:count] == (TokenType.NORMAL,) * count and vocabulary.bos == count > 0
+    )
+    if (
+        not ordinary
+        or vocabulary.splits != (LLAMA3,)
+        or not vocabulary.whole_words
+        or not vocabulary.add_bos
+    ):
         return None
     return _as_llama3(vocabulary.resized(count))
 
 
 def encode_list(vocabulary: Vocabulary, request: Request) -> bytes:
-    return b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in _ranks(vocabulary, request).items())
+    return b"".join(
+        b"%b %d\n" % (base64.b64encode(token), rank)
+        for token, rank in _ranks(vocabulary, request).items()
+    )
 
 
 def encode_pickle(vocabulary: Vocabulary, request: Request) -> bytes:
@@ -117,6 +145,8 @@ def encode_pickle(vocabulary: Vocabulary, request: Request) -> bytes:
         "name": "rustbpe",
         "mergeable_ranks": _ranks(vocabulary, request),
         "pat_str": "".join(vocabulary.splits[:1]),
-        "special_tokens": vocabulary.of_type(TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED),
+        "special_tokens": vocabulary.of_type(
+            TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED
+        ),
     }
     return dump(Instance(_ENCODING, state), protocol=3)

@@ -5,14 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...checkpoint import File, Vocabulary
 from ...errors import Error
-from ...registry import File, Vocabulary
 from ..reading.documents import Document
 from ..reading.opening import open_file
 from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
 
-STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json", "tekken.json")  # side files speak only of these
-_FROM_TWIN = ("add_bos", "add_eos", "add_space", "space_after_special", "single_space", "caveats")
+STANDARD_NAMES = (
+    "tokenizer.model",
+    "tokenizer.json",
+    "vocab.json",
+    "tekken.json",
+)  # side files speak only of these
+_FROM_TWIN = (
+    "add_bos",
+    "add_eos",
+    "add_space",
+    "space_after_special",
+    "single_space",
+    "minor_rules",
+)
 
 
 class Kind(NamedTuple):
@@ -27,7 +39,12 @@ KINDS = [
     Kind("tiktoken", "a tiktoken rank list", ranks.sniff_list, ranks.read_list),
     Kind("tokenizer.pkl", "a pickled tiktoken encoding", ranks.sniff_pickle, ranks.read_pickle),
     Kind("tokenizer.bin", "a llama2.c tokenizer", tokenizer_bin.sniff, tokenizer_bin.read),
-    Kind("tokenizer.model", "a SentencePiece model", sentencepiece_model.sniff, sentencepiece_model.read),
+    Kind(
+        "tokenizer.model",
+        "a SentencePiece model",
+        sentencepiece_model.sniff,
+        sentencepiece_model.read,
+    ),
 ]
 
 
@@ -40,20 +57,28 @@ def read_vocabulary(path: Path) -> Vocabulary:
     file = open_file(path)
     kind = kind_of(file)
     if kind is None:
-        raise Error(f"{path} is no tokenizer that ggmlkit knows. Give a tokenizer.model, .json, .pkl or .bin.")
+        raise Error(
+            f"{path} is no tokenizer that ggmlkit knows. Give a tokenizer.model, .json, .pkl or "
+            ".bin."
+        )
     vocabulary = kind.read(file)
     if path.name not in STANDARD_NAMES:
         return replace(vocabulary, files=file.paths)
-    twin, added = path.with_name("tokenizer.json"), dict[int, Document]()
+    twin = path.with_name("tokenizer.json")
+    added = dict[int, Document]()
     exact = {}
     if twin != path and twin.exists():  # it is the one that transformers runs
         theirs, added = tokenizer_json.read_with_added_tokens(open_file(twin), merges=False)
         if vocabulary.kind == theirs.kind == "sentencepiece":
             settings = {key: getattr(theirs, key) for key in _FROM_TWIN}
-            vocabulary = replace(vocabulary, **settings, quirks=(*vocabulary.quirks, *theirs.quirks))
-            exact = dict(theirs.originals) if theirs.quirks or theirs.caveats else {}
+            vocabulary = replace(
+                vocabulary, **settings, extra_rules=(*vocabulary.extra_rules, *theirs.extra_rules)
+            )
+            exact = dict(theirs.originals) if theirs.extra_rules or theirs.minor_rules else {}
     beside = (path.with_name(name) for name in (*side_files.NAMES, "tokenizer.json", "merges.txt"))
     files = (path, *(other for other in beside if other != path and other.exists()))
     vocabulary = side_files.gather(vocabulary, path.parent, added)
-    is_whole = exact and (vocabulary.quirks or vocabulary.tokens == theirs.tokens)
-    return replace(vocabulary, files=files, originals={**vocabulary.originals, **(exact if is_whole else {})})
+    is_whole = exact and (vocabulary.extra_rules or vocabulary.tokens == theirs.tokens)
+    return replace(
+        vocabulary, files=files, originals={**vocabulary.originals, **(exact if is_whole else {})}
+    )

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint import TokenType, Vocabulary
+from ...checkpoint.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ...errors import DamagedError
-from ...registry import TokenType, Vocabulary
-from ...registry.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ...text.bpe import ORIGINAL
 from ..reading.documents import Document
 from ..reading.plain_text import read_text
@@ -27,65 +27,98 @@ def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> 
     if not added:
         return vocabulary
     if min(added) < 0 or max(added) > len(vocabulary) + len(added) + MAX_GAP:
-        raise DamagedError(f"{added[max(added)].origin} adds a token with an impossible id. Correct the file.")
+        raise DamagedError(
+            f"{added[max(added)].origin} adds a token with an impossible id. Correct the file."
+        )
     vocabulary = vocabulary.resized(max(len(vocabulary), max(added) + 1))
-    tokens, types = list(vocabulary.tokens), list(vocabulary.types)
+    tokens = list(vocabulary.tokens)
+    types = list(vocabulary.types)
     for index, token in added.items():
         tokens[index] = token.need("content", str)
         if types[index] not in (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL):
-            types[index] = TokenType.CONTROL if token.get("special", False) else TokenType.USER_DEFINED
+            if token.get("special", False):
+                types[index] = TokenType.CONTROL
+            else:
+                types[index] = TokenType.USER_DEFINED
     strips: dict[str, Any] = {}
     for side in ("lstrip", "rstrip"):
         stated = {index: token.get(side, False) for index, token in added.items()}
         strips[side] = tuple(
-            sorted(n for n, on in (dict.fromkeys(getattr(vocabulary, side), True) | stated).items() if on)
+            sorted(
+                n
+                for n, on in (dict.fromkeys(getattr(vocabulary, side), True) | stated).items()
+                if on
+            )
         )
     return replace(
-        vocabulary, tokens=tuple(tokens), types=tuple(types), symbols=vocabulary.symbols - {*added}, **strips
+        vocabulary,
+        tokens=tuple(tokens),
+        types=tuple(types),
+        symbols=vocabulary.symbols - {*added},
+        **strips,
     )
 
 
 def gather(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document]) -> Vocabulary:
-    """`twins` are the added tokens of a tokenizer.json that lies beside the vocabulary's own file."""
+    """`twins` are the added tokens of a tokenizer.json beside the vocabulary's own file."""
     gathered = _gathered(vocabulary, folder, twins)
     same = all(getattr(gathered, key) == getattr(vocabulary, key) for key in _DECIDE_IDS)
-    if same or vocabulary.quirks or vocabulary.kind == "other":
+    if same or vocabulary.extra_rules or vocabulary.kind == "other":
         return gathered
     # The tokenizer.json no longer says it all, and the vocabulary's own fields do.
-    return replace(gathered, originals={name: data for name, data in gathered.originals.items() if name != ORIGINAL})
+    return replace(
+        gathered,
+        originals={name: data for name, data in gathered.originals.items() if name != ORIGINAL},
+    )
 
 
 def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document]) -> Vocabulary:
     settings, specials, listed, generation, config = (
-        Document.read(folder / name, optional=True) for name in (*NAMES[:3], NAMES[5], "config.json")
+        Document.read(folder / name, optional=True)
+        for name in (*NAMES[:3], NAMES[5], "config.json")
     )
     named = {role: _content(settings, role) or _content(specials, role) for role in ROLES}
     added = {
-        listed.need(text, int): Document({"content": text, "special": text in named.values()}, listed.origin)
+        listed.need(text, int): Document(
+            {"content": text, "special": text in named.values()}, listed.origin
+        )
         for text in listed.values
     }
     added |= twins
     decoder = settings.section("added_tokens_decoder")
-    added |= {int(key): decoder.section(key) for key in decoder.values if key.isdecimal() and len(key) < 10}
+    added |= {
+        int(key): decoder.section(key)
+        for key in decoder.values
+        if key.isdecimal() and len(key) < 10
+    }
     vocabulary = with_added_tokens(vocabulary, added)
 
     changes: dict[str, Any] = {}
     stated = {
-        role: [*generation.items(f"{role}_token_id", int), *config.items(f"{role}_token_id", int)] for role in ROLES
+        role: [*generation.items(f"{role}_token_id", int), *config.items(f"{role}_token_id", int)]
+        for role in ROLES
     }
     for role in ROLES:
         choices = [vocabulary.ids.get(named[role] or ""), getattr(vocabulary, role), *stated[role]]
-        changes[role] = next((n for n in choices if n is not None and 0 <= n < len(vocabulary)), None)
+        changes[role] = next(
+            (n for n in choices if n is not None and 0 <= n < len(vocabulary)), None
+        )
     stops = dict.fromkeys([*stated["eos"], *vocabulary.stops])
     has_json = (folder / ORIGINAL).exists()
     spacing, notes = _spacing(vocabulary, settings, has_json=has_json)
     framing, more = _framing(vocabulary, settings, has_json=has_json)
-    changes |= spacing | {f"add_{role}": wanted and changes[role] is not None for role, wanted in framing.items()}
+    changes |= spacing | {
+        f"add_{role}": wanted and changes[role] is not None for role, wanted in framing.items()
+    }
     return replace(
         vocabulary,
         **changes,
-        stops=tuple(index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)),
-        suppressed=tuple(index for index in generation.items(SUPPRESSED, int) if 0 <= index < len(vocabulary)),
+        stops=tuple(
+            index for index in stops if index != changes["eos"] and 0 <= index < len(vocabulary)
+        ),
+        suppressed=tuple(
+            index for index in generation.items(SUPPRESSED, int) if 0 <= index < len(vocabulary)
+        ),
         notes=(*vocabulary.notes, *notes, *more),
     ).with_templates(chat_templates(folder, settings) or vocabulary.templates)
 
@@ -94,7 +127,9 @@ def _is_llamas(settings: Document) -> bool:
     return settings.get("tokenizer_class", "").startswith("LlamaTokenizer")
 
 
-def _spacing(vocabulary: Vocabulary, settings: Document, *, has_json: bool) -> tuple[dict[str, bool], list[str]]:
+def _spacing(
+    vocabulary: Vocabulary, settings: Document, *, has_json: bool
+) -> tuple[dict[str, bool], list[str]]:
     """Where SentencePiece's space goes, and notes."""
     if vocabulary.kind != "sentencepiece":
         return {}, []
@@ -103,22 +138,36 @@ def _spacing(vocabulary: Vocabulary, settings: Document, *, has_json: bool) -> t
     legacy = settings.get("legacy", vocabulary.space_after_special and not is_guessed)
     single = add_space and (vocabulary.single_space or not legacy)
     note = (
-        "tokenizer_config.json has no `legacy`, so as in transformers 5 no space follows a special token. "
-        "If the model was trained with transformers 4, set it to true there."
+        "tokenizer_config.json has no `legacy`, so as in transformers 5 no space follows a "
+        "special token. If the model was trained with transformers 4, set it to true there."
     )
-    return {"add_space": add_space, "space_after_special": legacy, "single_space": single}, [note] * is_guessed
+    spacing = {"add_space": add_space, "space_after_special": legacy, "single_space": single}
+    return spacing, [note] if is_guessed else []
 
 
-def _framing(vocabulary: Vocabulary, settings: Document, *, has_json: bool) -> tuple[dict[str, bool], list[str]]:
-    """Whether BOS and EOS are added, and notes. If either file says so they are: versions of transformers differ."""
-    framing, notes = {}, []
+def _framing(
+    vocabulary: Vocabulary, settings: Document, *, has_json: bool
+) -> tuple[dict[str, bool], list[str]]:
+    """Whether BOS and EOS are added, and notes.
+
+    If either file says so they are: versions of transformers differ.
+    """
+    framing = {}
+    notes = []
     for role in ("bos", "eos"):
-        own, key = getattr(vocabulary, f"add_{role}"), f"add_{role}_token"
+        own = getattr(vocabulary, f"add_{role}")
+        key = f"add_{role}_token"
         stated = settings.get(key, own)
         framing[role] = stated or (own and has_json)
         if has_json and stated != own:
-            notes.append(f"tokenizer.json and {key} disagree. {role.upper()} is added: to change that, correct both.")
-    notes += ["the tokenizer ends each text with EOS (add_eos_token). A prompt to continue gets none."] * framing["eos"]
+            notes.append(
+                f"tokenizer.json and {key} disagree. {role.upper()} is added: "
+                "to change that, correct both."
+            )
+    if framing["eos"]:
+        notes.append(
+            "the tokenizer ends each text with EOS (add_eos_token). A prompt to continue gets none."
+        )
     return framing, notes
 
 
@@ -139,10 +188,12 @@ def chat_templates(folder: Path, settings: Document) -> dict[str, str]:
     for document in (Document.read(folder / "chat_template.json", optional=True), settings):
         if isinstance(document.values.get("chat_template"), list):
             return {
-                entry.need("name", str): entry.need("template", str) for entry in document.sections("chat_template")
+                entry.need("name", str): entry.need("template", str)
+                for entry in document.sections("chat_template")
             }
         if "chat_template" in document:
-            return {DEFAULT_TEMPLATE: template} if (template := document.need("chat_template", str)) else {}
+            template = document.need("chat_template", str)
+            return {DEFAULT_TEMPLATE: template} if template else {}
     return {}
 
 
@@ -151,5 +202,7 @@ def suppression(vocabulary: Vocabulary | None) -> dict[str, Any]:
 
 
 def template_settings(vocabulary: Vocabulary) -> dict[str, Any]:
-    listed = [{"name": name, "template": template} for name, template in vocabulary.templates.items()]
-    return {"chat_template": listed if vocabulary.named_templates else vocabulary.chat_template} if listed else {}
+    if vocabulary.named_templates:
+        templates = vocabulary.templates.items()
+        return {"chat_template": [{"name": name, "template": text} for name, text in templates]}
+    return {"chat_template": vocabulary.chat_template} if vocabulary.chat_template else {}

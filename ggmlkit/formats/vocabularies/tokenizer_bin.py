@@ -1,11 +1,11 @@
-"""llama2.c's tokenizer.bin: the longest piece's length, then each piece's score, length and bytes."""
+"""llama2.c's tokenizer.bin: the longest length, then each piece's score, length and bytes."""
 
 import struct
 
 import numpy as np
 
-from ...registry import Checkpoint, File, Vocabulary
-from ...registry.vocabulary import SPACE
+from ...checkpoint import Checkpoint, File, Vocabulary
+from ...checkpoint.vocabulary import SPACE
 from ..reading.cursor import MAX_TOKENS, Cursor
 from ..reading.documents import whole
 from ..writing.output import OutputFile
@@ -17,7 +17,7 @@ LONGEST_PIECE = 4095
 
 
 def sniff(file: File) -> bool:
-    """The first piece is the unknown token, with a score of zero or, in the first days, with none."""
+    """The first piece is the unknown token. Its score is zero, or absent in the oldest files."""
     head = file.head(17)
     if len(head) < 17:
         return False
@@ -30,23 +30,35 @@ def _is_unscored(file: File) -> bool:
 
 
 def read(file: File) -> Vocabulary:
-    data, before = whole(file), 0 if _is_unscored(file) else 4
-    count, position = 0, before  # nothing counts the pieces
+    data = whole(file)
+    before = 0 if _is_unscored(file) else 4
+    # Nothing counts the pieces.
+    count = 0
+    position = before
     while position < len(data) and count <= MAX_TOKENS:
-        position += before + 4 + int.from_bytes(data[position + before : position + before + 4], "little")
+        position += (
+            before + 4 + int.from_bytes(data[position + before : position + before + 4], "little")
+        )
         count += 1
     cursor = Cursor(file, before, "the vocabulary")
-    entries, scores = cursor.strings(cursor.limited(count, MAX_TOKENS, "tokens"), before=before, longest=LONGEST_PIECE)
+    entries, scores = cursor.strings(
+        cursor.limited(count, MAX_TOKENS, "tokens"), before=before, longest=LONGEST_PIECE
+    )
     return restore(entries, np.frombuffer(scores, "<f4").tolist(), str(file.path))
 
 
 def encode(vocabulary: Vocabulary, request: Request) -> bytes:
     entries = [
-        (f"\n{token}\n" if index in (1, 2) else token).replace(SPACE, " ").encode(errors="surrogateescape")
+        (f"\n{token}\n" if index in (1, 2) else token)
+        .replace(SPACE, " ")
+        .encode(errors="surrogateescape")
         for index, token in enumerate(vocabulary.tokens)
     ]
     compare(vocabulary, restore(entries, vocabulary.scores, ""), request)
-    records = [struct.pack("<fI", score, len(entry)) + entry for score, entry in zip(vocabulary.scores, entries)]
+    records = [
+        struct.pack("<fI", score, len(entry)) + entry
+        for score, entry in zip(vocabulary.scores, entries)
+    ]
     return struct.pack("<I", max(map(len, entries), default=0)) + b"".join(records)
 
 

@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from ...checkpoint import File, TokenType, Vocabulary
 from ...errors import DamagedError, Error
-from ...registry import File, TokenType, Vocabulary
 from ...text.bpe import ORIGINAL
 from ...text.splits import GPT2
 from ..reading.cursor import MAX_TOKENS
@@ -24,7 +24,10 @@ def sniff(file: File) -> bool:
 
 
 def _parse(data: bytes, origin: object, *, merges: bool) -> Document:
-    """From the bytes, part by part. As one string, a large vocabulary's 30 MB would take four times that."""
+    """From the bytes, part by part.
+
+    As one string, a large vocabulary's 30 MB would take four times that.
+    """
     import msgspec
 
     def parts(raw: Any) -> dict[str, Any]:
@@ -35,11 +38,18 @@ def _parse(data: bytes, origin: object, *, merges: bool) -> Document:
         has_model = "model" in outer and bytes(memoryview(outer["model"])[:1]) == b"{"
         model = parts(outer.pop("model")) if has_model else {}
         listed = model.pop("merges", None)
-        values, model = ({key: msgspec.json.decode(raw) for key, raw in each.items()} for each in (outer, model))
+        values, model = (
+            {key: msgspec.json.decode(raw) for key, raw in each.items()} for each in (outer, model)
+        )
         if listed is not None:
-            model["merges"] = _merges(msgspec.json.decode(listed, type=list[msgspec.Raw])) if merges else []
+            if merges:
+                model["merges"] = _merges(msgspec.json.decode(listed, type=list[msgspec.Raw]))
+            else:
+                model["merges"] = []
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise DamagedError(f"{origin} is not a valid tokenizer: {error}. Repair it or download it again.") from None
+        raise DamagedError(
+            f"{origin} is not a valid tokenizer: {error}. Repair it or download it again."
+        ) from None
     return Document(values | {"model": model} if has_model else values, origin)
 
 
@@ -55,7 +65,9 @@ def read(file: File) -> Vocabulary:
     return read_with_added_tokens(file)[0]
 
 
-def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabulary, dict[int, Document]]:
+def read_with_added_tokens(
+    file: File, *, merges: bool = True
+) -> tuple[Vocabulary, dict[int, Document]]:
     """Without its merges the vocabulary cannot encode, but has all its settings."""
     data = as_utf8(whole(file), file.path)
     document = _parse(data, file.path, merges=merges)
@@ -66,50 +78,89 @@ def read_with_added_tokens(file: File, *, merges: bool = True) -> tuple[Vocabula
     model = document.section("model")
     tokens = _tokens(file, model.values.get("vocab"))
     vocabulary = Vocabulary(
-        "other", tokens, _types(tokens), originals={ORIGINAL: data}, origin=str(file.path), add_bos=False
+        "other",
+        tokens,
+        _types(tokens),
+        originals={ORIGINAL: data},
+        origin=str(file.path),
+        add_bos=False,
     )
-    steps = [*steps_of(document.section("normalizer")), *steps_of(document.section("pre_tokenizer"))]
+    steps = [
+        *steps_of(document.section("normalizer")),
+        *steps_of(document.section("pre_tokenizer")),
+    ]
     if model.get("type", "BPE" if "merges" in model else "") == "BPE":
         merge_list = tuple(model.items("merges", str))
-        vocabulary = replace(vocabulary, merges=merge_list, whole_words=model.get("ignore_merges", False))
+        vocabulary = replace(
+            vocabulary, merges=merge_list, whole_words=model.get("ignore_merges", False)
+        )
         vocabulary = with_steps(vocabulary, steps, model)
     added = {token.need("id", int): token for token in document.sections("added_tokens")}
     vocabulary = with_added_tokens(vocabulary, added)
     for step in steps_of(document.section("post_processor")):
         vocabulary = _framed(
-            vocabulary, [item.section("SpecialToken").get("id", "") for item in step.sections("single")]
+            vocabulary,
+            [item.section("SpecialToken").get("id", "") for item in step.sections("single")],
         )
-    quirks = [f"BPE option {key}" for key in _BPE_OPTIONS if vocabulary.kind != "other" and model.values.get(key)]
+    extra_rules = [
+        f"BPE option {key}"
+        for key in _BPE_OPTIONS
+        if vocabulary.kind != "other" and model.values.get(key)
+    ]
     typed = [token for token in added.values() if not token.get("special", False)]
-    quirks += ["added tokens that must be whole words (single_word)"] * any(t.get("single_word", False) for t in typed)
+    if any(token.get("single_word", False) for token in typed):
+        extra_rules.append("added tokens that must be whole words (single_word)")
     if any(token.get("normalized", False) for token in typed):
-        caveats = ["rule for the spaces beside normalised added tokens"] * is_prefixed(steps)
-        caveats += ["search for added tokens in normalised text"] * bool(vocabulary.normalisers)
-        vocabulary = replace(vocabulary, caveats=(*vocabulary.caveats, *caveats))
-    return replace(vocabulary, quirks=(*vocabulary.quirks, *quirks)), added
+        minor_rules = []
+        if is_prefixed(steps):
+            minor_rules.append("rule for the spaces beside normalised added tokens")
+        if vocabulary.normalisers:
+            minor_rules.append("search for added tokens in normalised text")
+        vocabulary = replace(vocabulary, minor_rules=(*vocabulary.minor_rules, *minor_rules))
+    return replace(vocabulary, extra_rules=(*vocabulary.extra_rules, *extra_rules)), added
 
 
 def _framed(vocabulary: Vocabulary, template: list[str]) -> Vocabulary:
     """`template` has the special tokens around a text, and nothing for the text itself."""
     if not template:
         return vocabulary
-    bos, eos = (vocabulary.ids.get(token) if token else None for token in (template[0], template[-1]))
-    roles: dict[str, Any] = {role: index for role, index in (("bos", bos), ("eos", eos)) if index is not None}
+    bos, eos = (
+        vocabulary.ids.get(token) if token else None for token in (template[0], template[-1])
+    )
+    roles: dict[str, Any] = {
+        role: index for role, index in (("bos", bos), ("eos", eos)) if index is not None
+    }
     return replace(vocabulary, **roles, add_bos=bos is not None, add_eos=eos is not None)
 
 
 def _read_plain(file: File, document: Document) -> Vocabulary:
     if len(document.values) < 256 or set(map(type, document.values.values())) != {int}:
-        raise Error(f"{file.path} is JSON, but neither a model nor a tokenizer. Give the model's file or folder.")
-    tokens, beside = _tokens(file, document.values), file.path.with_name("merges.txt")
+        raise Error(
+            f"{file.path} is JSON, but neither a model nor a tokenizer. "
+            "Give the model's file or folder."
+        )
+    tokens = _tokens(file, document.values)
+    beside = file.path.with_name("merges.txt")
     lines = read_text(beside).splitlines() if beside.exists() else []
-    merges = tuple(line for line in lines if line.count(" ") == 1 and not line.startswith("#version"))
+    merges = tuple(
+        line for line in lines if line.count(" ") == 1 and not line.startswith("#version")
+    )
     kind: Any = "bpe" if merges else "other"
-    return Vocabulary(kind, tokens, _types(tokens), merges=merges, splits=(GPT2,), add_bos=False, origin=str(file.path))
+    return Vocabulary(
+        kind,
+        tokens,
+        _types(tokens),
+        merges=merges,
+        splits=(GPT2,),
+        add_bos=False,
+        origin=str(file.path),
+    )
 
 
 def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
-    if isinstance(vocab, list) and all(isinstance(pair, list) and pair and type(pair[0]) is str for pair in vocab):
+    if isinstance(vocab, list) and all(
+        isinstance(pair, list) and pair and type(pair[0]) is str for pair in vocab
+    ):
         return tuple(pair[0] for pair in vocab)
     most = min(MAX_TOKENS, 2 * len(vocab) + 4096) if isinstance(vocab, dict) else 0
     if not most or not all(type(index) is int and 0 <= index < most for index in vocab.values()):
@@ -119,12 +170,21 @@ def _tokens(file: File, vocab: Any) -> tuple[str, ...]:
 
 
 def _types(tokens: tuple[str, ...]) -> tuple[int, ...]:
-    return tuple(TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL for n, token in enumerate(tokens))
+    return tuple(
+        TokenType.UNUSED if token == f"[PAD{n}]" else TokenType.NORMAL
+        for n, token in enumerate(tokens)
+    )
 
 
 def with_own_merges(vocabulary: Vocabulary) -> Vocabulary:
-    """Pieces with their tokenizer.json's merges, which are dropped at first: for most, the scores say as much."""
-    if vocabulary.kind != "sentencepiece" or vocabulary.add_space or ORIGINAL not in vocabulary.originals:
+    """Pieces with their tokenizer.json's merges, which are dropped at first: for most, the scores
+    say as much.
+    """
+    if (
+        vocabulary.kind != "sentencepiece"
+        or vocabulary.add_space
+        or ORIGINAL not in vocabulary.originals
+    ):
         return vocabulary
     model = _parse(vocabulary.originals[ORIGINAL], vocabulary.origin, merges=True).section("model")
     return replace(vocabulary, merges=tuple(model.items("merges", str)))

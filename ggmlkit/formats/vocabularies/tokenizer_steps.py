@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...registry import TokenType, Vocabulary
-from ...registry.vocabulary import BYTE_PIECE, SPACE
+from ...checkpoint import TokenType, Vocabulary
+from ...checkpoint.vocabulary import BYTE_PIECE, SPACE
 from ...text.normalisers import STEPS
 from ...text.splits import DIGIT, GPT2, MATCH_EVERYTHING, canonical
 from ..reading.documents import Document
@@ -38,33 +38,39 @@ def is_prefixed(steps: list[Document]) -> bool:
 
 def _pattern(step: Document) -> str | None:
     """By which a step cuts text without losing any."""
-    kind, pattern = step.get("type", ""), step.section("pattern").maybe("Regex", str)
+    kind = step.get("type", "")
+    pattern = step.section("pattern").maybe("Regex", str)
     if kind == "Digits":
         return DIGIT if step.get("individual_digits", False) else DIGIT + "+"
     if kind != "Split" or not pattern:
         return None
     cuts_out_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Isolated", False)
     keeps_matches = (step.get("behavior", ""), step.get("invert", False)) == ("Removed", True)
-    return pattern if cuts_out_matches or (keeps_matches and canonical(pattern) in MATCH_EVERYTHING) else None
+    if cuts_out_matches or (keeps_matches and canonical(pattern) in MATCH_EVERYTHING):
+        return pattern
+    return None
 
 
 def _byte_level(vocabulary: Vocabulary, steps: list[Document]) -> Vocabulary:
-    splits, quirks = [], []
+    splits = []
+    extra_rules = []
     for step in steps:
         kind = step.get("type", "")
         if kind == "ByteLevel":
             splits += [GPT2] if step.get("use_regex", True) else []
-            quirks += ["space before each text"] if step.get("add_prefix_space", False) else []
+            extra_rules += ["space before each text"] if step.get("add_prefix_space", False) else []
         elif pattern := _pattern(step):
             splits.append(pattern)
         elif kind != "NFC":
-            quirks.append(f"{kind} step")
+            extra_rules.append(f"{kind} step")
     nfc = any(step.get("type", "") == "NFC" for step in steps)
-    return replace(vocabulary, kind="bpe", splits=tuple(splits), nfc=nfc, quirks=tuple(quirks))
+    return replace(
+        vocabulary, kind="bpe", splits=tuple(splits), nfc=nfc, extra_rules=tuple(extra_rules)
+    )
 
 
 def _only_drops_spaces(step: Document, vocabulary: Vocabulary) -> bool:
-    """Whitespace also parts words from signs, which changes nothing unless a merge would join them."""
+    """Whitespace also parts words from signs, which matters only if a merge would join them."""
     if step.get("type", "") != "Whitespace":
         return step.get("type", "") == "WhitespaceSplit"
     from tokenizers.pre_tokenizers import Whitespace
@@ -76,9 +82,12 @@ def _only_drops_spaces(step: Document, vocabulary: Vocabulary) -> bool:
 
 def _characters(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
     """BPE on plain text. With a step that no field stands for, it stays of no known kind."""
-    normalisers, splits, drops_spaces = [], [], False
+    normalisers = []
+    splits = []
+    drops_spaces = False
     for step in steps:
-        if names := [name for name, known in STEPS.items() if known == [step.values]]:
+        names = [name for name, known in STEPS.items() if known == [step.values]]
+        if names:
             normalisers += names
         elif pattern := _pattern(step):
             splits.append(pattern)
@@ -86,7 +95,11 @@ def _characters(vocabulary: Vocabulary, steps: list[Document], model: Document) 
             drops_spaces = True
         else:
             return vocabulary
-    if not (splits or drops_spaces) or model.get("fuse_unk", False) or model.get("byte_fallback", False):
+    if (
+        not (splits or drops_spaces)
+        or model.get("fuse_unk", False)
+        or model.get("byte_fallback", False)
+    ):
         return vocabulary
     unk = vocabulary.ids.get(model.maybe("unk_token", str) or "")
     return replace(
@@ -114,17 +127,27 @@ def _spells_spaces(step: Document) -> bool:
 
 def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Document) -> Vocabulary:
     """A converted SentencePiece model."""
-    unk, ids = vocabulary.ids.get(model.get("unk_token", "<unk>")), vocabulary.ids
-    types = [
-        TokenType.UNKNOWN if index == unk else TokenType.BYTE if BYTE_PIECE.fullmatch(token) else kind
-        for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types))
-    ]
+    unk = vocabulary.ids.get(model.get("unk_token", "<unk>"))
+    ids = vocabulary.ids
+    types = list(vocabulary.types)
+    for index, token in enumerate(vocabulary.tokens):
+        if index == unk:
+            types[index] = TokenType.UNKNOWN
+        elif BYTE_PIECE.fullmatch(token):
+            types[index] = TokenType.BYTE
     kinds = {step.get("type", ""): step for step in steps}
-    if "Replace" in kinds and "Split" in kinds and kinds["Split"].section("pattern").maybe("String", str) == " ":
+    if (
+        "Replace" in kinds
+        and "Split" in kinds
+        and kinds["Split"].section("pattern").maybe("String", str) == " "
+    ):
         del kinds["Split"]  # by then no space is left to split at
     scheme = "always" if "Prepend" in kinds else "never"
-    if metaspace := kinds.get("Metaspace"):
-        scheme = metaspace.get("prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never")
+    metaspace = kinds.get("Metaspace")
+    if metaspace:
+        scheme = metaspace.get(
+            "prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never"
+        )
     return replace(
         vocabulary,
         kind="sentencepiece",
@@ -139,10 +162,12 @@ def _sentencepiece(vocabulary: Vocabulary, steps: list[Document], model: Documen
         single_space=metaspace is not None
         and scheme != "never"
         and not any(step.values == _SECOND_SPACE for step in steps),
-        quirks=tuple(
+        extra_rules=tuple(
             f"{step.get('type', '')} step"
             for step in steps
             if step.get("type", "") in kinds and not _spells_spaces(step)
         ),
-        caveats=("split into words (Metaspace)",) if metaspace and metaspace.get("split", True) else (),
+        minor_rules=("split into words (Metaspace)",)
+        if metaspace and metaspace.get("split", True)
+        else (),
     ).scored_by(vocabulary.merges)

@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from ...checkpoint import Tensor
 from ...quant import Bytes
-from ...registry import Tensor
 
 WEIGHTS_PER_WRITE = 1 << 20
 HUGE_PAGE = 1 << 21
@@ -26,7 +26,8 @@ class Stream:
 
     def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
         """A tensor's bytes in order."""
-        pieces, ahead = tensor.pieces(WEIGHTS_PER_WRITE), deque[Future[Bytes]]()
+        pieces = tensor.pieces(WEIGHTS_PER_WRITE)
+        ahead = deque[Future[Bytes]]()
         while True:
             ahead.extend(map(self.workers.submit, islice(pieces, self.depth - len(ahead))))
             if not ahead:
@@ -44,7 +45,9 @@ class Stream:
             piece.write(self)
 
     def _write_in_pages(self, data: memoryview) -> None:
-        """Linux caches a file in the sizes of its writes, so whole huge pages make the model run faster at once."""
+        """Linux caches a file in the sizes of its writes, so whole huge pages make the model run
+        faster at once.
+        """
         while len(data) >= (room := HUGE_PAGE - self.file.tell() % HUGE_PAGE):
             self.file.write(data[:room])
             self.file.flush()
@@ -63,8 +66,12 @@ Piece = bytes | Tensor | Custom
 
 
 class OutputFile:
-    def __init__(self, path: Path, *pieces: Piece, shared: bool = False) -> None:
+    def __init__(
+        self, path: Path, *pieces: Piece, shared: bool = False, supersedes: str = ""
+    ) -> None:
         self.path = path
+        # A pattern for the names beside it that can only be the rest of an earlier such output.
+        self.supersedes = supersedes
         self.shared = shared  # other models may use it too, so an identical one is left alone
         self.pieces: list[Piece] = []
         self.size = 0
@@ -72,7 +79,9 @@ class OutputFile:
 
     def add(self, *pieces: Piece) -> None:
         self.pieces += pieces
-        self.size += sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+        self.size += sum(
+            len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces
+        )
 
     def align(self, boundary: int) -> None:
         self.add(bytes(-self.size % boundary))
@@ -81,10 +90,15 @@ class OutputFile:
 def balanced(tensors: Sequence[tuple[str, Tensor]], count: int) -> list[dict[str, Tensor]]:
     """Whole tensors, in order, in `count` shards of similar size, none of them empty."""
     shards: list[dict[str, Tensor]] = [{}]
-    total, done = sum(tensor.nbytes for _, tensor in tensors), 0
+    total = sum(tensor.nbytes for _, tensor in tensors)
+    done = 0
     for index, (name, tensor) in enumerate(tensors):
         full = done + tensor.nbytes / 2 > total * len(shards) / count
-        if shards[-1] and len(shards) < count and (full or len(tensors) - index <= count - len(shards)):
+        if (
+            shards[-1]
+            and len(shards) < count
+            and (full or len(tensors) - index <= count - len(shards))
+        ):
             shards.append({})
         shards[-1][name] = tensor
         done += tensor.nbytes

@@ -5,19 +5,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, UsageError
 from ...quant import StorageType
-from ...registry import Checkpoint, Tensor, Vocabulary
 from .output import OutputFile, balanced
 
-StoredOutput = Literal["optional", "always", "never"]  # whether the output matrix stands apart from the embedding
+StoredOutput = Literal[
+    "optional", "always", "never"
+]  # whether the output matrix stands apart from the embedding
 OPTIONS = ("parts", "group_size", "meta", "remove_meta", "quantisation_version")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
+    """What a writer is asked for. `warn` is told of whatever the result loses."""
+
     path: Path
     to: str
+    warn: Callable[[str], object]
     outtype: str | None = None
     parts: int | None = None
     group_size: int | None = None
@@ -26,22 +31,20 @@ class Request:
     quantisation_version: int | None = None
     chose_types: bool = False  # they were chosen one by one, so no --outtype names them
     remove_meta: tuple[str, ...] = ()  # globs
-    warnings: list[str] = field(default_factory=list)
-    # Names beside the output, as a pattern, that can only be left over from an earlier output of this kind.
-    leftovers: str = ""
 
     @property
     def edits_keys(self) -> bool:
         return bool(self.meta or self.remove_meta)
 
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
-
     def cannot_store(self, what: str, remedy: str = "Choose gguf or hf") -> None:
         """Refuse a loss that changes what the model computes, unless it was allowed."""
         if not self.lossy:
-            raise UnsupportedError(f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway.")
-        self.warn(f"{self.to} cannot store {what}, so the result will not behave as the source does.")
+            raise UnsupportedError(
+                f"{self.to} cannot store {what}. {remedy}, or pass --lossy to write it anyway."
+            )
+        self.warn(
+            f"{self.to} cannot store {what}, so the result will not behave as the source does."
+        )
 
     def warn_of_assumption(self, key: str, real: object, assumed: object) -> None:
         """For a value that is lost, and changes little."""
@@ -51,34 +54,46 @@ class Request:
                 f"Open the result with --set {key}={real}."
             )
 
-    def refuse_quirks(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
-        for quirk in vocabulary.quirks:
-            self.cannot_store(f"the tokenizer's {quirk}", remedy)
-        self.warn_of_caveats(vocabulary)
+    def refuse_extra_rules(self, vocabulary: Vocabulary, remedy: str = "Choose hf") -> None:
+        for rule in vocabulary.extra_rules:
+            self.cannot_store(f"the tokenizer's {rule}", remedy)
+        self.warn_of_minor_rules(vocabulary)
 
-    def warn_of_caveats(self, vocabulary: Vocabulary) -> None:
-        for caveat in vocabulary.caveats:
-            self.warn(f"{self.to} cannot store the tokenizer's {caveat}, so some texts will get other ids.")
+    def warn_of_minor_rules(self, vocabulary: Vocabulary) -> None:
+        for rule in vocabulary.minor_rules:
+            self.warn(
+                f"{self.to} cannot store the tokenizer's {rule}, so some texts will get other ids."
+            )
 
     def refuse_normalisers(self, vocabulary: Vocabulary) -> None:
         """For the formats that take text as it comes."""
-        for change in (*vocabulary.normalisers, *["removal of spaces"] * vocabulary.drops_spaces):
+        for change in vocabulary.normalisers:
             self.cannot_store(f"the tokenizer's {change}")
+        if vocabulary.drops_spaces:
+            self.cannot_store("the tokenizer's removal of spaces")
 
     def shards(self, tensors: Mapping[str, Tensor], default: int = 1) -> list[dict[str, Tensor]]:
         if self.parts and self.parts > max(1, len(tensors)):
-            raise UsageError(f"{len(tensors)} tensors cannot fill {self.parts} shards. Lower --parts.")
+            raise UsageError(
+                f"{len(tensors)} tensors cannot fill {self.parts} shards. Lower --parts."
+            )
         return balanced(list(tensors.items()), self.parts or default)
 
 
 @dataclass(frozen=True)
 class Target:
-    write: Callable[[Checkpoint, Request], list[OutputFile]]  # the file that makes the model visible comes first
+    write: Callable[
+        [Checkpoint, Request], list[OutputFile]
+    ]  # the file that makes the model visible comes first
     types: Callable[[Checkpoint, Request], Mapping[str, StorageType]]
     # The tensors, still under our names, as the format arranges them. It comes before any rounding.
     arrange: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
-    copies_from: frozenset[str] = frozenset()  # formats whose tensors it takes as they are, whatever the model
-    options: frozenset[str] = frozenset()  # the fields of `Request`, of those in OPTIONS, that it heeds
+    copies_from: frozenset[str] = (
+        frozenset()
+    )  # formats whose tensors it takes as they are, whatever the model
+    options: frozenset[str] = (
+        frozenset()
+    )  # the fields of `Request`, of those in OPTIONS, that it heeds
     mixes: str | None = None  # the table by which a requested type varies from tensor to tensor
     one_type: bool = False  # all matrices have the same type
     f32_vectors: bool = True

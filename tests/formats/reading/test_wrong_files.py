@@ -18,7 +18,7 @@ def zipped(data):
 
 
 IMPOSTORS = {
-    "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
+    "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
     "HTML page.*/resolve/": b"\n<!DOCTYPE html><html><body>Sign in</body></html>",
     "is empty.*Download": b"",
     "gzip archive.*Unpack": gzip.compress(b"GGUF" * 50),
@@ -57,7 +57,9 @@ def test_a_cut_file_is_named_with_its_size_and_nothing_is_written(to, share, out
         error = cli(*arguments, status=1).err
         assert victim.name in error
         assert f"{size:,}" in error
-        assert ".weight needs bytes up to" in error or share < 0.5 or to == "torch"  # a zip's table is at its end
+        assert (
+            ".weight needs bytes up to" in error or share < 0.5 or to == "torch"
+        )  # a zip's table is at its end
     assert not out.with_suffix(".gguf").exists()
 
 
@@ -67,7 +69,9 @@ BOASTS = {
     "GGUF keys": b"GGUF" + struct.pack("<I2Q", 3, 0, 2**60),
     "a GGUF string": b"GGUF" + struct.pack("<I3Q", 3, 0, 1, 2**62),
     "a GGUF array": b"GGUF" + struct.pack("<I3QsIIQ", 3, 0, 1, 1, b"k", 9, 6, 2**61),
-    "GGUF nesting": b"GGUF" + struct.pack("<I3QsI", 3, 0, 1, 1, b"k", 9) + struct.pack("<IQ", 9, 1) * 5000,
+    "GGUF nesting": b"GGUF"
+    + struct.pack("<I3QsI", 3, 0, 1, 1, b"k", 9)
+    + struct.pack("<IQ", 9, 1) * 5000,
     "a GGUF shape": b"GGUF" + struct.pack("<I3QsI2QIQ", 3, 1, 0, 1, b"t", 2, 2**63, 0, 0, 0),
     "legacy tokens": b"lmgg" + struct.pack("<7i", HUGE, 64, 1, 4, 2, 16, 1),
     "llama2.c layers": b"24ka" + struct.pack("<8i", 1, 64, 64, HUGE, 4, 4, 512, 256),
@@ -94,7 +98,9 @@ def test_a_path_that_is_no_model_is_explained(cli, out):
     assert "no format that ggmlkit knows" in cli("inspect", out, status=1).err
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer_config.json", "model.safetensors.index.json"]
+)
 def test_half_a_surrogate_pair_in_json_is_refused(name, tmp_path):
     edit_json(copied(HF, tmp_path) / name, chat_template="\ud800")
     with pytest.raises(ggmlkit.DamagedError, match=f"{name} is not valid JSON"):

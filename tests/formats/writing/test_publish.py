@@ -1,4 +1,6 @@
-"""Whatever stops a conversion, the input and any earlier output are intact, and nothing is left half written."""
+"""Whatever stops a conversion, the input and any earlier output are intact, and nothing is left
+half written.
+"""
 
 import shutil
 import signal
@@ -46,7 +48,17 @@ def test_a_fault_loses_nothing(output, fault, earlier, out, cli):
     if earlier:
         cli("convert", written(llama(), out.parents[1] / "other.gguf"), out, *OUTPUTS[output])
     before = contents(out.parent)
-    command = [sys.executable, "-c", SABOTAGED, fault, "convert", HF, out, *OUTPUTS[output], "--force"]
+    command = [
+        sys.executable,
+        "-c",
+        SABOTAGED,
+        fault,
+        "convert",
+        HF,
+        out,
+        *OUTPUTS[output],
+        "--force",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == STATUSES[fault], done.stderr
     assert "Traceback" not in done.stderr
@@ -94,7 +106,9 @@ def test_force_leaves_no_stale_part_and_spares_other_files(out):
     assert (out / "README.md").read_text() == "mine"
 
 
-@pytest.mark.parametrize("alias", ["itself", "a symbolic link", "a hard link", "a part", "its folder"])
+@pytest.mark.parametrize(
+    "alias", ["itself", "a symbolic link", "a hard link", "a part", "its folder"]
+)
 def test_an_input_is_never_overwritten_even_with_force(alias, out):
     source, target, to = written(llama(), out, "ggml", parts=2), out.with_name("alias"), "gguf"
     if alias.endswith("link"):
@@ -114,7 +128,9 @@ def test_a_tokenizers_side_files_are_inputs_too(out, tmp_path):
     assert {path.name for path in ggmlkit.load(out).files} == {path.name for path in before}
 
 
-@pytest.mark.parametrize(("present", "source", "to"), [(HF, META, "torch"), (META, HF, "hf"), (NANOCHAT, HF, "hf")])
+@pytest.mark.parametrize(
+    ("present", "source", "to"), [(HF, META, "torch"), (META, HF, "hf"), (NANOCHAT, HF, "hf")]
+)
 def test_force_never_mixes_two_models_in_a_folder(present, source, to, tmp_path):
     before = contents(folder := copied(present, tmp_path))
     with pytest.raises(ggmlkit.Error, match="holds another model"):

@@ -1,0 +1,135 @@
+"""Lazy, reversible changes of a tensor's arrangement, by which one file's form of a weight becomes
+another's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..quant import F32, Array, Bytes
+from .sources import Computed, Reordered, Source
+from .tensor import Tensor
+
+
+class View(NamedTuple):
+    apply: Callable[[Tensor], Tensor]
+    undo: Callable[[Tensor], Tensor]
+    transposes: bool = False
+    of_columns: bool = False  # it moves columns, where most move rows
+
+
+def regrouped(outer: int, inner: int, run: int = 1) -> View:
+    """Rows numbered [..., outer, inner, run] become [..., inner, outer, run].
+
+    Quantised rows stay as they are.
+    """
+    return View(partial(_regroup, (outer, inner, run)), partial(_regroup, (inner, outer, run)))
+
+
+def _regroup(grid: tuple[int, int, int], tensor: Tensor) -> Tensor:
+    return _reorder(np.arange(tensor.shape[0]).reshape(-1, *grid).swapaxes(1, 2).ravel(), tensor)
+
+
+def reordered(order: Array, *, columns: bool = False) -> View:
+    """Row i, or column i, is the one that was number `order[i]`."""
+    reorder = _with_columns if columns else _reorder
+    return View(partial(reorder, order), partial(reorder, np.argsort(order)), of_columns=columns)
+
+
+def _reorder(order: Array, tensor: Tensor) -> Tensor:
+    return _with_columns(order, tensor) if len(tensor.shape) == 1 else _with_rows(tensor, order)
+
+
+def _with_columns(order: Array, tensor: Tensor) -> Tensor:
+    """A quantised tensor is decoded."""
+    if np.array_equal(order, np.arange(len(order))):
+        return tensor
+    storage = F32 if tensor.storage.quantised else tensor.storage
+
+    def rows(start: int, stop: int) -> Bytes:
+        if tensor.storage.quantised:
+            data = F32.encode(tensor.rows(start, stop))
+        else:
+            data = tensor.raw(start, stop)
+        return data.view(f"<u{storage.size}").take(order, axis=1).view(np.uint8)
+
+    return Tensor(tensor.shape, storage, Computed(tensor.source.count, rows), tensor.source_name)
+
+
+def _with_rows(tensor: Tensor, order: Array) -> Tensor:
+    source = tensor.source
+    if isinstance(source, Reordered):
+        order = source.order[order]
+        source = source.original
+    unchanged = np.array_equal(order, np.arange(len(order)))
+    return replace(tensor, source=source if unchanged else Reordered(source, order, len(order)))
+
+
+@dataclass(eq=False)
+class _Columns(Source):
+    """A matrix's columns as rows. Those of a quantised one are decoded."""
+
+    matrix: Tensor
+    count: int
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        storage = self.matrix.storage
+        first = start // storage.block
+        last = -(-stop // storage.block)
+        blocks = self.matrix.raw(0, self.matrix.shape[0])[
+            :, first * storage.size : last * storage.size
+        ]
+        if storage.quantised:
+            skipped = first * storage.block
+            return F32.encode(
+                storage.decode(np.ascontiguousarray(blocks))[:, start - skipped : stop - skipped].T
+            )
+        return np.ascontiguousarray(blocks.view(f"<u{storage.size}").T).view(np.uint8)
+
+
+def _transpose(tensor: Tensor) -> Tensor:
+    if isinstance(tensor.source, _Columns):
+        return tensor.source.matrix
+    storage = F32 if tensor.storage.quantised else tensor.storage
+    return Tensor(tensor.shape[::-1], storage, _Columns(tensor, tensor.width), tensor.source_name)
+
+
+Function = Callable[[Array], Array]
+
+
+@dataclass(eq=False)
+class _Mapped(Source):
+    original: Tensor
+    function: Function
+    count: int
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        with np.errstate(all="ignore"):
+            return F32.encode(self.function(self.original.rows(start, stop)))
+
+
+def _map(function: Function, inverse: Function, tensor: Tensor) -> Tensor:
+    if isinstance(tensor.source, _Mapped) and tensor.source.function is inverse:
+        return tensor.source.original
+    return Tensor(
+        tensor.shape, F32, _Mapped(tensor, function, tensor.source.count), tensor.source_name
+    )
+
+
+def mapped(function: Function, inverse: Function) -> View:
+    return View(partial(_map, function, inverse), partial(_map, inverse, function))
+
+
+def chained(first: View, second: View) -> View:
+    return View(
+        lambda tensor: second.apply(first.apply(tensor)),
+        lambda tensor: first.undo(second.undo(tensor)),
+    )
+
+
+TRANSPOSED = View(_transpose, _transpose, transposes=True)
+PLUS_ONE = mapped(lambda x: x + 1.0, lambda x: x - 1.0)
+NEGATED_EXP = mapped(lambda x: -np.exp(x), lambda x: np.log(-x))

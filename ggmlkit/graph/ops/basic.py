@@ -1,0 +1,178 @@
+"""What a node is, and the ops behind its operators: sums, products and slices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...checkpoint import Tensor
+from ...quant import Array, Floats
+from ..batch import TOKENS, Batch
+
+
+@dataclass(eq=False)
+class Node:
+    """Its inputs are those of its fields that are nodes, in their order."""
+
+    # Whether it reads the batch's inputs, or a row's result depends on where the row is.
+    needs_every_token: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.inputs: list[Node] = [
+            value for value in vars(self).values() if isinstance(value, Node)
+        ]
+        self.width: int = self._width()
+
+    def _width(self) -> int:
+        """Kernels trust the shapes, so this is also where an op asserts them."""
+        return self.inputs[0].width
+
+    def formula(self, *batch_and_inputs: Any, **_: Any) -> Array:
+        raise NotImplementedError
+
+    def with_inputs(self, new: Callable[["Node"], "Node"]) -> "Node":
+        fields = vars(self).items()
+        return replace(self, **{name: new(old) for name, old in fields if isinstance(old, Node)})
+
+    def __add__(self, other: "Node") -> "Node":
+        return Mix(self, other)
+
+    def __mul__(self, factor: float) -> "Node":
+        return self if factor == 1 else Scale(self, float(factor))
+
+    def __matmul__(self, weight: Tensor) -> "Node":
+        return MatMul(self, weight)
+
+    def split(self, *widths: int) -> list["Node"]:
+        """Consecutive columns, such as Q, K and V. The pattern repeats to the last column."""
+        runs = self.width // sum(widths)
+        return [Slice(self, sum(widths[:n]), width, runs) for n, width in enumerate(widths)]
+
+
+@dataclass(eq=False)
+class Embed(Node):
+    """For each id of an input, its row of a table. The id -1 gives zeros."""
+
+    needs_every_token = True
+
+    table: Tensor
+    ids: str = TOKENS
+
+    def _width(self) -> int:
+        return self.table.width
+
+    def formula(self, batch: Batch) -> Array:
+        ids = batch.inputs[self.ids]
+        rows = self.table.take([max(0, index) for index in ids]).astype(np.float32, copy=False)
+        if min(ids) < 0:
+            rows[np.less(ids, 0)] = 0
+        return rows
+
+
+@dataclass(eq=False)
+class Product(Node):
+    x: Node
+    weight: Tensor
+
+
+def times_transpose(x: Array, weight: Tensor) -> Array:
+    """A tile of rows is decoded, used and dropped, so the matrix is never whole in memory."""
+    out = np.empty((len(x), weight.shape[0]), np.float32)
+    if len(x):
+        for start, stop in weight.tiles():
+            out[:, start:stop] = x @ weight.rows(start, stop).T
+    return out
+
+
+@dataclass(eq=False)
+class MatMul(Product):
+    """x times the transpose of a weight matrix [out, in]."""
+
+    def _width(self) -> int:
+        assert self.weight.width == self.x.width
+        return self.weight.shape[0]
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        return times_transpose(x, self.weight)
+
+
+@dataclass(eq=False)
+class Bias(Node):
+    x: Node
+    bias: Floats
+
+    def _width(self) -> int:
+        assert self.bias.shape == (self.x.width,)
+        return self.x.width
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        total: Array = x + self.bias
+        return total
+
+
+@dataclass(eq=False)
+class Gain(Node):
+    x: Node
+    gain: Floats
+
+    def _width(self) -> int:
+        assert self.gain.shape == (self.x.width,)
+        return self.x.width
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        scaled: Array = x * self.gain
+        return scaled
+
+
+@dataclass(eq=False)
+class Scale(Node):
+    x: Node
+    factor: float
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        return x * self.factor
+
+
+@dataclass(eq=False)
+class Mix(Node):
+    x: Node
+    y: Node
+    x_share: float = 1.0
+    y_share: float = 1.0
+
+    def _width(self) -> int:
+        assert self.x.width == self.y.width
+        return self.x.width
+
+    def formula(self, batch: Batch, x: Array, y: Array) -> Array:
+        total: Array = self.x_share * x + self.y_share * y
+        return total
+
+
+@dataclass(eq=False)
+class Slice(Node):
+    """`count` columns from `start` on, of each of some equal runs, such as heads."""
+
+    x: Node
+    start: int
+    count: int
+    runs: int = 1
+
+    def _width(self) -> int:
+        assert self.start + self.count <= self.x.width // self.runs
+        return self.count * self.runs
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        runs = x.reshape(len(x), self.runs, self.x.width // self.runs)
+        return runs[..., self.start : self.start + self.count].reshape(len(x), self.width)
+
+
+@dataclass(eq=False)
+class Outputs(Node):
+    """Only the last tokens of the batch, whose outputs are wanted."""
+
+    x: Node
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        return x[len(x) - batch.outputs :]

@@ -1,0 +1,35 @@
+"""New graphs from old."""
+
+from collections.abc import Callable
+from functools import cache
+
+from .ops import Node, Outputs
+from .structure import Graph
+
+
+def rewritten(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+    """With what `change` makes of each node in its place, and under its names."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = change(node.with_inputs(new.__getitem__))
+    outputs = {name: new[node] for name, node in graph.outputs.items()}
+    names = {name: new[node] for name, node in graph.names.items() if node in new}
+    return Graph(outputs, names)
+
+
+def pruned(graph: Graph) -> Graph:
+    """In it, all that follows the last attention sees only the tokens whose outputs are wanted."""
+    every_token: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in every_token or node.needs_every_token:
+            every_token.update([node, *node.inputs])
+    new: dict[Node, Node] = {}
+    last_rows = cache(Outputs)
+
+    def wanted(node: Node) -> Node:
+        return last_rows(node) if node in every_token else new[node]
+
+    for node in graph.nodes:
+        if node not in every_token:
+            new[node] = node.with_inputs(wanted)
+    return Graph({name: wanted(node) for name, node in graph.outputs.items()})

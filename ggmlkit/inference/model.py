@@ -1,0 +1,169 @@
+"""What a user asks of a model."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from .. import adapters, translation
+from ..arguments import checked, require
+from ..checkpoint import Checkpoint
+from ..errors import ArgumentError, UsageError
+from ..host import thread_count
+from ..nn.transformer import LAYER_RESULT
+from ..quant import Floats
+from ..text.endings import ending_ids
+from ..text.tokenizer import Tokenizer
+from .context import Context
+from .decoding import Decoding
+from .generation import Generation, token_limit
+from .runner import Runner
+from .sampler import sampler_for
+from .scoring import scores
+from .state import State
+
+DEFAULT_BATCH = 256
+LARGEST_BATCH = 4096
+DEFAULT_STEPS = 256
+Text = str | Sequence[int]
+
+
+def _several(name: str, texts: Iterable[Text]) -> list[Text]:
+    if isinstance(texts, str | bytes):
+        raise ArgumentError(f"{name} cannot be one text. Give a list of them.")
+    return [require(f"one of the {name}", text, Text) for text in texts]
+
+
+class Model:
+    """A checkpoint on a backend: "numpy", "jit", or "auto" for jit wherever that works."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: str = "auto",
+        *,
+        threads: int | None = None,
+        batch: int | None = None,
+    ) -> None:
+        backend = require("backend", backend, str).lower()
+        threads = require("threads", threads, int | None)
+        batch = require("batch", batch, int | None)
+        if not isinstance(checkpoint, Checkpoint):
+            raise ArgumentError(
+                "Model takes a checkpoint. Open the file first: Model(ggmlkit.load(path))."
+            )
+        if batch is not None and batch < 1:
+            raise UsageError(f"a batch cannot have {batch} tokens. Give 1 or more.")
+        adapters.refuse_alone(checkpoint)
+        self.checkpoint = translation.canonical(checkpoint)
+        graph = translation.build_graph(self.checkpoint)
+        batch_size = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
+        self.runner = Runner(self.checkpoint, graph, backend, thread_count(threads), batch_size)
+
+    @property
+    def backend(self) -> str:
+        return self.runner.backend.name
+
+    @property
+    def context_length(self) -> int:
+        return self.runner.context_length
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.runner.tokenizer
+
+    def start(self) -> State:
+        """An empty sequence with a cache of its own."""
+        return State(Context(self.runner))
+
+    @checked
+    def logits(self, tokens: Iterable[int]) -> Floats:
+        """float32 [tokens, vocabulary]. Row t is the prediction after tokens 0 to t."""
+        return Context(self.runner).feed_all(self.runner.valid_ids(tokens))
+
+    @checked
+    def hidden_states(self, tokens: Iterable[int]) -> Floats:
+        """float32 [layers, tokens, width]: the residual stream after each layer."""
+        rows = Context(self._to_hidden_states).feed_all(self.runner.valid_ids(tokens))
+        return rows.reshape(len(rows), self.checkpoint.config["layer_count"], -1).swapaxes(0, 1)
+
+    @cached_property
+    def _to_hidden_states(self) -> Runner:
+        layers = range(self.checkpoint.config["layer_count"])
+        return self.runner.ending_in(f"{LAYER_RESULT}-{index}" for index in layers)
+
+    @checked
+    def generate(
+        self,
+        prompt: Text = "",
+        *,
+        max_tokens: int | None = None,
+        steps: int | None = None,
+        stop: str | Sequence[str] = (),
+        special: bool = False,
+        logprobs: int | None = None,
+        **sampling: float,
+    ) -> Generation:
+        """The text that follows a prompt, piece by piece.
+
+        `max_tokens` counts new tokens. `steps` counts positions, the prompt's included, as
+        llama2.c does. `sampling` takes the fields of `Sampling`.
+        """
+        ends = ending_ids(self.checkpoint.require_vocabulary())
+        sampler = sampler_for(self.checkpoint, sampling)
+        tokens = self._prompt_ids(prompt, special)
+        if steps is None and max_tokens is None:
+            if len(tokens) <= DEFAULT_STEPS:
+                steps = DEFAULT_STEPS
+            else:
+                max_tokens = DEFAULT_STEPS
+        if steps is not None and steps > 0:
+            tokens = tokens[: steps + 1]
+        limit = token_limit(len(tokens), max_tokens, steps)
+        decoding = Decoding(Context(self.runner), tokens, sampler, ends, limit, logprobs)
+        return Generation(decoding, stop)
+
+    @checked
+    def generate_many(
+        self, prompts: Iterable[Text], *, seed: int | Sequence[int] | None = None, **options: Any
+    ) -> list[Generation]:
+        """What `generate` gives for each prompt, complete. There may be a seed for each."""
+        prompts = _several("prompts", prompts)
+        seeds: list[Any] = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise UsageError(
+                f"there are {len(seeds)} seeds for {len(prompts)} prompts. "
+                "Give one, or one for each."
+            )
+        generations = [
+            self.generate(prompt, seed=own, **options) for prompt, own in zip(prompts, seeds)
+        ]
+        Generation.complete_together(generations, self.runner.backend.most_sequences)
+        return generations
+
+    @checked
+    def score(
+        self, prompt: Text, continuations: Iterable[Text], *, special: bool = False
+    ) -> list[float]:
+        """The summed log probability of each continuation's tokens. The prompt is computed once."""
+        tokens = self._prompt_ids(prompt, special)
+        endings = []
+        for text in _several("continuations", continuations):
+            if not isinstance(text, str):
+                endings.append(self.runner.valid_ids(text))
+            elif len(prompt):
+                endings.append(self.tokenizer.encode_continuation(text, special=special))
+            else:
+                endings.append(self.tokenizer.encode(text, special=special))
+        self.runner.require_room(len(tokens) + max(map(len, endings), default=0) - 1)
+        return scores(Context(self.runner), tokens, endings)
+
+    def _prompt_ids(self, prompt: Text, special: bool) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, bos=True, special=special)
+        tokens = self.runner.valid_ids(prompt)
+        if tokens:
+            return tokens
+        bos = self.checkpoint.require_vocabulary().bos
+        if bos is None:
+            raise UsageError("this model has no BOS token to start from. Give a prompt.")
+        return [bos]

@@ -1,0 +1,291 @@
+"""A graph bound to buffers and kernels, as programs that the jit backend runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..checkpoint import Tensor
+from ..graph import ops
+from ..graph.cache import UNBOUNDED, ring_size
+from ..graph.structure import Graph
+from ..quant import Array
+from .compiler.control import ceil_div
+from .compiler.isa import host
+from .compiler.routines import Emitter, kernel
+from .kernels import activations, attention, experts, matmul, recurrence, steps, tiles
+from .kernels.unpacking import Weights
+from .placement import Patch
+from .runtime.program import Program, aligned_zeros
+
+TOKENS_PER_TASK = 8
+
+# Each op's step, and the fields of the node that follow the buffers among its arguments.
+_STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
+    ops.AddPositions: (steps.add_positions, ("table",)),
+    ops.Bias: (steps.add_bias, ("bias",)),
+    ops.Gain: (steps.multiply_by_gain, ("gain",)),
+    ops.Slice: (steps.columns, ("start", "count")),
+    ops.RmsNorm: (steps.rms_norm, ("gain", "eps")),
+    ops.LayerNorm: (steps.layer_norm, ("gain", "bias", "eps")),
+    ops.Rope: (steps.rope, ("head_size", "halves")),
+    ops.Scale: (steps.scale, ("factor",)),
+    ops.Temperature: (steps.temperature, ("strength", "period")),
+    ops.Clamp: (steps.clamp, ("limit",)),
+    ops.Gelu: (steps.gelu, ("exact",)),
+    ops.GeGlu: (steps.geglu, ("exact",)),
+    ops.Mix: (steps.mix, ("x_share", "y_share")),
+    ops.SwiGlu: (steps.swiglu, ()),
+    ops.ClampedSwiGlu: (steps.clamped_swiglu, ("slope", "limit")),
+    ops.Gate: (steps.sigmoid_gate, ("shared",)),
+    ops.Route: (experts.route, ("normalised", "gains")),
+    ops.ExpertBias: (experts.add_biases, ("biases",)),
+    ops.Combine: (experts.combine, ()),
+    ops.ReluSquared: (steps.relu_squared, ()),
+    ops.GatedAdd: (steps.gated_add, ("gates", "gain")),
+    ops.SoftCap: (steps.soft_cap, ("cap",)),
+    ops.Outputs: (steps.outputs, ()),
+}
+
+
+def has_kernels(node: ops.Node) -> bool:
+    return isinstance(node, ops.Product) and Weights(node.weight.storage).has_kernels
+
+
+def _plane_table(patch: Patch) -> Array:
+    return np.array([(plane.ctypes.data, plane.strides[0]) for plane in patch.planes], np.int64)
+
+
+class Sizes(NamedTuple):
+    """The most tokens that a binding takes."""
+
+    rows: int
+    outputs: int  # whose logits are wanted
+    batch: int  # in any binding of this backend
+    several_sequences: bool  # with one token each
+
+
+class _Product(NamedTuple):
+    node: ops.MatMul
+    patch: Patch
+    way: matmul.Arithmetic
+
+    @classmethod
+    def of(cls, node: ops.MatMul, patch: Patch, tokens: int) -> "_Product":
+        return cls(node, patch, matmul.Arithmetic.of(patch.weights, patch.width, tokens))
+
+    @property
+    def int8_form(self) -> tuple[int, int, activations.Form] | None:
+        """Which columns of the input it takes as int8, and how.
+
+        Products with the same form share them.
+        """
+        return self.way.form and (self.patch.column, self.patch.width, self.way.form)
+
+
+class Binding:
+    """A graph as stages for batches of some size.
+
+    A node without a kernel is a stage that NumPy runs.
+    """
+
+    def __init__(
+        self, graph: Graph, sizes: Sizes, cache_type: str, patches: Callable[[Tensor], list[Patch]]
+    ) -> None:
+        self.graph = graph
+        self.sizes = sizes
+        self.cache_type = cache_type
+        self._patches = patches
+        self.stages: list[Program | ops.Node] = []
+        self.buffers: dict[ops.Node, Array] = {}
+        self.outputs_only: set[ops.Node] = set()
+        self._free: dict[int, list[Array]] = defaultdict(list)
+        ordered = sorted(
+            graph.nodes, key=lambda node: bool(node.inputs)
+        )  # inputs first, to leave one program
+        for _, nodes in groupby(ordered, lambda node: node.inputs if has_kernels(node) else node):
+            self._bind(*nodes)
+
+    def _buffer(self, width: int) -> Array:
+        if self._free[width]:
+            return self._free[width].pop()
+        return aligned_zeros((self.sizes.rows, width))
+
+    def _bind(self, node: ops.Node, *siblings: ops.Node) -> None:
+        """Siblings are products of one input, such as Q, K and V."""
+        nodes = (node, *siblings)
+        inputs = [self.buffers[source] for source in node.inputs]
+        if isinstance(node, ops.Outputs) or self.outputs_only.intersection(node.inputs):
+            self.outputs_only.update(nodes)
+        self.buffers |= {each: self._buffer(each.width) for each in nodes}
+        if has_kernels(node) and isinstance(node, ops.ExpertMatMul):
+            self._expert_products(
+                [each for each in nodes if isinstance(each, ops.ExpertMatMul)], *inputs
+            )
+        elif has_kernels(node):
+            self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
+        elif isinstance(node, ops.Attention):
+            self._attention(node, self.buffers[node], *inputs)
+        elif isinstance(node, ops.Recurrent):
+            self._recurrence(node, self.buffers[node], *inputs)
+        elif type(node) in _STEPS:
+            function, fields = _STEPS[type(node)]
+            self._add(
+                node,
+                function,
+                self.buffers[node],
+                *inputs,
+                *(getattr(node, field) for field in fields),
+            )
+        else:
+            self.stages.append(node)
+        # Outputs reads other tokens' rows, which a later step of the same phase must not overwrite.
+        if not isinstance(node, ops.Outputs):
+            self._release_inputs(nodes)
+
+    def _release_inputs(self, nodes: Sequence[ops.Node]) -> None:
+        for source in dict.fromkeys(nodes[0].inputs):
+            is_output = source in self.graph.outputs.values()
+            if self.graph.last_readers[source] in nodes and not is_output:
+                self._release(self.buffers[source])
+
+    def _release(self, buffer: Array) -> None:
+        self._free[buffer.shape[1]].append(buffer)
+
+    @property
+    def _program(self) -> Program:
+        if not isinstance(last := self.stages[-1], Program):
+            last = Program()
+            self.stages.append(last)
+        return last
+
+    def _tokens(self, node: ops.Node) -> int:
+        return self.sizes.outputs if node in self.outputs_only else self.sizes.rows
+
+    def _add(self, node: ops.Node, function: Emitter, *arguments: Any, **split: Any) -> None:
+        split = split or {
+            "tokens_per_task": 1 if self._tokens(node) <= matmul.FEW else TOKENS_PER_TASK
+        }
+        self._program.add(function, *arguments, **split, outputs_only=node in self.outputs_only)
+
+    def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
+        """Patches that start at one column run side by side.
+
+        Those of later columns add to their sums.
+        """
+        found = [
+            _Product.of(node, patch, self._tokens(node))
+            for node in nodes
+            for patch in self._patches(node.weight)
+        ]
+        forms = dict.fromkeys(product.int8_form for product in found if product.int8_form)
+        int8 = {form: self._int8(nodes[0], x, *form) for form in forms}
+        for column in sorted({product.patch.column for product in found}):
+            for n, product in enumerate(
+                product for product in found if product.patch.column == column
+            ):
+                self._multiply(
+                    product,
+                    int8[product.int8_form] if product.int8_form else x[:, column:],
+                    beside=n > 0,
+                )
+        for buffer in int8.values():
+            self._release(buffer)
+
+    def _multiply(self, product: _Product, x: Array, *, beside: bool) -> None:
+        node, patch, way = product
+        table = _plane_table(patch)
+        rows = len(patch.planes[0])
+        self._add(
+            node, way.step, self.buffers[node], patch.row, patch.row_order, patch.column > 0,
+            table.ctypes.data, rows, way.rows_per_piece, x.ctypes.data, x.strides[0], patch.width,
+            *way.kernels, pieces=ceil_div(rows, way.rows_per_piece), beside=beside,
+        )  # fmt: skip
+        self._program.keep(patch.planes, table, x)
+
+    def _int8(
+        self,
+        node: ops.Node,
+        x: Array,
+        column: int,
+        width: int,
+        form: activations.Form,
+        slots: int = 1,
+    ) -> Array:
+        out = self._buffer(slots * activations.row_bytes(width) // 4)
+        self._add(node, activations.quantise, form, out, x, column, width, slots)
+        return out
+
+    def _expert_products(self, nodes: list[ops.ExpertMatMul], x: Array, route: Array) -> None:
+        many = (
+            self._tokens(nodes[0]) > matmul.FEW
+        )  # a few tokens go one by one, since each has its own experts
+        width = nodes[0].weight.width
+        slots = nodes[0].slots_in
+        tokens = self._tokens(nodes[0]) if many else 1
+        ways = [
+            matmul.Arithmetic.of(self._patches(node.weight)[0].weights, width, tokens)
+            for node in nodes
+        ]
+        forms = dict.fromkeys(way.form for way in ways if way.form)
+        int8 = {form: self._int8(nodes[0], x, 0, width, form, slots) for form in forms}
+        for n, (node, way) in enumerate(zip(nodes, ways)):
+            matrices = self._patches(node.weight)
+            tables = [_plane_table(patch) for patch in matrices]
+            addresses = np.array([table.ctypes.data for table in tables], np.int64)
+            if many:
+                step: Emitter = experts.multiply_gathered
+                pieces = len(matrices) * ceil_div(node.weight.shape[1], experts.ROWS)
+            else:
+                step = experts.multiply_chosen
+                pieces = node.used * ceil_div(node.weight.shape[1], way.rows_per_piece)
+            self._add(
+                node, step, self.buffers[node], route, addresses, int8[way.form] if way.form else x,
+                slots, width, way.rows_per_piece, *way.kernels, pieces=pieces, beside=n > 0,
+            )  # fmt: skip
+            self._program.keep(matrices, tables)
+        for buffer in int8.values():
+            self._release(buffer)
+
+    def _recurrence(self, node: ops.Recurrent, *buffers: Array) -> None:
+        state = self.graph.states[node]
+        if isinstance(node, ops.Convolution):
+            pieces = ceil_div(node.width, recurrence.COLUMNS)
+            self._add(node, recurrence.convolve, *buffers, node.taps, state, pieces=pieces)
+        else:
+            assert isinstance(node, ops.DeltaRule), "each recurrent op needs a step"
+            fields = node.rates, node.key_heads, node.key_size
+            self._add(node, recurrence.delta_rule, *buffers, *fields, state, pieces=len(node.rates))
+
+    def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
+        few = self.sizes.rows <= matmul.FEW
+        heads = node.width // node.head_size
+        parts = ceil_div(attention.PIECES, node.kv_heads) if few else 1
+        extent = node.head_size, node.window or UNBOUNDED, parts
+        cache = self.cache_type, self.graph.layers[node], ring_size(node, self.sizes.batch), *extent
+        slopes = np.zeros(heads, np.float32) if node.slopes is None else node.slopes
+        sinks = np.full(heads, -np.inf, np.float32) if node.sinks is None else node.sinks
+        scoring = heads // node.kv_heads, node.scale, abs(node.cap or 0), slopes, sinks
+        partials = self._buffer(heads * parts * (node.head_size + 2))
+        pieces = node.kv_heads * parts
+        # A task is of one sequence. Where it has all its new tokens, it goes straight on from
+        # storing to attending.
+        if self.sizes.several_sequences or few:
+            writing = reading = 1 if self.sizes.several_sequences else matmul.FEW
+        else:
+            writing = attention.panel_lanes(host())
+            reading = attention.QUERIES
+        writes = node in self.graph.cache_writers
+        if writes:
+            self._add(
+                node, attention.remember, k, v, *cache, pieces=pieces, tokens_per_task=writing
+            )
+        self._add(
+            node, attention.attend, partials, q, *cache, *scoring,
+            kernel(tiles.tile_float, self.cache_type), pieces=pieces, tokens_per_task=reading,
+            after=writes and (self.sizes.several_sequences or few),
+        )  # fmt: skip
+        self._add(node, attention.merge, out, partials, *extent)
+        self._release(partials)

@@ -1,0 +1,175 @@
+"""Fast encoders, from float rows to any type that we write.
+
+They measure their own error on the way.
+"""
+
+import operator
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ...quant import Array, BlockType, Bytes, Floats, StorageType
+from ...quant.layout import Blocks, Layout
+from ...quant.rules import total
+from ..compiler.control import loop
+from ..compiler.isa import InstructionSet
+from ..compiler.routines import kernel, words
+from ..compiler.vectors import F32, I8, I16, I32, Value, Variable, join, transposed, zeros
+from .tracing import LANES, Traced
+from .unpacking import FLOAT_TYPES, Weights, load_floats
+
+
+def batch_size(target: StorageType) -> int | None:
+    """The weights that the target's kernel takes at a time, or None if it has no kernel."""
+    if isinstance(target, BlockType):
+        return LANES * target.layout.group if target.layout.group in (16, 32, 64, 128) else None
+    return LANES if target.name in FLOAT_TYPES else None
+
+
+def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int) -> Array:
+    """Encode the first `count` weights.
+
+    Returns the sums of their squared errors and of their squares.
+    """
+    sums = np.zeros(2, np.float32)
+    routine = kernel(
+        encode_blocks if isinstance(target, BlockType) else encode_floats,
+        Weights(target),
+        source.name,
+    )
+    routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
+    return sums
+
+
+def search(out: Bytes, target: BlockType, values: Floats, importance: Floats) -> None:
+    """`BlockType.encode` with an importance for each value. Both are flat, and whole batches."""
+    sums = np.zeros(2, np.float32)
+    addresses = (array.ctypes.data for array in (out, values, importance))
+    kernel(encode_weighted, Weights(target))(words(*addresses, len(values), sums.ctypes.data))
+
+
+def _measured(sums: Value) -> Iterator[tuple[Variable, Variable]]:
+    error, energy = (Variable(zeros(sums, F32, LANES)) for _ in range(2))
+    yield error, energy
+    sums.store(join([error.value.sum(), energy.value.sum()]))
+
+
+def encode_floats(
+    isa: InstructionSet,
+    target: Weights,
+    source: str,
+    out: Value,
+    data: Value,
+    count: Value,
+    sums: Value,
+) -> None:
+    storage = target.storage
+    for error, energy in _measured(sums):
+        for start in loop(count, LANES):
+            x = load_floats(isa, source, data + start * (4 if source == "f32" else 2), LANES)
+            bits = x.view(I32)
+            place = out + start * storage.size
+            brain = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+            place.store({"f32": x, "f16": isa.narrow(x), "bf16": brain}[storage.name])
+            miss = load_floats(isa, storage.name, place, LANES) - x
+            error.add_product(miss, miss)
+            energy.add_product(x, x)
+
+
+def encode_blocks(
+    isa: InstructionSet,
+    target: Weights,
+    source: str,
+    out: Value,
+    data: Value,
+    count: Value,
+    sums: Value,
+) -> None:
+    _encode_blocks(isa, target, source, out, data, None, count, sums)
+
+
+def encode_weighted(
+    isa: InstructionSet,
+    target: Weights,
+    out: Value,
+    data: Value,
+    importance: Value,
+    count: Value,
+    sums: Value,
+) -> None:
+    _encode_blocks(isa, target, "f32", out, data, importance, count, sums)
+
+
+def _traced(isa: InstructionSet, layout: Layout, source: str, data: Value, start: Value) -> Any:
+    """Sixteen groups from `start` on, one in each lane."""
+    size = 4 if source == "f32" else 2
+    vectors = []
+    for first in range(0, layout.group, LANES):
+        places = [data + (start + group * layout.group + first) * size for group in range(LANES)]
+        vectors += transposed([load_floats(isa, source, place, LANES) for place in places])
+    return Traced(isa, layout.block // layout.group, vectors)
+
+
+def _encode_blocks(
+    isa: InstructionSet, target: Weights, source: str, out: Value, data: Value,
+    importance: Value | None, count: Value, sums: Value,
+) -> None:  # fmt: skip
+    storage = target.storage
+    assert isinstance(storage, BlockType)
+    layout = storage.layout
+    for error, energy in _measured(sums):
+        for start in loop(count, LANES * layout.group):
+            x = _traced(isa, layout, source, data, start)
+            w: Any = None if importance is None else _traced(isa, layout, "f32", importance, start)
+            blocks: Any = storage.rule(x) if w is None else storage.search(x, w)
+            stored = {
+                name: getattr(blocks, name).astype(np.dtype(code).type)
+                for name, code in layout.floats.items()
+            }
+            miss: Any = blocks._replace(**stored).values() - x
+            for variable, term in ((error, miss), (energy, x)):
+                squares: Any = total(term * term)
+                variable.value = variable.value + squares.vectors[0]
+            _pack(
+                isa, layout, layout.with_indices(blocks), out + start // layout.block * layout.size
+            )
+
+
+def _in_order(traced: Any) -> list[Value]:
+    """A traced field's numbers as bytes, one vector for each block."""
+    vectors: list[Value] = [vector.to(I32) for vector in traced.vectors]
+    if len(vectors) == 1:
+        return vectors[0].to(I8).split(traced.groups)
+    squares = [
+        transposed(vectors[first : first + LANES]) for first in range(0, len(vectors), LANES)
+    ]
+    groups = [join([square[group].to(I8) for square in squares]) for group in range(LANES)]
+    return [join(groups[first : first + traced.groups]) for first in range(0, LANES, traced.groups)]
+
+
+def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> None:
+    """`Layout.pack`, on registers."""
+    groups = layout.block // layout.group
+    numbers = {name: _in_order(getattr(blocks, name)) for name in layout.fields}
+    floats = {name: getattr(blocks, name).vectors[0] for name in layout.floats}
+    floats = {
+        name: isa.narrow(vector) if layout.areas[name] == 2 else vector
+        for name, vector in floats.items()
+    }
+    if layout.has_exponents:
+        floats["d"] = ((floats["d"].view(I32) >> 23) + 1).to(I8)
+    for block in range(LANES // groups):
+        areas = {name: [vector.lane(block * groups)] for name, vector in floats.items()}
+        for name, (field, count) in layout.fields.items():
+            for bits in field.parts:
+                for index, byte, shift in bits.by_shift(count):
+                    lanes = np.full(
+                        layout.areas[bits.area], count
+                    )  # the lane after the last holds zero
+                    lanes[byte] = index
+                    moved = (numbers[name][block] + field.bias).pick(lanes) >> bits.low & bits.mask
+                    areas.setdefault(bits.area, []).append(moved << shift)
+        for name, parts in areas.items():
+            (out + block * layout.size + layout.offsets[name]).store(reduce(operator.or_, parts))

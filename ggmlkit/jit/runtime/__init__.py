@@ -1,0 +1,1 @@
+"""Lists of steps, and the threads that run them."""

@@ -1,0 +1,120 @@
+"""The gated delta rule in place of attention: its state does not grow with the text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..checkpoint.stacks import fused, rows_of
+from ..checkpoint.views import NEGATED_EXP, chained, reordered
+from ..graph import ops
+from ..graph.ops import Node
+from ..quant import Array
+from .blocks import Module
+from .packing import Packing, Tensors
+from .weights import Weight, Weights
+
+
+class _Input(NamedTuple):
+    """A matrix that reads the layer's input."""
+
+    name: str
+    hf: str
+    order: Array  # for each of our rows, the folder's
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Module):
+    width: int
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    taps: int  # of the convolution
+    eps: float
+    fused: bool  # the four matrices that read the input are two
+
+    def _value_order(self, size: int) -> Array:
+        """A folder has each key head's value heads together. GGUF goes round the key heads."""
+        grid = np.arange(self.value_heads * size).reshape(self.key_heads, -1, size)
+        return grid.swapaxes(0, 1).ravel()
+
+    def _channel_order(self) -> Array:
+        """Of the queries, keys and values, which the convolution takes together."""
+        keys = 2 * self.key_heads * self.key_size
+        return np.concatenate([np.arange(keys), keys + self._value_order(self.value_size)])
+
+    def _inputs(self) -> dict[str, tuple[_Input, _Input]]:
+        """By the name that each pair has when it is fused."""
+        qkv = _Input("attn_qkv", "linear_attn.in_proj_qkv", self._channel_order())
+        gate = _Input("attn_gate", "linear_attn.in_proj_z", self._value_order(self.value_size))
+        beta = _Input("ssm_beta", "linear_attn.in_proj_b", self._value_order(1))
+        alpha = _Input("ssm_alpha", "linear_attn.in_proj_a", self._value_order(1))
+        return {"attn_qkv_gate": (qkv, gate), "ssm_beta_alpha": (beta, alpha)}
+
+    def _matrix(self, name: str, hf: str | None, order: Array) -> Weight:
+        return Weight(name, (len(order), self.width), hf, reordered(order))
+
+    def _input_weights(self) -> list[Weight]:
+        rows = []
+        for name, (first, second) in self._inputs().items():
+            if self.fused:
+                order = np.concatenate([first.order, len(first.order) + second.order])
+                rows.append(self._matrix(name, None, order))
+            else:
+                rows += [self._matrix(*first), self._matrix(*second)]
+        return rows
+
+    def weights(self) -> list[Weight]:
+        channels = self._channel_order()
+        values = self._value_order(self.value_size)
+        heads = (self.value_heads,)
+        by_head = reordered(self._value_order(1))
+        convolution = Weight(
+            "ssm_conv1d",
+            (len(channels), self.taps),
+            "linear_attn.conv1d",
+            reordered(channels),
+            hf_shape=(len(channels), 1, self.taps),
+        )
+        by_value = reordered(values, columns=True)
+        return [
+            *self._input_weights(),
+            convolution,
+            Weight("ssm_a", heads, "linear_attn.A_log", chained(by_head, NEGATED_EXP), suffix=""),
+            Weight("ssm_dt.bias", heads, "linear_attn.dt_bias", by_head, suffix=""),
+            Weight("ssm_norm", (self.value_size,), "linear_attn.norm"),
+            Weight("ssm_out", (self.width, len(values)), "linear_attn.out_proj", by_value),
+        ]
+
+    def _fusing(self, name: str, parts: Sequence[_Input]) -> Packing:
+        bounds = list(accumulate((len(part.order) for part in parts), initial=0))
+
+        def split(tensors: Tensors) -> Tensors:
+            return [rows_of(tensors[0], range(*bound)) for bound in pairwise(bounds)]
+
+        theirs = {f"{part.hf}.weight": (len(part.order), self.width) for part in parts}
+        return Packing((f"{name}.weight",), theirs, lambda tensors: [fused(tensors)], split)
+
+    def packings(self) -> list[Packing]:
+        if not self.fused:
+            return []
+        return [self._fusing(name, parts) for name, parts in self._inputs().items()]
+
+    def _project(self, x: Node, w: Weights) -> list[Node]:
+        if not self.fused:
+            return [x @ w[name] for name in ("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")]
+        qkv_gate = (x @ w["attn_qkv_gate"]).split(w["ssm_conv1d"].shape[0], w["ssm_out"].width)
+        beta_alpha = (x @ w["ssm_beta_alpha"]).split(self.value_heads, self.value_heads)
+        return qkv_gate + beta_alpha
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        qkv, gate, beta, alpha = self._project(x, w)
+        taps = np.ascontiguousarray(w.values("ssm_conv1d").T)
+        qkv = w.name("conv_output_silu", ops.Convolution(qkv, taps))
+        alpha = ops.Bias(alpha, w.values("ssm_dt.bias"))
+        recalled = ops.DeltaRule(qkv, alpha, beta, w.values("ssm_a"), self.key_heads, self.key_size)
+        normed = ops.RmsNorm(w.name("attn_output", recalled), w.values("ssm_norm"), self.eps)
+        return ops.SwiGlu(gate, normed) @ w["ssm_out"]

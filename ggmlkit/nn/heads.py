@@ -1,0 +1,82 @@
+"""The two ends of a model: from tokens to the residual stream, and from that to its answer."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ops import Node
+from ..quant import Array
+from ..text.sampling import log_softmax
+from .blocks import Module
+from .weights import Weight, Weights
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Weight
+    scale: float = 1.0
+    positions: Weight | None = None  # a learned table of them
+
+    def weights(self) -> list[Weight]:
+        return [self.table, self.positions] if self.positions else [self.table]
+
+    def __call__(self, w: Weights) -> Node:
+        x = ops.Embed(w[self.table.name]) * self.scale
+        if self.positions:
+            return ops.AddPositions(x, w.values(self.positions.name))
+        return x
+
+
+class Distance(NamedTuple):
+    """Of one answer from a reference's."""
+
+    loss: float  # by the head's own measure
+    agrees: bool  # they would lead to the same choice
+
+
+class Head(Module):
+    """It turns the last layer's result into a model's answer, and knows how far apart two are."""
+
+    output: ClassVar[str]  # the name of that answer in the graph
+
+    @staticmethod
+    def distance(reference: Array, other: Array) -> Distance:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageHead(Head):
+    """The logits of the next token."""
+
+    output: ClassVar[str] = "result_output"
+
+    norm: Module
+    matrix: Weight  # where it is optional and absent, the embedding serves
+    bias: Weight | None = None
+    input_scale: float = 1.0
+    cap: float | None = None  # a soft cap on the logits
+    token_count: int | None = None  # if the matrix has rows of padding, which the cap drops
+
+    def weights(self) -> list[Weight]:
+        bias = [self.bias] if self.bias else []
+        return [*self.norm.weights(), self.matrix, *bias]
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        x = w.name("result_norm", self.norm(x, w))
+        matrix = w["output"] if "output" in w else w["token_embd"]
+        logits = (x * self.input_scale) @ matrix
+        if self.bias:
+            logits = ops.Bias(logits, w.values("output.bias"))
+        if self.cap:
+            logits = ops.SoftCap(logits, self.cap, self.token_count or logits.width)
+        return logits
+
+    @staticmethod
+    def distance(reference: Array, other: Array) -> Distance:
+        """KL(reference || other) in nats, and whether the likeliest token is the same."""
+        theirs = log_softmax(reference)
+        ours = log_softmax(other)
+        divergence = float((np.exp(theirs) * (theirs - ours)).sum())
+        return Distance(max(0.0, divergence), bool(theirs.argmax() == ours.argmax()))

@@ -1,0 +1,47 @@
+"""Between a file's own terms and ggmlkit's, by each family's tables, in both directions.
+
+reading, targets       the way in, and the formats that a family can be written in
+config, tensors        what all containers share: settings from keys, and tensors by the table
+gguf, hf/, ggml        the containers that hold many families
+native/                the formats that hold one family only
+"""
+
+from .hf import is_quantised_folder, part_tensors
+from .overriding import overridden
+from .reading import (
+    build_graph,
+    canonical,
+    canonical_if_sound,
+    family_of,
+    head_of,
+    is_buffer,
+    read,
+    require_canonical,
+    runs,
+    tokenizer_needs,
+    translated,
+    with_vocabulary,
+)
+from .targets import FORMATS, all_targets, copier, targets_of
+
+__all__ = [
+    "FORMATS",
+    "all_targets",
+    "build_graph",
+    "canonical",
+    "canonical_if_sound",
+    "copier",
+    "family_of",
+    "head_of",
+    "is_buffer",
+    "is_quantised_folder",
+    "overridden",
+    "part_tensors",
+    "read",
+    "require_canonical",
+    "runs",
+    "targets_of",
+    "tokenizer_needs",
+    "translated",
+    "with_vocabulary",
+]

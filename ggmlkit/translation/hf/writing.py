@@ -1,0 +1,116 @@
+"""From a canonical checkpoint to a folder."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...checkpoint import Checkpoint, Tensor
+from ...checkpoint.names import OUTPUT
+from ...checkpoint.stacks import as_floats
+from ...formats import hf, quantised
+from ...formats.reading.documents import to_json
+from ...formats.vocabularies.side_files import suppression
+from ...formats.writing.output import OutputFile
+from ...formats.writing.target import Request, Target
+from ...models import Family
+from ...nn import Architecture, Transformer, Values
+from ...quant import PLAIN
+from ..config import refuse_losses
+from ..divisors import without_divisors
+from ..tensors import as_hf, packed
+from .config import TEXT, TIED, config_of, family_named_in, language_keys, stored_keys
+from .parts import in_whole_model, part_tensors
+
+_NAMING = ("architectures", "model_type")
+
+
+def _token_ids(checkpoint: Checkpoint) -> Values:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None:
+        return {}
+    ends = vocabulary.end_ids if vocabulary.stops else vocabulary.eos
+    return {"bos_token_id": vocabulary.bos, "eos_token_id": ends, "pad_token_id": vocabulary.pad}
+
+
+def _documents(config: Architecture, checkpoint: Checkpoint, request: Request) -> dict[str, Values]:
+    """The JSON files of a folder of this model alone, by their names."""
+    source = checkpoint.metadata if checkpoint.format == "hf" else {}
+    model = stored_keys(config, source.get(hf.CONFIG, {}))
+    generation = dict(source.get(hf.GENERATION_CONFIG, {}))
+    if isinstance(config, Transformer):
+        ids = _token_ids(checkpoint)
+        model |= {TIED: OUTPUT not in checkpoint.tensors, **ids}
+        if not generation:
+            generation = hf.sampling_keys(checkpoint) | ids | suppression(checkpoint.vocabulary)
+        generation |= ids
+    documents = {hf.CONFIG: model, hf.GENERATION_CONFIG: generation}
+    for name, values in config.hf_documents(checkpoint, request).items():
+        documents[name] = documents.get(name, {}) | values
+    return documents
+
+
+def _whole_config(family: Family, whole: Mapping[str, Any], alone: Values) -> Values:
+    """A multimodal config.json, with only those keys of the language model that have changed."""
+    as_read = config_of(family, language_keys(family, whole, hf.CONFIG), {}, {})
+    before = stored_keys(as_read, {})
+    outer = {key: value for key, value in whole.items() if key not in quantised.KEYS}
+    text = dict(whole[TEXT]) if whole.get(TEXT) else outer
+    for key, value in alone.items():
+        if key in _NAMING or (key in before and value == before[key]):
+            continue
+        is_section = isinstance(value, dict) and isinstance(text.get(key), dict)
+        text[key] = text[key] | value if is_section else value
+    return outer if text is outer else outer | {TEXT: text, TIED: alone[TIED]}
+
+
+def _refuse_losses(config: Architecture, document: Values, request: Request) -> None:
+    reader = family_named_in(document) or type(config)
+    keys = language_keys(reader, json.loads(to_json(document)), request.path)
+    restored = config_of(reader, keys, {}, {})
+    told = [
+        name for name, setting in reader.settings.items() if setting.measured or setting.by_tensors
+    ]
+    restored = restored.changed(**{name: getattr(config, name) for name in told})
+    refuse_losses(config, restored, request, "Choose gguf")
+
+
+def _other_parts(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    tensors = part_tensors(checkpoint)
+    return {
+        name: as_floats(each) if each.storage.quantised else each for name, each in tensors.items()
+    }
+
+
+def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    config = without_divisors(family.of(checkpoint), checkpoint.tensors, request)
+    whole = checkpoint.metadata.get(hf.CONFIG, {}) if checkpoint.format == "hf" else {}
+    alone = checkpoint
+    if TEXT in whole or "vision_config" in whole:  # such a config is not the language model's
+        alone = replace(checkpoint, metadata={**checkpoint.metadata, hf.CONFIG: {}})
+    documents = _documents(config, alone, request)
+    tensors = packed(config, checkpoint.tensors)
+
+    others = _other_parts(checkpoint)
+    if others and checkpoint.origin:
+        documents[hf.CONFIG] = _whole_config(family, whole, documents[hf.CONFIG])
+        tensors = in_whole_model(family, tensors, checkpoint.origin.stored.tensors) | others
+    else:
+        checkpoint = alone
+        for warning in config.runtime_warnings("hf"):
+            request.warn(warning)
+    _refuse_losses(config, documents[hf.CONFIG], request)
+    return hf.write_folder(tensors, documents, checkpoint, request)
+
+
+def target(family: Family) -> Target | None:
+    if not family.hf.model_types or family.hf.constants:
+        return None
+    types = PLAIN | {kind.name: kind for kind in family.hf.quantised.values()}
+    return replace(
+        hf.TARGET,
+        write=partial(_write, family),
+        arrange=partial(as_hf, family),
+        types=lambda *_: types,
+    )

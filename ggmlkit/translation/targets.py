@@ -1,0 +1,28 @@
+"""The formats that each family can be written in."""
+
+from .. import formats
+from ..checkpoint import Checkpoint
+from ..formats.writing.target import Target
+from ..models import Family, families
+from . import ggml, gguf, hf, native
+from .reading import canonical_if_sound, family_of
+
+FORMATS = list(dict.fromkeys(["gguf", *native.TARGETS["llama"], *formats.TARGETS]))
+
+
+def targets_of(family: Family) -> dict[str, Target]:
+    by_tables = {"gguf": gguf.target(family), "ggml": ggml.target(family), "hf": hf.target(family)}
+    found = {name: target for name, target in by_tables.items() if target}
+    found |= native.TARGETS.get(family.name, {})
+    return {name: found[name] for name in FORMATS if name in found}
+
+
+def all_targets() -> list[tuple[str, Target]]:
+    of_families = [item for family in families().values() for item in targets_of(family).items()]
+    return [*formats.TARGETS.items(), *of_families]
+
+
+def copier(to: str, checkpoint: Checkpoint) -> Target:
+    """What writes a model in its file's own terms."""
+    family = family_of(canonical_if_sound(checkpoint)) if to == "gguf" else None
+    return gguf.copier(family) if family else formats.TARGETS[to]
