@@ -42,11 +42,12 @@ kernels: .venv/dev .peers/arm/installed
 	GGMLKIT_CPU_NAME=x86-64 GGMLKIT_CPU_FEATURES=+sse2 EXPECTED_ISA=portable $(PYTEST) $(KERNEL_TESTS) -k "$(QUICK_ENCODERS)"
 	$(MAKE) -j2 --output-sync neon-dotprod neon-i8mm
 
-neon-dotprod: FEATURES = +dotprod
-neon-i8mm: FEATURES = +dotprod,+i8mm
+# Nothing is forced: ggmlkit must find what the emulated processor has.
+neon-dotprod: CPU = neoverse-n1
+neon-i8mm: CPU = max,sve=off,pauth=off
 neon-dotprod neon-i8mm: .peers/arm/installed
-	GGMLKIT_CPU_NAME=neoverse-n1 GGMLKIT_CPU_FEATURES=$(FEATURES) EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
-		qemu-aarch64 -cpu max,sve=off,pauth=off -L .peers/arm .peers/arm/usr/bin/python3.11 \
+	EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
+		qemu-aarch64 -cpu $(CPU) -L .peers/arm .peers/arm/usr/bin/python3.11 \
 		-m pytest -q -p no:cacheprovider $(SOME_KERNEL_TESTS)
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama

@@ -128,9 +128,8 @@ def serial(path: str) -> dict[str, float]:
         [phase for phase in program.phases if phase.pieces == 1],
     )
     del program.addresses
-    model.runner.run = lambda batch: next(
-        iter(model.runner.backend.run(batch).values())
-    )  # its logits now mean nothing, and need not be finite
+    # Its logits now mean nothing, and need not be finite.
+    model.runner.run = lambda batch: next(iter(model.runner.backend.run(batch).values()))
     return {
         "seconds": whole,
         "phases": phases,

@@ -85,9 +85,8 @@ def experts(bench: Bench) -> Iterator[Row]:
         small = models.sparse_file(
             Path(scratch, "small"), config.changed(layer_count=1, expert_count=8), "hf"
         )
-        machine.seconds(
-            program("ggmlkit", "convert", small, *flags), runs=1
-        )  # compiling is not what is measured
+        # Compiling is not what is measured.
+        machine.seconds(program("ggmlkit", "convert", small, *flags), runs=1)
         source, start = (
             models.sparse_file(Path(scratch, "source"), config, "hf"),
             time.perf_counter(),

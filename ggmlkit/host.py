@@ -14,6 +14,8 @@ CGROUP = Path("/sys/fs/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, then v1
 MEMORY_LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 MAX_THREADS = 1024
+OPENINGS_OF_A_FILE = 3  # as a source, a reference and a result
+SPARE_FILES = 128
 WORTH_COMPILING = 1 << 24  # weights in all; NumPy has finished fewer before a kernel is compiled
 
 
@@ -62,3 +64,16 @@ def available_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int((CGROUP / name).read_text()))
     return min(limits)
+
+
+def allow_open_files(count: int) -> None:
+    """Each mapped file stays open, and macOS starts a process with room for only 256."""
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = OPENINGS_OF_A_FILE * count + SPARE_FILES
+        if hard != resource.RLIM_INFINITY:
+            wanted = min(wanted, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

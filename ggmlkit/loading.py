@@ -11,7 +11,7 @@ from typing import Any
 
 from . import translation
 from .arguments import checked, texts
-from .checkpoint import Checkpoint, Vocabulary
+from .checkpoint import Checkpoint, Vocabulary, readings
 from .errors import DamagedError, Error, UsageError
 from .formats import adapter_files, hub
 from .formats.vocabularies.finding import find_near, fitted
@@ -29,6 +29,7 @@ def load(
     config: Mapping[str, Any] | None = None,
     canonical: bool | None = None,
     ignore_keys: str | Sequence[str] = (),
+    reading: str | Sequence[str] = (),
     lora: Adapters = (),
     lora_scaled: Adapters = (),
 ) -> Checkpoint:
@@ -39,26 +40,36 @@ def load(
     A known family gets ggmlkit's tensor names and config keys. With `canonical=False` it keeps the
     file's own, and with `canonical=True` a model that cannot have ggmlkit's is refused.
     `ignore_keys` names unknown keys of its config that are to be passed over.
+    `reading` chooses how an ambiguous file is read.
     `lora` and `lora_scaled` are adapters to merge in: each a path, or a path and a scale.
     """
+    chosen = readings.validated(texts("reading", reading))
     adapters = _scaled(lora, lora_scaled)
     if adapters:
-        return _with_adapters(
-            load(path, config=config, ignore_keys=ignore_keys), adapters, tokenizer
-        )
+        base = load(path, config=config, ignore_keys=ignore_keys, reading=chosen)
+        return _with_adapters(base, adapters, tokenizer)
     with _reading(path):
-        stored = replace(_read(path), ignored_keys=texts("ignore_keys", ignore_keys))
+        stored = replace(
+            _read(path), ignored_keys=texts("ignore_keys", ignore_keys), readings=chosen
+        )
         if config:
             stored = translation.overridden(stored, config)
-        wants_own_view = canonical is not None and not canonical
-        model = _translated_if_sound(stored) if wants_own_view else translation.translated(stored)
-        if tokenizer is None:
-            model = _with_own_tokenizer(model)
-        else:
-            model = _with_tokenizer_of(model, tokenizer)
-    if wants_own_view:
-        return _own_view(stored, model)
+        if canonical is not None and not canonical:
+            return _own_view(stored, _with_tokenizer(_translated_if_sound(stored), tokenizer))
+        model = _canonical(stored, tokenizer)
     return translation.require_canonical(model, "translate")[1] if canonical else model
+
+
+def _canonical(stored: Checkpoint, tokenizer: Location | None) -> Checkpoint:
+    def reread(reading: str) -> Checkpoint:
+        return _canonical(replace(stored, readings=(*stored.readings, reading)), tokenizer)
+
+    model = _with_tokenizer(translation.translated(stored), tokenizer)
+    return replace(model, reread=reread) if model.doubts else model
+
+
+def _with_tokenizer(model: Checkpoint, tokenizer: Location | None) -> Checkpoint:
+    return _with_own_tokenizer(model) if tokenizer is None else _with_tokenizer_of(model, tokenizer)
 
 
 def _translated_if_sound(stored: Checkpoint) -> Checkpoint:
@@ -159,10 +170,17 @@ def _with_adapters(
 ) -> Checkpoint:
     from . import adapters  # which `inspect` mostly does without
 
+    def reread(reading: str) -> Checkpoint:
+        if base.reread and reading in base.doubts:
+            return _with_adapters(base.reread(reading), scaled, tokenizer)
+        return _with_adapters(replace(base, readings=(*base.readings, reading)), scaled, tokenizer)
+
     with _reading(scaled[0][0]):
         opened = [(as_adapter(location), scale) for location, scale in scaled]
-        checkpoint = adapters.merged(base, opened, tokenizers=tokenizer is None)
-        return checkpoint if tokenizer is None else _with_tokenizer_of(checkpoint, tokenizer)
+        model = adapters.merged(base, opened, tokenizers=tokenizer is None)
+        if tokenizer is not None:
+            model = _with_tokenizer_of(model, tokenizer)
+    return replace(model, reread=reread) if model.doubts else model
 
 
 def _with_own_tokenizer(model: Checkpoint) -> Checkpoint:

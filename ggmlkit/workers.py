@@ -11,6 +11,8 @@ from concurrent.futures import Executor, Future
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from .errors import Error
+
 P = ParamSpec("P")
 T = TypeVar("T")
 Task = tuple[Future[Any], Callable[[], Any]]
@@ -46,13 +48,21 @@ class Workers(Executor):
 
     def __init__(self, count: int) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        threads = [
-            threading.Thread(target=_serve, args=[self._tasks], name="ggmlkit", daemon=True)
-            for _ in range(count)
-        ]
-        for thread in threads:
-            thread.start()
+        threads: list[threading.Thread] = []
         self._finish = weakref.finalize(self, _dismiss, self._tasks, threads)
+        for _ in range(count):
+            thread = threading.Thread(
+                target=_serve, args=[self._tasks], name="ggmlkit", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError:
+                self._finish()
+                raise Error(
+                    f"the system lets this process start only {len(threads)} more threads. "
+                    "Ask for fewer with --threads."
+                ) from None
+            threads.append(thread)
 
     def submit(
         self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from ggmlkit.cli import main
+from ggmlkit.formats.writing import receipts
 
 
 class Ran(NamedTuple):
@@ -38,6 +39,11 @@ def cli(capsys, monkeypatch):
         return ran
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _own_receipts(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(receipts, "_folder", lambda: tmp_path_factory.getbasetemp() / "receipts")
 
 
 @pytest.fixture

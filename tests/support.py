@@ -17,7 +17,8 @@ from ggmlkit.checkpoint.sources import Computed
 from ggmlkit.formats.gguf.container import write_contents
 from ggmlkit.formats.safetensors import write_tensors
 from ggmlkit.formats.torch import write_saved
-from ggmlkit.formats.writing.publish import prepare, publish
+from ggmlkit.formats.writing.output_set import prepare
+from ggmlkit.formats.writing.publish import publish, staging
 from ggmlkit.models import families
 from ggmlkit.models.decoders.llama import Llama
 from ggmlkit.models.speech.whisper import Whisper
@@ -187,9 +188,14 @@ def written(model, out, to=None, **options):
     return out if out.exists() else result.files[0]
 
 
+def put(file):
+    with staging([prepare([file], ())], 1, lambda *_: None) as staged:
+        publish(staged, force=True)
+
+
 def save(path, root):
     """A torch file of any nested dicts."""
-    publish(prepare([write_saved(path, root)], ()), 1, lambda *_: None, force=True)
+    put(write_saved(path, root))
     return path
 
 
@@ -199,12 +205,7 @@ def by_another(path, **keys):
     metadata = {
         key: value for key, value in {**source.metadata, **keys}.items() if value is not None
     }
-    publish(
-        prepare([write_contents(other, metadata, source.tensors)], ()),
-        1,
-        lambda *_: None,
-        force=True,
-    )
+    put(write_contents(other, metadata, source.tensors))
     return other
 
 
@@ -315,7 +316,7 @@ def with_files(folder, tensors, name, **documents):
         key: each if isinstance(each, ggmlkit.Tensor) else ggmlkit.Tensor.of(each)
         for key, each in tensors.items()
     }
-    publish(prepare([write_tensors(folder / name, tensors)], ()), 1, lambda *_: None, force=True)
+    put(write_tensors(folder / name, tensors))
     for stem, values in documents.items():
         edit_json(folder / f"{stem}.json", **values)
     return folder

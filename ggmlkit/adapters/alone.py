@@ -1,20 +1,18 @@
 """An adapter that was given in place of a model: the command that was meant."""
 
-import re
 import shlex
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
 from ..errors import UnsupportedError
 from ..formats import adapter_files, hub
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+from ..formats.cards import HUB_NAME
 
 
 def _base(stored: Checkpoint) -> str:
     name = adapter_files.base_name(stored) or "BASE"
     revision = stored.metadata.get(adapter_files.CONFIG, {}).get("revision")
-    if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+    if HUB_NAME.fullmatch(name) and not Path(name).exists():
         return hub.PREFIX + name + (f"@{revision}" if revision else "")
     return f"./{name}" if name.startswith("-") else name
 

@@ -11,9 +11,8 @@ from ..errors import DamagedError, UnsupportedError
 class Change:
     target: str  # the base's tensor
     key: str  # the adapter's, for messages
-    shared: bool = field(
-        default=False, kw_only=True
-    )  # an output matrix that is tied to the target changes with it
+    # An output matrix that is tied to the target changes with it.
+    shared: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +54,8 @@ class Adapter:
     alpha: float  # which the scales include. An adapter GGUF states it apart
     canonical: bool = False  # targets have ggmlkit's names and arrangement, and not Hugging Face's
     notes: Sequence[str] = ()
+    left_out: Sequence[str] = ()  # its tensors for other parts than the language model
+    doubts: Sequence[str] = ()  # other readings that it allows
 
 
 def misfit(adapter: Checkpoint, key: str, cause: str) -> UnsupportedError:
@@ -71,7 +72,7 @@ def require_parts(
     missing = [part for part in wanted if part not in parts]
     if missing:
         raise DamagedError(
-            f"{adapter.name} lacks {stem:.200}.{missing[0]}. Save or download the adapter again."
+            f"{adapter.name} lacks {stem:.200}.{missing[0]}. Take a whole copy of the adapter."
         )
     return [parts.pop(part) for part in wanted]
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.checkpoint import Lineage
 from ..checkpoint.names import EMBEDDING, OUTPUT
 from ..checkpoint.sources import Computed
 from ..errors import UnsupportedError
@@ -66,6 +67,17 @@ class Merger:
                     "would part the embedding from the output, which this family ties",
                 )
             self.tensors[OUTPUT] = replace(self.tensors[EMBEDDING], source_name="")
+
+    def tie_if_equal(self) -> None:
+        """PEFT saves a tied matrix, and what was trained of it, under both its names."""
+        if OUTPUT not in self.tensors:
+            return
+        output = self.tensors[OUTPUT]
+        embedding = self.tensors[EMBEDDING]
+        if output.shape == embedding.shape and all(
+            np.array_equal(output.rows(*tile), embedding.rows(*tile)) for tile in output.tiles()
+        ):
+            del self.tensors[OUTPUT]
 
     def _require(self, stored: Checkpoint, change: Change, places: Places) -> None:
         self._untie_for(stored, change, places.all_ours(change.target)[0])
@@ -198,17 +210,22 @@ def merged(
     """Saved tensors come first, so that no adapter's product is lost under another's tensor."""
     config, base = validated_base(base)
     merger = Merger(base, config)
-    found = [(stored, reading.read(stored, config, scale)) for stored, scale in adapters]
+    found = [
+        (stored, reading.read(replace(stored, readings=base.readings), config, scale))
+        for stored, scale in adapters
+    ]
     for _, adapter in found:
         merger.resize(adapter)
     for stored, adapter in found:
         merger.replace(stored, adapter)
     tensors = merger.tensors
     is_tied = OUTPUT not in base.tensors
-    if is_tied and OUTPUT in tensors and tensors[OUTPUT].same_bytes(tensors[EMBEDDING]):
-        del tensors[OUTPUT]
+    if is_tied:
+        merger.tie_if_equal()
     for stored, adapter in found:
         merger.add(stored, adapter)
+    if is_tied:
+        merger.tie_if_equal()
     mismatch = merger.config.table.mismatch(tensors)
     if mismatch:
         raise misfit(found[0][0], "its embedding", f"has another vocabulary, for which {mismatch}")
@@ -218,7 +235,17 @@ def merged(
         for key, value in merger.config.as_config().items()
         if value != base.config.get(key)
     }
+    earlier = base.lineage or Lineage(base, (), ())
+    lineage = Lineage(
+        earlier.base,
+        (*earlier.adapters, *(stored for stored, _ in found)),
+        (*earlier.left_out, *(key for _, adapter in found for key in adapter.left_out)),
+    )
+    doubts = dict.fromkeys(
+        [*base.doubts, *(each for _, adapter in found for each in adapter.doubts)]
+    )
     result = base.replace(tensors=tensors, config=resized)
+    result = replace(result, lineage=lineage, doubts=tuple(doubts))
     if any(stored.files[0].parent == base.files[0].parent for stored, _ in adapters if base.files):
         result = replace(
             result, notes=tuple(note for note in result.notes if note is not adapter_files.BESIDE)

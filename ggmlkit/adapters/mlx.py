@@ -25,9 +25,8 @@ def read(stored: Checkpoint, places: Places) -> Adapter:
     tensors = dict(stored.tensors)
     scale = settings.need("scale", float)
     alpha = settings.maybe("alpha", float)
-    if alpha is not None and alpha != settings.size(
-        "rank"
-    ):  # its first versions multiplied by alpha / rank too
+    # Its first versions multiplied by alpha / rank too.
+    if alpha is not None and alpha != settings.size("rank"):
         raise UnsupportedError(
             f"{config.origin} has both a scale and an alpha, and versions of mlx-lm differ on "
             "whether alpha counts. Remove it, after multiplying scale by alpha / rank if the "

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.readings import EXPERTS_BY_RANK, EXPERTS_GROUPED
 from ..checkpoint.stacks import columns_of, reshaped, stack, transposed_stack
 from ..checkpoint.views import TRANSPOSED
 from ..errors import DamagedError, UnsupportedError, listing
@@ -35,6 +36,7 @@ EMBEDDING_A = "lora_embedding_A"
 EMBEDDING_B = "lora_embedding_B"
 TOKENS = "token_adapter.trainable_tokens_delta"
 PATTERN_SECONDS = 1
+_PLAIN_NAME = re.compile(r"\w+(\.\w+)*")
 _WRAPPING = re.compile(
     r"^base_model\.model\.|_orig_mod\.|\.default\b|(?<=lora_magnitude_vector)(\.default)?\.weight"
 )
@@ -53,7 +55,8 @@ _KNOWN = (
     "trainable_token_indices", "ensure_weight_tying", "fan_in_fan_out", "base_model_name_or_path",
     "revision", "task_type", "auto_mapping", "inference_mode", "lora_dropout", "megatron_*",
     "qalora_group_size", "eva_config", "loftq_config", "corda_config", "runtime_config",
-    "lora_ga_config", "astra_config", "velora_config", "enable_lora", "merge_weights",
+    "lora_ga_config", "astra_config", "velora_config", "lora_B_layout", "enable_lora",
+    "merge_weights",
 )  # fmt: skip
 
 
@@ -85,6 +88,17 @@ def _validate(stored: Checkpoint, config: Document) -> list[str]:
     return []
 
 
+def _layout(stored: Checkpoint, config: Document) -> str | None:
+    """How the experts share the columns of B, if the user or the adapter says."""
+    for layout in (*stored.readings, config.maybe("lora_B_layout", str)):
+        if layout in (EXPERTS_BY_RANK, EXPERTS_GROUPED, None):
+            return layout
+    raise UnsupportedError(
+        f"{stored.name} has a lora_B_layout that ggmlkit does not know. "
+        f"If it is one of them, give --reading {EXPERTS_BY_RANK} or {EXPERTS_GROUPED}."
+    )
+
+
 class _ByModule:
     """A setting that patterns of module names override. The first that matches counts."""
 
@@ -95,26 +109,29 @@ class _ByModule:
         self._key = patterns_key
         self._overrides = config.section(patterns_key)
         self.usual = config.need(key, float)
+        # Tools that choose a rank for each module list thousands of plain names.
+        self._places = {text: place for place, text in enumerate(self._overrides.values)}
+        patterns = [text for text in self._places if not _PLAIN_NAME.fullmatch(text)]
         try:
-            self._patterns = {
-                text: regex.compile(rf"(.*\.)?({text})$") for text in self._overrides.values
-            }
+            self._patterns = {text: regex.compile(rf"(.*\.)?({text})$") for text in patterns}
         except (regex.error, RecursionError):
             raise config.wrong(patterns_key, "keyed by regular expressions") from None
 
     def of(self, module: str) -> float:
+        steps = module.split(".")
+        endings = [".".join(steps[start:]) for start in range(len(steps))]
+        matching = [text for text in endings if text in self._places]
         try:
-            found = (
-                text
-                for text, pattern in self._patterns.items()
-                if pattern.match(module, timeout=PATTERN_SECONDS)
-            )
-            text = next(found, None)
+            for text, pattern in self._patterns.items():
+                if pattern.match(module, timeout=PATTERN_SECONDS):
+                    matching.append(text)
+                    break
         except TimeoutError:
-            raise self._config.wrong(
-                self._key, f"keyed by patterns that match within {PATTERN_SECONDS} s"
-            ) from None
-        return self.usual if text is None else self._overrides.need(text, float)
+            expected = f"keyed by patterns that match within {PATTERN_SECONDS} s"
+            raise self._config.wrong(self._key, expected) from None
+        if not matching:
+            return self.usual
+        return self._overrides.need(min(matching, key=self._places.__getitem__), float)
 
 
 class _Reader:
@@ -124,6 +141,10 @@ class _Reader:
         self.places = places
         self.ranks = _ByModule(config, "r", "rank_pattern")
         self.alphas = _ByModule(config, "lora_alpha", "alpha_pattern")
+
+        self.layout = _layout(stored, config)
+        self.is_grouped = self.layout == EXPERTS_GROUPED
+        self.is_ambiguous = False
 
     def scale(self, module: str, rank: int) -> float:
         stated = self.ranks.of(module)
@@ -143,10 +164,11 @@ class _Reader:
 
     def linear(self, module: str, parts: dict[str, Tensor]) -> Iterator[Change]:
         down, up = require_parts(self.stored, module, parts, A, B)
+        if len(up.shape) == 3 and self.is_grouped:  # [out, experts, rank]
+            up = reshaped(up, (up.shape[0], up.shape[1] * up.shape[2]))
         require_pair(self.stored, module, down, up)
-        plain = re.sub(
-            r"(\.base_layer)+$", "", module
-        )  # a module with two target_parameters is wrapped twice
+        # A module with two target_parameters is wrapped twice.
+        plain = re.sub(r"(\.base_layer)+$", "", module)
         stacks = self.places.stacks(plain)
         if stacks:
             yield self.experts(plain, stacks, up, down)
@@ -178,7 +200,11 @@ class _Reader:
             )
         count, rows, width = stacks[name]
         rank = b.width // count
-        up = stack([columns_of(b, slice(expert, None, count)) for expert in range(count)])
+        columns = [slice(expert, None, count) for expert in range(count)]
+        if self.is_grouped:
+            columns = [slice(expert * rank, (expert + 1) * rank) for expert in range(count)]
+        self.is_ambiguous |= self.layout is None and min(rank, count) > 1
+        up = stack([columns_of(b, each) for each in columns])
         down = reshaped(a, (count, rank, a.width))
         # Before version 0.19, PEFT took every stack to be [experts, in, out], as only some are.
         version = tuple(map(int, re.findall(r"\d{1,9}", self.config.get("peft_version", "0"))))
@@ -251,8 +277,13 @@ def read(stored: Checkpoint, places: Places) -> Adapter:
             )
     for key, values in tensors.items():
         copies = (key.replace(".original_module.", name) for name in (".", ".modules_to_save."))
-        if not any(
-            copy != key and copy in tensors for copy in copies
-        ):  # or it is what a trained copy stands in for
+        # Or it is what a trained copy stands in for.
+        if not any(copy != key and copy in tensors for copy in copies):
             changes.append(reader.replacement(key, values))
-    return Adapter(changes, reader.alphas.usual, notes=notes)
+    doubts = [EXPERTS_GROUPED] if reader.is_ambiguous else []
+    if doubts and "unsloth" in repr(config.values).lower():
+        notes.append(
+            "assumed that the experts' columns of B are in PEFT's order, though Unsloth has also "
+            f"written another. --reading {EXPERTS_GROUPED} chooses that."
+        )
+    return Adapter(changes, reader.alphas.usual, notes=notes, doubts=doubts)

@@ -43,8 +43,9 @@ class Places:
     def __init__(self, config: Architecture, *, canonical: bool = False) -> None:
         self.config = config
         self.canonical = canonical
-        packings = []
-        if not canonical:
+        if canonical:
+            packings = config.other_gguf_forms()
+        else:
             packings = [packing for packing in config.packings() if not packing.quantised]
         for row in config.table.values():
             if canonical:

@@ -76,4 +76,4 @@ def read(stored: Checkpoint, config: Architecture, scale: float) -> Adapter:
             f"the scale {scale:g} is on the low-rank products. "
             "Saved tensors and DoRA's magnitudes apply whole."
         )
-    return replace(adapter, changes=changes, notes=notes)
+    return replace(adapter, changes=changes, notes=notes, left_out=left_out)

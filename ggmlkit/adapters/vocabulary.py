@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..checkpoint import Checkpoint, Vocabulary
 from ..errors import Error
-from ..formats import adapter_files, trainer
+from ..formats import adapter_files, cards
 from ..formats.reading.documents import Document
 from ..formats.vocabularies import side_files
 from ..formats.vocabularies.finding import fitted
@@ -19,7 +19,7 @@ def _folders(adapter: Checkpoint) -> list[Path]:
     if adapter_files.CONFIG not in adapter.metadata:
         return []
     own = adapter.files[0].absolute().parent
-    return [own, own.parent] if trainer.CHECKPOINT.fullmatch(own.name) else [own]
+    return [own, own.parent] if cards.TRAINER_CHECKPOINT.fullmatch(own.name) else [own]
 
 
 def _continuing(base: Vocabulary, trained: Vocabulary) -> Vocabulary:

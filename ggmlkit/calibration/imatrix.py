@@ -13,7 +13,9 @@ from ..formats.gguf.container import read_contents, write_contents
 from ..formats.reading.cursor import MAX_TENSORS, Cursor
 from ..formats.reading.opening import open_file
 from ..formats.writing.output import OutputFile
+from ..nn import Packing
 from ..quant import Array
+from ..translation import family_of
 
 Importance = dict[str, Array]  # by the matrix's name: [experts or 1, columns]
 SUMS = ".in_sum2"
@@ -63,10 +65,15 @@ def read(path: Path, checkpoint: Checkpoint) -> Importance:
             raise DamagedError(
                 f"{path} is damaged: its values for {name:.80} are not all sound. Make it again."
             )
-    mismatch = _mismatch(found, checkpoint.tensors)
+    layers = checkpoint.config.get("layer_count")
+    family = family_of(checkpoint)
+    if family:
+        found = _in_our_forms(found, family.of(checkpoint).other_gguf_forms())
+    mismatch = _mismatch(found, checkpoint.tensors, layers)
     if mismatch:
         raise UnsupportedError(
-            f"{path} is for another model: {mismatch}. Give this model's, or use --calibrate auto."
+            f"{path} does not fit this model: {mismatch}. Give this model's, or use --calibrate "
+            "auto."
         )
     fitting = {name: checkpoint.tensors[name].width for name in found if name in checkpoint.tensors}
     return {
@@ -80,7 +87,18 @@ def _input_count(tensor: Tensor) -> int:
     return tensor.size // max(1, rows)
 
 
-def _mismatch(found: Importance, tensors: Mapping[str, Tensor]) -> str | None:
+def _in_our_forms(found: Importance, forms: list[Packing]) -> Importance:
+    """Matrices that some files fuse have one input, and so one importance."""
+    found = dict(found)
+    for form in forms:
+        theirs = [found.pop(name) for name in form.theirs if name in found]
+        if theirs:
+            found |= dict.fromkeys(form.ours, theirs[0])
+    return found
+
+
+def _mismatch(found: Importance, tensors: Mapping[str, Tensor], layers: int | None) -> str | None:
+    """Beyond its `layers` lie those that predict further tokens, which are mostly not run."""
     for name, values in found.items():
         if name not in tensors:
             if layer_of(name) is not None:
@@ -90,7 +108,8 @@ def _mismatch(found: Importance, tensors: Mapping[str, Tensor]) -> str | None:
             return f"it has {values.size:,} values for {name}, which has {inputs:,} inputs"
     covered = {None, *map(layer_of, found)}
     for name, tensor in tensors.items():
-        if len(tensor.shape) > 1 and layer_of(name) not in covered:
+        is_run = layers is None or (layer_of(name) or 0) < layers
+        if len(tensor.shape) > 1 and is_run and layer_of(name) not in covered:
             return f"it has nothing for {name} or the rest of that layer"
     return None
 

@@ -18,9 +18,8 @@ from .scratch import Scratch
 from .stages import cut
 
 DEFAULT_TOKENS = 16384
-StageProgress = Callable[
-    [str, int, int], object
-]  # told a stage's name, and how much of it is done, of how much
+# Told a stage's name, and how much of it is done, of how much.
+StageProgress = Callable[[str, int, int], object]
 _log = logging.getLogger("ggmlkit")
 
 
@@ -93,6 +92,7 @@ class Calibration:
             + self._matrix_work()
         )
         scratch = cost.scratch_bytes(self._graph, self._tokens, plans) + rounded_bytes
+        scratch += sizing.scratch_bytes(self._checkpoint, sized)
         return cost.Estimate(work / self._rate, cost.memory(self._graph, self._tokens), scratch)
 
     def _stage(self, name: str, work: float, total: int) -> Callable[[int], None]:

@@ -147,9 +147,8 @@ def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: in
             reached = (covariance[n * block :, some[n]] @ values[n]).reshape(-1, block, rows)
             overlaps[n, n:] = overlaps[n:, n] = np.einsum("bir,bir->br", values[n:], reached)
         own = np.diag_indices(count)
-        overlaps[own] = np.where(
-            overlaps[own] > 0, overlaps[own] * 1.0001, 1
-        )  # a block of zeros stays as it is
+        # A block of zeros stays as it is.
+        overlaps[own] = np.where(overlaps[own] > 0, overlaps[own] * 1.0001, 1)
         gains = np.linalg.solve(overlaps.transpose(2, 0, 1), pull[..., None])[..., 0].T
         factors[first : first + count] += gains
         errors[some] -= values * gains[:, None]

@@ -26,9 +26,8 @@ class Scratch:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
             with tempfile.TemporaryFile(dir=self._folder) as file:
-                if hasattr(
-                    os, "posix_fallocate"
-                ):  # or a full disk would end the process when a page is written
+                # Or a full disk would end the process when a page is written.
+                if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, size)
                 return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
         except OSError as error:

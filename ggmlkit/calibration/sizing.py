@@ -7,6 +7,7 @@ at a similar depth are measured together, so the number of runs does not grow wi
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,16 @@ def probe_groups(names: Sequence[str], layers: int) -> list[list[str]]:
         depth = -1 - layer if alone else (layer - 2) * MIDDLE_DEPTHS // (layers - 3)
         groups[without_layer(name), depth].append(name)
     return list(groups.values())
+
+
+def scratch_bytes(checkpoint: Checkpoint, names: Sequence[str]) -> int:
+    """The original's outputs, and the largest group of matrices as floats."""
+    if not names:
+        return 0
+    outputs = PROBE_SEQUENCES * PROBE_LENGTH * checkpoint.config["vocab_size"]
+    groups = probe_groups(names, checkpoint.config["layer_count"])
+    weights = max(sum(checkpoint.tensors[name].size for name in group) for group in groups)
+    return 4 * int(outputs + 2 * weights)
 
 
 def _sample(tensor: Tensor, importance: Array | None) -> tuple[Array, Array]:
@@ -158,19 +169,22 @@ def spend(options: Mapping[str, Sequence[Option]], spare: int) -> dict[str, Stor
     """
     chosen = {name: choices[0] for name, choices in options.items()}
 
-    def best_step(name: str) -> tuple[float, int]:
+    def best_step(name: str) -> tuple[float, str, int]:
+        """Its change of the loss for each byte comes first, so the best step is the least."""
         now = chosen[name]
-        steps = [(-np.inf, 0)]
+        steps = [(np.inf, name, 0)]
         for index, new in enumerate(options[name]):
             cost = new.bytes - now.bytes
             if 0 < cost <= spare:
-                steps.append(((now.loss - new.loss) / cost, index))
-        return max(steps)
+                steps.append(((new.loss - now.loss) / cost, name, index))
+        return min(steps)
 
-    while options:
-        (gain, index), name = max((best_step(name), name) for name in options)
-        if gain < 0:
-            break
-        spare -= options[name][index].bytes - chosen[name].bytes
-        chosen[name] = options[name][index]
+    steps = sorted(map(best_step, options))
+    while steps and steps[0][0] <= 0:
+        _, name, index = heappop(steps)
+        cost = options[name][index].bytes - chosen[name].bytes
+        if cost <= spare:  # which may have shrunk since the step was found
+            spare -= cost
+            chosen[name] = options[name][index]
+        heappush(steps, best_step(name))
     return {name: option.kind for name, option in chosen.items()}

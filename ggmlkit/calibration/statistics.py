@@ -22,9 +22,8 @@ DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 # reaches every token.
 FIRST_TOKEN_WEIGHT = 256
 
-Chunks = Iterator[
-    tuple[Array, Array]
-]  # of some tokens: the student's inputs and their drift, times their emphasis
+# Of some tokens: the student's inputs and their drift, times their emphasis.
+Chunks = Iterator[tuple[Array, Array]]
 
 
 class Statistics(NamedTuple):

@@ -43,7 +43,11 @@ def from_text(checkpoint: Checkpoint, text: str, most: int, length: int) -> Arra
     tokenizer = Tokenizer(checkpoint.require_vocabulary())
     spacing = max(1, len(text) // most)
     wanted = CHARACTERS_PER_TOKEN * length
-    pieces = [text] if spacing <= wanted else [text[n * spacing :][:wanted] for n in range(most)]
+    pieces = (
+        [text]
+        if spacing <= wanted
+        else [text[n * spacing : n * spacing + wanted] for n in range(most)]
+    )
     ids = [token for piece in pieces for token in tokenizer.encode(piece)]
     bos = tokenizer.encode("", bos=True)
     size = length - len(bos)

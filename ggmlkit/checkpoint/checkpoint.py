@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from ..arguments import checked
-from ..errors import Error, UnsupportedError
+from ..errors import Error, UnsupportedError, UsageError
 from ..quant import UnknownType
 from .tensor import Tensor
 from .vocabulary import Vocabulary
@@ -41,6 +42,15 @@ class Origin(NamedTuple):
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any]
     vocabulary: Vocabulary | None
+    metadata: Mapping[str, Any]
+
+
+class Lineage(NamedTuple):
+    """Of a model into which adapters are merged."""
+
+    base: "Checkpoint"
+    adapters: tuple["Checkpoint", ...]
+    left_out: tuple[str, ...]  # their tensors for other parts than the language model
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +85,12 @@ class Checkpoint:
     programs: tuple[str, ...] = field(default=(), repr=False)
 
     origin: Origin | None = field(default=None, repr=False)
+    lineage: Lineage | None = field(default=None, repr=False)
+    # Where its files are ambiguous: the readings that the user chose, the others that are
+    # possible, and what opens it in one of those.
+    readings: tuple[str, ...] = field(default=(), repr=False)
+    doubts: tuple[str, ...] = field(default=(), repr=False)
+    reread: Callable[[str], "Checkpoint"] | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -90,9 +106,9 @@ class Checkpoint:
             return None
         if self.tensors is not origin.tensors or self.config is not origin.config:
             return None
-        view = dataclasses.replace(
-            origin.stored, files=self.files, metadata=self.metadata, sampling=self.sampling
-        )
+        view = dataclasses.replace(origin.stored, files=self.files, sampling=self.sampling)
+        if self.metadata is not origin.metadata:
+            view = dataclasses.replace(view, metadata=self.metadata)
         if self.vocabulary is origin.vocabulary and not self.tokenizer_fault:
             return view
         fault = self.tokenizer_fault
@@ -117,13 +133,19 @@ class Checkpoint:
         if vocabulary is not None:
             changes["vocabulary"] = vocabulary
             changes["tokenizer_fault"] = None
+        if changes:
+            changes["reread"] = None  # which would lose them
         return dataclasses.replace(self, **changes)
 
     def _with_tensors(self, changes: Mapping[str, ArrayLike | Tensor | None]) -> dict[str, Tensor]:
         tensors = dict(self.tensors)
         for name, value in changes.items():
+            if value is None and name not in tensors:
+                similar = get_close_matches(name, tensors, 1) or list(tensors)[:1]
+                example = f" Its names are like {similar[0]}." if similar else ""
+                raise UsageError(f"{self.name} has no tensor {name} to remove.{example}")
             if value is None:
-                tensors.pop(name, None)
+                del tensors[name]
             else:
                 tensors[name] = value if isinstance(value, Tensor) else Tensor.of(value, name)
         return tensors
@@ -147,7 +169,7 @@ class Checkpoint:
             if isinstance(tensor.storage, UnknownType):
                 raise UnsupportedError(
                     f"cannot {action} {self.name}: {name:.80} is of the type "
-                    f"{tensor.type.removeprefix('type')}, which is withdrawn, new, or a fork's. "
+                    f"{tensor.type.removeprefix('type')}, which ggmlkit does not read. "
                     "Get the model in another quantisation."
                 )
 

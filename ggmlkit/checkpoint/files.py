@@ -70,7 +70,7 @@ class File:
             )
 
     def damaged(self, cause: str) -> DamagedError:
-        return DamagedError(f"{self.path} is damaged: {cause}. Download it again.")
+        return DamagedError(f"{self.path} is damaged: {cause}. Take a sound copy.")
 
     def array(self, start: int, size: int, what: str = "its data") -> Bytes:
         """A view of the mapping; a copy only where the range crosses from one slice to the next."""

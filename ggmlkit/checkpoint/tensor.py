@@ -28,9 +28,8 @@ class Tensor:
     storage: StorageType = field(repr=False)
     source: Source = field(repr=False)
     source_name: str = ""
-    file_bytes: int | None = field(
-        default=None, repr=False
-    )  # where the file needs fewer than `nbytes`
+    # Where the file needs fewer than `nbytes`.
+    file_bytes: int | None = field(default=None, repr=False)
 
     @classmethod
     def stored(
@@ -77,7 +76,7 @@ class Tensor:
             found = ", ".join(f"{p.type} {list(p.shape)}" for p in parts)
             raise DamagedError(
                 f"the parts of {first.source_name} do not fit together: {found}. "
-                "Take all from one download."
+                "Take all from one save of the model."
             )
         lengths = [part.shape[axis] for part in parts]
         shape = (sum(lengths), first.width) if axis == 0 else (first.shape[0], sum(lengths))
@@ -154,9 +153,8 @@ class Tensor:
     def same_bytes(self, other: "Tensor") -> bool:
         if self.shape != other.shape or self.storage is not other.storage:
             return False
-        is_remote = (
-            isinstance(self.source, Stored) and self.source.file.is_remote
-        )  # then a sample has to do
+        # Then a sample has to do.
+        is_remote = isinstance(self.source, Stored) and self.source.file.is_remote
         tiles = islice(self.tiles(), 1 if is_remote else None)
         return self.source is other.source or all(
             np.array_equal(self.raw(*tile), other.raw(*tile)) for tile in tiles

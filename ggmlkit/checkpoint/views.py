@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..quant import F32, Array, Bytes
+from ..quant import F32, Array, BlockType, Bytes
+from ..quant.table import smaller_blocks
 from .sources import Computed, Reordered, Source
 from .tensor import Tensor
 
@@ -43,20 +44,49 @@ def _reorder(order: Array, tensor: Tensor) -> Tensor:
     return _with_columns(order, tensor) if len(tensor.shape) == 1 else _with_rows(tensor, order)
 
 
+def _in_blocks_of(tensor: Tensor, order: Array) -> Tensor | None:
+    """The same values in a type whose blocks the order moves whole, if there is one."""
+    storage = tensor.storage
+    if _moves_whole(order, storage.block):
+        return tensor
+    fitting = [kind for kind in smaller_blocks(storage) if _moves_whole(order, kind.block)]
+    if not (fitting and isinstance(storage, BlockType)):
+        return None
+    repack = partial(fitting[0].repack, source=storage)
+    source = Computed(tensor.source.count, lambda start, stop: repack(tensor.raw(start, stop)))
+    return replace(tensor, storage=fitting[0], source=source)
+
+
+def _moves_whole(order: Array, block: int) -> bool:
+    runs = order.reshape(-1, block)
+    return bool((runs[:, 0] % block == 0).all() and (np.diff(runs) == 1).all())
+
+
+@dataclass(eq=False)
+class _ReorderedColumns(Source):
+    """Blocks move as they are."""
+
+    original: Tensor
+    order: Array
+    count: int
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        storage = self.original.storage
+        blocks = self.original.raw(start, stop).view(f"V{storage.size}")
+        moved: Bytes = blocks.take(self.order[:: storage.block] // storage.block, axis=1)
+        return moved.view(np.uint8)
+
+
 def _with_columns(order: Array, tensor: Tensor) -> Tensor:
-    """A quantised tensor is decoded."""
+    """A quantised tensor is decoded only if its blocks would be torn."""
+    source = tensor.source
+    if isinstance(source, _ReorderedColumns):
+        order = source.order[order]
+        tensor = source.original
     if np.array_equal(order, np.arange(len(order))):
         return tensor
-    storage = F32 if tensor.storage.quantised else tensor.storage
-
-    def rows(start: int, stop: int) -> Bytes:
-        if tensor.storage.quantised:
-            data = F32.encode(tensor.rows(start, stop))
-        else:
-            data = tensor.raw(start, stop)
-        return data.view(f"<u{storage.size}").take(order, axis=1).view(np.uint8)
-
-    return Tensor(tensor.shape, storage, Computed(tensor.source.count, rows), tensor.source_name)
+    movable = _in_blocks_of(tensor, order) or _map(np.asarray, np.asarray, tensor)
+    return replace(movable, source=_ReorderedColumns(movable, order, movable.source.count))
 
 
 def _with_rows(tensor: Tensor, order: Array) -> Tensor:

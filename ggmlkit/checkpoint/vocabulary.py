@@ -76,13 +76,11 @@ class Vocabulary:
     extra_rules: tuple[str, ...] = ()
     originals: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     origin: str = field(default="", compare=False)  # for messages
-    files: tuple[Path, ...] = field(
-        default=(), compare=False
-    )  # its own file, then those that were read with it
+    # Its own file, then those that were read with it.
+    files: tuple[Path, ...] = field(default=(), compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
-    named_templates: tuple[tuple[str, str], ...] = field(
-        default=(), repr=False
-    )  # other chat templates, by name
+    # Other chat templates, by name.
+    named_templates: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     single_space: bool = False  # sentencepiece: no space is added before text that starts with one
     add_eos: bool = False  # for whole texts, as in training. A prompt gets none
     lstrip: tuple[int, ...] = ()  # ids that take the white space before them
@@ -91,16 +89,14 @@ class Vocabulary:
     minor_rules: tuple[str, ...] = field(default=(), compare=False)
     # User-defined pieces that SentencePiece finds by itself, and so with no space after them.
     symbols: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
-    as_llama_cpp: bool = field(
-        default=False, compare=False
-    )  # where that and the tokenizers library differ
+    # Where that and the tokenizers library differ.
+    as_llama_cpp: bool = field(default=False, compare=False)
     normalisers: tuple[
         str, ...
     ] = ()  # changes to the text before it is split, as named in text/normalisers.py
     drops_spaces: bool = False  # white space parts words, and gets no token
-    rule_name: str = field(
-        default="", compare=False
-    )  # what its GGUF calls the way in which it splits
+    # What its GGUF calls the way in which it splits.
+    rule_name: str = field(default="", compare=False)
     suppressed: tuple[int, ...] = field(default=(), repr=False)  # ids that are never sampled
 
     def __len__(self) -> int:

@@ -87,18 +87,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = joined(sys.argv[1:] if arguments is None else arguments)
     options = _parser(words[:1]).parse_args(words)
     ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    heeded = [
-        number for number in ending if signal.getsignal(number) is not signal.SIG_IGN
-    ]  # as nohup leaves one
+    # As nohup leaves one.
+    heeded = [number for number in ending if signal.getsignal(number) is not signal.SIG_IGN]
     earlier = {number: signal.signal(number, _terminate) for number in heeded}
     try:
         with Console(quiet=options.quiet) as console:
             options.run(options, console)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python complains again as it exits
+        # Or Python complains again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (KeyboardInterrupt, Terminated) as stop:
         with suppress(OSError):  # the terminal may be gone
             print("interrupted", file=sys.stderr)

@@ -111,12 +111,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the plan and the exact size, and write nothing",
     )
+    add(
+        "--no-mmproj",
+        dest="mmproj",
+        action="store_false",
+        help="write the language model alone, without its parts for pictures and sound",
+    )
     add("--force", action="store_true", help="replace an existing output")
     add("--lossy", action="store_true", help="write even if the format cannot express the model")
     add(
         "--check",
-        action="store_true",
-        help="reopen the result, run it beside the source, and report the distance",
+        action=argparse.BooleanOptionalAction,
+        help=(
+            "also run the result beside the source, and report the distance; "
+            "or skip even the usual try on plain text"
+        ),
     )
     add(
         "--threads",
@@ -167,7 +176,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
         if result.check and not result.check.passed:
             cause = "splits text differently"
             if result.check.same_tokens:
-                cause = "computes other logits"
+                cause = "computes other logits than its types explain"
             raise Error(
                 f"the check failed: the result was written, but it {cause}. "
                 "See the warnings for what was lost."
@@ -244,6 +253,11 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
                 "worst error",
                 f"{100 * worst.error:.3g}% in {worst.name} (relative RMS)" if worst.error else kept,
             )
+        )
+    if result.sanity:
+        sanity = result.sanity
+        fields.append(
+            ("plain text", f"a loss of {sanity.loss:.1f}, where chance is {sanity.chance:.1f}")
         )
     check = result.check
     if check and check.kl_mean is not None:

@@ -176,8 +176,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console) -> Model:
-    console.tell("note", checkpoint.notes)
-    return Model(checkpoint, options.backend, threads=options.threads, batch=options.batch)
+    model = Model(checkpoint, options.backend, threads=options.threads, batch=options.batch)
+    console.tell("note", model.checkpoint.notes)
+    return model
 
 
 def _perplexity(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:

@@ -16,23 +16,15 @@ from ..formats import hub
 from ..inspection import drawing, inspect, metadata
 from ..inspection.statistics import statistics
 from ..inspection.summary import with_names
-from ..inspection.verification import verification
+from ..inspection.verification import require_loadable, verification
 from ..loading import load
 from . import reports
 from .console import Console, print_json
 from .files import saving
 from .options import open_model, positive
 
-_READING_WEIGHTS = (
-    "stats",
-    "tensor",
-    "verify",
-    "diff",
-    "graph",
-    "plot",
-    "hash",
-    "lora",
-)  # so hf: downloads them
+# So hf: downloads them.
+_READING_WEIGHTS = ("stats", "tensor", "verify", "diff", "graph", "plot", "hash", "lora")
 _LISTING = ("vocab", "metadata", "memory", "ctx")
 EXAMPLES = """\
 ggmlkit inspect model.gguf --verify
@@ -169,7 +161,17 @@ def _report(
         report["tensors"] = []
     if options.json:
         print_json(report)
-        return
+    else:
+        _print(checkpoint, report, chosen, options)
+    require_loadable(checkpoint, report)
+
+
+def _print(
+    checkpoint: Checkpoint,
+    report: dict[str, Any],
+    chosen: dict[str, Tensor],
+    options: argparse.Namespace,
+) -> None:
     instead = options.verify or options.vocab or options.diff or options.metadata or options.memory
     reports.print_details(report, chosen, table=options.stats or options.hash or not instead)
     if options.metadata:

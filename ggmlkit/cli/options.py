@@ -55,6 +55,13 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
         help="pass over a config key that ggmlkit does not know",
     )
     add(
+        "--reading",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="how to read an ambiguous file: gptq, gptq_v2, grouped_by_rank or grouped_by_expert",
+    )
+    add(
         "--lora",
         action="append",
         default=[],
@@ -85,6 +92,7 @@ def open_model(
         "config": dict(options.set),
         "lora": options.lora,
         "ignore_keys": options.ignore_key,
+        "reading": options.reading,
     }
     return (load_for_keys if for_keys else load)(
         path or options.model, canonical=canonical, **changes

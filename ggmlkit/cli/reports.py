@@ -259,3 +259,5 @@ def _print_difference(difference: Report) -> None:
         ]
         print()
         print_table(("tensor", "here", "there", "RMS error", "largest"), rows, left=3)
+        print()
+    print_fields([("verdict", difference["verdict"])])

@@ -22,6 +22,19 @@ def _under_common_names(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoi
     return first, second
 
 
+def _differing_parts(found: dict[str, Any]) -> list[str]:
+    parts = [f"their {part}" for part in ("config", "vocabulary") if found[part]]
+    if found["only_in_model"] or found["only_in_other"]:
+        parts.append("which tensors they have")
+    differing = [entry for entry in found["tensors"] if entry["error"] != 0]
+    errors = [entry["error"] for entry in differing if entry["error"] is not None]
+    if len(errors) < len(differing):
+        parts.append(f"the shapes of {len(differing) - len(errors)} tensors")
+    if errors:
+        parts.append(f"the values of {len(errors)} tensors, by at most {100 * max(errors):.3g}%")
+    return parts
+
+
 def diff(model: Location | Checkpoint, other: Location | Checkpoint) -> dict[str, Any]:
     """Differences as [model's, other's]."""
     first, second = _under_common_names(as_checkpoint(model), as_checkpoint(other))
@@ -34,10 +47,13 @@ def diff(model: Location | Checkpoint, other: Location | Checkpoint) -> dict[str
     for name in filter(theirs.__contains__, ours):
         types = [ours[name].type, theirs[name].type]
         entries.append({"name": name, "types": types, **tensors.distance(ours[name], theirs[name])})
-    return {
+    found = {
         "config": config_changes(first, second),
         "vocabulary": vocabulary_changes(first.vocabulary, second.vocabulary),
         "only_in_model": [name for name in ours if name not in theirs],
         "only_in_other": [name for name in theirs if name not in ours],
         "tensors": entries,
     }
+    parts = _differing_parts(found)
+    verdict = f"they differ in {', '.join(parts)}" if parts else "they are the same model"
+    return found | {"same": not parts, "verdict": verdict}

@@ -1,34 +1,39 @@
 """How two vocabularies differ: in their fields, and in the ids that they give."""
 
+from dataclasses import fields
+from itertools import zip_longest
 from typing import Any
 
 from ..checkpoint import Vocabulary
+from ..text.splits import canonical
 from ..text.tokenizer import Tokenizer
 from .settings import changes
 
-_SETTINGS = (
-    "kind", "bos", "eos", "stops", "add_bos", "add_space", "splits", "nfc", "normalisers",
-    "drops_spaces", "chat_template",
-)  # fmt: skip
 _LISTS = ("tokens", "types", "scores", "merges")
+_SETTINGS = [each.name for each in fields(Vocabulary) if each.compare and each.name not in _LISTS]
+_OF_SENTENCEPIECE = ("add_space", "space_after_special", "single_space")
 
 
 def _settings(vocabulary: Vocabulary | None) -> dict[str, Any]:
     if vocabulary is None:
         return {}
-    return {"size": len(vocabulary)} | {key: getattr(vocabulary, key) for key in _SETTINGS}
+    idle = () if vocabulary.kind == "sentencepiece" else _OF_SENTENCEPIECE
+    settings = {key: getattr(vocabulary, key) for key in _SETTINGS if key not in idle}
+    return settings | {"size": len(vocabulary), "splits": tuple(map(canonical, vocabulary.splits))}
 
 
 def vocabulary_changes(ours: Vocabulary | None, theirs: Vocabulary | None) -> dict[str, Any]:
     found: dict[str, Any] = changes(_settings(ours), _settings(theirs))
     if ours is None or theirs is None:
         return found
-    for field in _LISTS:
-        pairs = list(zip(getattr(ours, field), getattr(theirs, field)))
+    for name in _LISTS:
+        lists = getattr(ours, name), getattr(theirs, name)
+        # Where one kind has no scores or no merges, the other field stands for them.
+        pairs = list(zip_longest(*lists)) if all(lists) and lists[0] != lists[1] else []
         differing = [index for index, pair in enumerate(pairs) if pair[0] != pair[1]]
         if differing:
             first = differing[0]
-            found[field] = {"count": len(differing), "first_id": first, "first": list(pairs[first])}
+            found[name] = {"count": len(differing), "first_id": first, "first": list(pairs[first])}
     return found
 
 

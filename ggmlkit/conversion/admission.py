@@ -6,7 +6,8 @@ from pathlib import Path
 from .. import adapters, formats, translation
 from ..checkpoint import Checkpoint
 from ..checkpoint.names import EMBEDDING, OUTPUT
-from ..errors import Error, UnsupportedError, UsageError
+from ..errors import Error, UnsupportedError, UsageError, listing
+from ..formats.hf.side_files import embedding_modules
 from ..formats.legacy.records import ERAS
 from ..formats.writing.target import OPTIONS, Request, Target
 
@@ -37,6 +38,12 @@ def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[
     _check_options(target, request)
     if not checkpoint.tensors:
         return checkpoint, target
+    modules = embedding_modules(checkpoint)
+    if modules and request.to != "hf":
+        kinds = listing(module.kind for module in modules)
+        request.cannot_store(
+            f"the pooling that makes this model an embedder ({kinds})", "Choose hf"
+        )
     if checkpoint.tokenizer_fault and not request.lossy:
         raise Error(f"{checkpoint.tokenizer_fault} Or pass --lossy to convert without a tokenizer.")
     if not translation.runs(checkpoint):
@@ -83,16 +90,15 @@ def _vocabulary_alone(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_unchanged(checkpoint: Checkpoint, request: Request) -> bool:
-    """Then it is copied, with every key and tensor. A copy cannot retype a library's codes."""
-    if request.outtype and translation.is_quantised_folder(checkpoint):
-        return False
+    """Then it is copied, with every key and tensor."""
     if not checkpoint.canonical:
-        return not checkpoint.overrides
-    if checkpoint.stored is None:
-        return False
+        is_retyped = request.outtype and translation.is_quantised_folder(checkpoint)
+        return not (checkpoint.overrides or is_retyped)
     family = translation.family_of(checkpoint)
     has_other_target = family is not None and request.to in translation.targets_of(family)
-    return checkpoint.format == request.to or not has_other_target
+    if has_other_target and checkpoint.format != request.to:
+        return False
+    return translation.is_fit_to_copy(checkpoint, request)
 
 
 def _check_options(target: Target, request: Request) -> None:

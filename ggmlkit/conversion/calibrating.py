@@ -3,14 +3,28 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ..calibration import cost, imatrix, sizing
 from ..calibration.procedure import Calibration
+from ..checkpoint import Checkpoint
+from ..checkpoint.names import with_alias
 from ..errors import UnsupportedError, UsageError
 from ..formats.reading.plain_text import read_text
-from ..formats.writing.publish import OutputSet, nearest_existing, prepare
+from ..formats.writing.output_set import OutputSet, nearest_existing, prepare
 from .budget import Budget
 from .job import Job
 from .options import AUTO, CalibrationOptions, RunOptions
+
+
+def _require_finite(model: Checkpoint) -> None:
+    """No text may reach a damaged row, and it would then be found only after the long work."""
+    for name, tensor in model.tensors.items():
+        if not all(np.isfinite(values).all() for values in tensor.decoded_pieces()):
+            raise UnsupportedError(
+                f"{with_alias(name, tensor)} holds NaN or infinity, so the model cannot be "
+                "calibrated. Check it with `ggmlkit inspect --verify`."
+            )
 
 
 class Calibrating:
@@ -32,7 +46,7 @@ class Calibrating:
                 "Give a type with --outtype."
             )
         if options.imatrix is not None:
-            importance = imatrix.read(Path(options.imatrix), jobs[0].source)
+            importance = imatrix.read(Path(options.imatrix), jobs[0].model)
             for job in jobs:
                 job.importance = importance
         self._calibration = self._new_calibration(running) if options.runs_model else None
@@ -78,6 +92,7 @@ class Calibrating:
         if self._calibration is None or self.estimate is None:
             return False
         cost.require(self.estimate, self._folder, output_bytes)
+        _require_finite(self._jobs[0].source)
         if self._budget:
             self._budget.apply(self._jobs[0], self._calibration.options(self._budget.choices))
         if self._options.text is not None:
@@ -92,13 +107,8 @@ class Calibrating:
         if options.save_imatrix is None or self._calibration is None:
             return []
         path = Path(options.save_imatrix)
-        if any(path.resolve() == job.request.path.resolve() for job in self._jobs):
-            raise UsageError(
-                f"{path} cannot be both the model and its importance matrix. Give two names."
-            )
-        if options.text == AUTO:
-            source = "the model's own samples"
-        else:
+        source = "the model's own samples"
+        if options.text != AUTO:
             source = Path(options.text or "").name
         file = imatrix.planned_file(path, *self._calibration.importance(), source)
         return [prepare([file], self._jobs[0].inputs)]

@@ -7,14 +7,15 @@ from ..calibration.imatrix import Importance
 from ..calibration.layerwise import Calibrated
 from ..checkpoint import Checkpoint, Tensor
 from ..errors import Error, listing
-from ..formats import refuse_other_models
-from ..formats.writing.output import OutputFile
-from ..formats.writing.publish import OutputSet, prepare
+from ..formats import refuse_other_models, side_inputs
+from ..formats.writing.output_set import OutputSet, prepare
 from ..formats.writing.target import Request
 from ..host import is_worth_compiling
+from ..inference.sanity import Sanity
 from ..quant import BlockType, DecodedType
+from ..translation import canonical_if_sound, hadamard
 from .admission import admit
-from .modelfile import modelfile
+from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
 from .planning import Planner
 from .recoding import Recoded, method
@@ -23,7 +24,7 @@ from .results import Conversion, ConvertedTensor
 
 def _is_merged_into_codes(tensor: Tensor) -> bool:
     base = tensor.storage.stands_for if isinstance(tensor.storage, DecodedType) else None
-    return base is not None and base.quantised
+    return base is not None and base.quantised and tensor.type.endswith("+lora")
 
 
 class Job:
@@ -36,26 +37,21 @@ class Job:
     ) -> None:
         self.warnings: list[str] = []
         self.request = replace(request, warn=self.warnings.append)
-        self.source, self.target = admit(
-            checkpoint, self.request, may_copy=not calibration.runs_model
-        )
+        self.model = canonical_if_sound(checkpoint)
+        may_copy = not calibration.runs_model
+        self.source, self.target = admit(checkpoint, self.request, may_copy=may_copy)
+        if self.request.to == "gguf" and self.source.canonical:
+            self.source, keys = hadamard.for_gguf(self.source, keeps=not calibration.are_given)
+            self.request = replace(self.request, gguf_keys=keys)
         planner = Planner(self.source, self.target, self.request, types, calibration.are_given)
         self.types = planner.plan()
         self.free_matrices = planner.free_matrices
-        self.inputs = list(self.source.files)
+        self.inputs = [*self.source.files, *side_inputs(self.source)]
         self.importance: Importance = {}
         self.calibrated = Calibrated()
+        self.modelfile: Modelfile | None = None
+        self.sanity: Sanity | None = None
         self._written = self.source
-        self._beside: list[OutputFile] = []
-
-    def add_modelfile(self, base: Checkpoint | None, *, alone: bool) -> None:
-        """`base` is an adapter's. Where there are several outputs, each one's is named after it."""
-        path = self.request.path.with_name(
-            "Modelfile" if alone else f"{self.request.path.stem}.Modelfile"
-        )
-        self._beside.append(
-            OutputFile(path, modelfile(self.source, base, self.request).encode(), shared=True)
-        )
 
     @property
     def to_quantise(self) -> dict[str, BlockType]:
@@ -88,7 +84,9 @@ class Job:
         try:
             files = self.target.write(self._written, self.request)
             refuse_other_models(files, self.request)
-            return prepare([*files, *self._beside], self.inputs)
+            if self.modelfile:
+                files.append(self.modelfile.beside(files[0], self.request))
+            return prepare(files, self.inputs, self.request.path)
         except OSError as error:
             raise Error(
                 f"cannot write {self.request.path}: {error.strerror}. Choose another place."
@@ -133,10 +131,8 @@ class Job:
                 "lost. Merge into the original weights; or keep the adapter apart, with `ggmlkit "
                 "convert ADAPTER OUT.gguf --base MODEL`."
             )
-        if outputs.obsolete:
-            warnings.append(
-                f"the rest of the earlier output goes too: {listing(outputs.obsolete, 20)}."
-            )
+        if dry_run and outputs.obsolete():
+            warnings.append(f"these would make way too: {listing(outputs.obsolete(), 20)}.")
         rounding = max((each.error or 0 for each in tensors if each.method == "repack"), default=0)
         if rounding:
             warnings.append(
@@ -152,4 +148,5 @@ class Job:
             tensors,
             (*self.source.notes, *self._repacking_note(tensors)),
             tuple(dict.fromkeys(warnings)),
+            sanity=self.sanity,
         )

@@ -1,125 +1,63 @@
-"""Ollama's Modelfile.
+"""Ollama's Modelfile, which follows the GGUF as it is written.
 
-Its templates are Go's, so the model's own is rendered and the text between messages taken.
+Ollama takes a built-in RENDERER before a TEMPLATE. With neither, it runs the GGUF's own template
+from version 0.30 on, and before that gives the model raw text.
 """
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ..checkpoint import Checkpoint, TokenType, Vocabulary
 from ..errors import UnsupportedError, UsageError
-from ..formats import adapter_files
-from ..formats.gguf.vocabulary_keys import TEMPLATE
+from ..formats import adapter_files, gguf
+from ..formats.gguf.container import GgufFile
+from ..formats.writing import receipts
+from ..formats.writing.output import OutputFile
 from ..formats.writing.target import Request
-from ..text.conversation import chat_stop_ids, prompt_text
-from ..translation import canonical_if_sound
+from ..text.conversation import chat_stop_ids
+from .go_template import frame_of, go_template
 
-_MARK = re.compile(r"MessageNumber\dEnds")
-
-
-class Frame(NamedTuple):
-    """What a template puts around the messages."""
-
-    opening: str  # before the first message, where there is no system prompt
-    with_system: list[str] | None  # before and after one. None if the template takes none
-    before_reply: str
-    after_reply: str
-    closing: str  # after the last message
+RUNS_JINJA = "0.30.0"
+_BEYOND_PLAIN_CHAT = re.compile(r"\btools\b|think|reasoning|strftime_now")
+_QWEN35_MARKS = ("<|im_start|>", "<function=", "<think>")
 
 
-def _between(vocabulary: Vocabulary, turns: int, *, system: bool) -> list[str]:
-    roles = ["system"] * system + ["user", "assistant"] * (turns - 1) + ["user"]
-    messages = [
-        {"role": role, "content": f"MessageNumber{number}Ends"} for number, role in enumerate(roles)
-    ]
-    text = prompt_text(vocabulary, messages)
-    if _MARK.findall(text) != [message["content"] for message in messages]:
-        raise UnsupportedError("it does not give each message once and in order")
-    is_added = vocabulary.add_bos and vocabulary.bos is not None  # by Ollama too
-    return _MARK.split(
-        text.removeprefix(vocabulary.tokens[vocabulary.bos or 0] if is_added else "")
+def _without_template(cause: str, request: Request) -> list[str]:
+    request.warn(
+        f"the Modelfile has no TEMPLATE, since {cause}. So it needs Ollama {RUNS_JINJA} or later, "
+        "which runs the whole chat template in the GGUF."
     )
+    return [f"REQUIRES {RUNS_JINJA}"]
 
 
-def _frame(vocabulary: Vocabulary) -> Frame:
-    """From a conversation of three turns, which one of a single turn must bear out."""
-    opening, before, after, *rest, closing = _between(vocabulary, 3, system=False)
-    if rest != [before, after] or _between(vocabulary, 1, system=False) != [opening, closing]:
-        raise UnsupportedError("it treats some turns differently from others")
-    try:
-        first, second, *rest = _between(vocabulary, 2, system=True)
-    except UnsupportedError:
-        return Frame(opening, None, before, after, closing)
-    if rest != [before, after, closing]:
-        raise UnsupportedError("a system prompt changes its later turns")
-    return Frame(opening, [first, second], before, after, closing)
-
-
-def _as_text(text: str) -> str:
-    """An action that prints it, with nothing in it that Go's templates or the Modelfile could take
-    for their own.
-    """
-    escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
-    plain = (
-        escapes.get(char, char if " " <= char <= "~" else f"\\U{ord(char):08x}") for char in text
-    )
-    return '{{ "' + "".join(plain) + '" }}' if text else ""
-
-
-def _go_template(frame: Frame) -> str:
-    """Each line starts with `{{-`, which takes away the line break before it."""
-    before, after = frame.with_system or (frame.opening, "\n\n")
-    return "\n".join(
-        [
-            "{{- if .System }}" + _as_text(before) + "{{ .System }}" + _as_text(after),
-            "{{- else }}" + _as_text(frame.opening),
-            "{{- end }}",
-            "{{- $replied := false }}",
-            "{{- range .Messages }}",
-            '{{- if eq .Role "assistant" }}'
-            + _as_text(frame.before_reply)
-            + "{{ .Content }}{{ $replied = true }}",
-            '{{- else if ne .Role "system" }}{{ if $replied }}'
-            + _as_text(frame.after_reply)
-            + "{{ end }}"
-            + "{{ .Content }}{{ $replied = false }}",
-            "{{- end }}",
-            "{{- end }}",
-            "{{- if not $replied }}" + _as_text(frame.closing) + "{{ end }}",
-        ]
-    )
-
-
-def _template(vocabulary: Vocabulary, request: Request) -> list[str]:
-    if not vocabulary.chat_template:
-        return ["TEMPLATE {{ .Prompt }}"]
-    try:
-        frame = _frame(vocabulary)
-    except UnsupportedError as cause:
-        request.warn(
-            "the Modelfile has no TEMPLATE, since the chat template cannot be put in Go's terms: "
-            f"{cause}. A recent Ollama uses the one in the GGUF."
-        )
+def _template(model: Checkpoint, request: Request) -> list[str]:
+    vocabulary = model.require_vocabulary()
+    template = vocabulary.chat_template
+    if model.architecture == "gemma4":
+        if "<|turn>" not in (template or ""):
+            request.warn(
+                "Ollama gives every gemma4 file its built-in renderer, and no Modelfile turns that "
+                "off. It will not use this model's own chat template: run it with llama-server."
+            )
         return []
-    extras = {
-        "tools": "tools",
-        "thinking": "the switch for thinking",
-        "strftime_now": "a date that moves on",
-    }
-    lacking = [what for word, what in extras.items() if word in vocabulary.chat_template]
-    if lacking:
-        request.warn(
-            f"the Modelfile's TEMPLATE is for plain chat, without {' or '.join(lacking)}. "
-            "If you remove it, a recent Ollama uses the whole template in the GGUF."
-        )
+    if not template:
+        return ["TEMPLATE {{ .Prompt }}"]
+    is_qwen35 = (model.architecture or "").startswith("qwen35")
+    if is_qwen35 and all(mark in template for mark in _QWEN35_MARKS):
+        return ["RENDERER qwen3.5", "PARSER qwen3.5"]
+    if _BEYOND_PLAIN_CHAT.search(template) or "tool_use" in vocabulary.templates:
+        return _without_template("one would lose the model's tools, thinking or date", request)
+    try:
+        frame = frame_of(vocabulary)
+    except UnsupportedError as cause:
+        return _without_template(f"Go's terms cannot say what the template does ({cause})", request)
     if frame.with_system is None:
         request.warn(
-            "the chat template takes no system prompt, so the Modelfile puts one before the first "
-            "message."
+            "the chat template takes no system prompt, "
+            "so the Modelfile puts one before the first message."
         )
-    return [f'TEMPLATE """{_go_template(frame)}"""']
+    return [f'TEMPLATE """{go_template(frame)}"""']
 
 
 def _is_quotable(text: str) -> bool:
@@ -147,25 +85,55 @@ def _stops(vocabulary: Vocabulary) -> list[str]:
     ]
 
 
-def modelfile(source: Checkpoint, base: Checkpoint | None, request: Request) -> str:
-    """For the GGUF that `request` writes. If that is an adapter, `base` is its model."""
-    if request.to != "gguf" or (request.parts or 1) > 1 or not source.tensors:
-        raise UsageError("--modelfile goes with a model in one GGUF. Leave it out, or write that.")
-    folder = request.path.parent
-    if adapter_files.is_adapter(source):
-        if base is None or base.format != "gguf":
+def _parameters(model: Checkpoint) -> list[str]:
+    lines = []
+    for name, value in model.sampling.items():
+        number = str(int(value)) if name == "top_k" else f"{value:g}"
+        lines.append(f"PARAMETER {name} {number}")
+    return lines
+
+
+@dataclass
+class Modelfile:
+    base: Checkpoint | None  # of an adapter
+    is_alone: bool  # with several outputs, each one's is named after it
+    force: bool
+    _content: bytes = b""  # which no later choice of types changes
+
+    def _lines(self, written: Checkpoint, request: Request) -> list[str]:
+        folder = request.path.parent
+        own = _path(request.path, folder)
+        lines = [f"FROM {own}"]
+        if adapter_files.is_adapter(written):
+            if self.base is None or self.base.format != "gguf":
+                raise UsageError(
+                    "an adapter's Modelfile names its base, so --base must be a GGUF. "
+                    "Convert the base first."
+                )
+            lines = [f"FROM {_path(self.base.files[0], folder)}", f"ADAPTER {own}"]
+            written = self.base
+        stops = _stops(written.require_vocabulary())
+        return [*lines, *_template(written, request), *stops, *_parameters(written)]
+
+    def _place(self, request: Request) -> Path:
+        name = "Modelfile"
+        if not self.is_alone:
+            name = f"{request.path.name.removesuffix('.gguf')}.Modelfile"
+        path = request.path.with_name(name)
+        is_edited = (
+            path.is_file() and not receipts.is_ours(path) and path.read_bytes() != self._content
+        )
+        if not (is_edited and self.force):
+            return path
+        request.warn(f"{path} may have been edited, so it stays. The new one is {name}.new.")
+        return path.with_name(f"{name}.new")
+
+    def beside(self, file: OutputFile, request: Request) -> OutputFile:
+        if not isinstance(file, GgufFile) or file.path != request.path or not file.has_tensors:
             raise UsageError(
-                "an adapter's Modelfile names its base, so --base must be a GGUF. "
-                "Convert the base first."
+                "--modelfile goes with a model in one GGUF. Leave it out, or write that."
             )
-        lines = [f"FROM {_path(base.files[0], folder)}", f"ADAPTER {_path(request.path, folder)}"]
-    else:
-        lines = [f"FROM {_path(request.path, folder)}"]
-    model = canonical_if_sound(base or source)
-    vocabulary = model.require_vocabulary()
-    vocabulary = replace(
-        vocabulary, chat_template=request.meta.get(TEMPLATE, vocabulary.chat_template)
-    )
-    lines += [*_template(vocabulary, request), *_stops(vocabulary)]
-    lines += [f"PARAMETER {name} {value:g}" for name, value in model.sampling.items()]
-    return "\n".join(lines) + "\n"
+        if not self._content:
+            lines = self._lines(gguf.describe(file.metadata, {}, (request.path,)), request)
+            self._content = "".join(f"{line}\n" for line in lines).encode()
+        return OutputFile(self._place(request), self._content, shared=True)

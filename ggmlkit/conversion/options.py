@@ -108,7 +108,7 @@ class CalibrationOptions:
 class RunOptions:
     dry_run: bool
     force: bool
-    check: bool
+    tries_text: bool
     threads: int
     progress: Progress | None
     stage_progress: StageProgress | None

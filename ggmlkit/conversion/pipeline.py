@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from .. import adapters
 from ..arguments import checked, texts
@@ -13,31 +13,25 @@ from ..calibration.procedure import StageProgress
 from ..checkpoint import Checkpoint
 from ..comparison.check import check_result
 from ..errors import UsageError, listing
-from ..formats.writing.publish import OutputSet, publish, refuse_overwrite
+from ..formats.writing.output_set import OutputSet
 from ..formats.writing.target import Request
 from ..host import Progress, thread_count
+from ..inference.readings import settled
 from ..loading import Adapters, Location, as_adapter, as_checkpoint, load
 from ..translation import build_graph, canonical_if_sound, require_canonical, runs
 from .admission import format_name
 from .budget import SMALLEST_OUTTYPE
 from .calibrating import Calibrating
+from .export import Export
 from .job import Job
+from .modelfile import Modelfile
 from .options import CalibrationOptions, RunOptions, TypeOptions, with_text_values
 from .results import Conversion
+from .writing import planned, write
 
 _FOUR_BITS_OR_FEWER = re.compile(r"i?q[234]_")
 _HINT = "--calibrate auto gives a clearly better model of the same size, and needs no data."
 _log = logging.getLogger("ggmlkit")
-
-
-class Export(NamedTuple):
-    """What --base is given."""
-
-    adapter: Checkpoint
-    base: Checkpoint
-
-    def merged(self, adapter: Checkpoint) -> Checkpoint:
-        return adapters.merged(self.base, [(adapter, 1)], tokenizers=False)
 
 
 @overload
@@ -70,7 +64,7 @@ def convert(
     dry_run: bool = False,
     force: bool = False,
     lossy: bool = False,
-    check: bool = False,
+    check: bool | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     stage_progress: StageProgress | None = None,
@@ -78,6 +72,7 @@ def convert(
     lora_scaled: Adapters = (),
     base: Location | Checkpoint | None = None,
     modelfile: bool = False,
+    mmproj: bool = True,
 ) -> Conversion | list[Conversion]:
     """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`.
 
@@ -85,11 +80,14 @@ def convert(
     """
     types = TypeOptions(outtype, pure, with_text_values(tensor_types))
     calibration = CalibrationOptions(calibrate, calibration_tokens, imatrix, save_imatrix, size)
-    running = RunOptions(dry_run, force, check, thread_count(threads), progress, stage_progress)
+    running = RunOptions(
+        dry_run, force, check is None or check, thread_count(threads), progress, stage_progress
+    )
 
     export = None
     if base is None:
         checkpoint = as_checkpoint(source, lora, lora_scaled, for_keys=bool(meta))
+        checkpoint = settled(checkpoint, running.threads)
     elif lora or lora_scaled or calibration.are_given or (to or "gguf").lower() != "gguf":
         raise UsageError(
             "--base writes one adapter, as a GGUF and without calibration. "
@@ -109,14 +107,15 @@ def convert(
         meta=with_text_values(meta),
         remove_meta=texts("remove_meta", remove_meta),
         lossy=lossy,
+        keeps_parts=mmproj,
         quantisation_version=quantisation_version,
     )
     jobs = _jobs(checkpoint, request, types, calibration)
     if modelfile:
         for job in jobs:
-            job.add_modelfile(export.base if export else None, alone=len(jobs) == 1)
+            job.modelfile = Modelfile(export.base if export else None, len(jobs) == 1, force)
     calibrating = Calibrating(calibration, jobs, running)
-    outputs = [job.outputs() for job in jobs] if dry_run else _write(jobs, calibrating, running)
+    outputs = planned(jobs, calibrating) if dry_run else write(jobs, calibrating, export, running)
 
     results = []
     for job, files in zip(jobs, outputs):
@@ -129,7 +128,7 @@ def convert(
             found = check_result(
                 before,
                 export.merged(after) if export else after,
-                quantised=bool(job.to_quantise),
+                bits=min((kind.bits for kind in job.to_quantise.values()), default=None),
                 thorough=types.are_several or calibration.are_given,
             )
             result = replace(result, check=found)
@@ -161,22 +160,10 @@ def _jobs(
     return jobs
 
 
-def _write(jobs: Sequence[Job], calibrating: Calibrating, running: RunOptions) -> list[OutputSet]:
-    outputs = [job.outputs() for job in jobs]
-    for files in (*outputs, *calibrating.outputs()):
-        refuse_overwrite(files, running.force)
-    if calibrating.run(sum(files.size for files in outputs)):
-        outputs = [job.outputs() for job in jobs]
-    progress = running.progress or (lambda done, total: None)
-    for files in (*outputs, *calibrating.outputs()):
-        publish(files, running.threads, progress, force=running.force)
-    return outputs
-
-
 def _report(job: Job, outputs: OutputSet, running: RunOptions) -> Conversion:
-    if running.dry_run and outputs.replaced and not running.force:
+    if running.dry_run and outputs.replaced() and not running.force:
         job.request.warn(
-            f"{listing(outputs.replaced)} already exists, so the real run will need --force."
+            f"{listing(outputs.replaced())} already exists, so the real run will need --force."
         )
     return job.report(outputs, dry_run=running.dry_run)
 

@@ -181,9 +181,8 @@ class Planner:
         return common
 
     def _matrix_type(self, name: str, tensor: Tensor, plain: StorageType | None) -> StorageType:
-        if (
-            plain is None and self._known and self.target.mixes and tensor.type == "f64"
-        ):  # which ggml cannot multiply
+        # Which ggml cannot multiply.
+        if plain is None and self._known and self.target.mixes and tensor.type == "f64":
             return F32
         if plain is None:
             return nearest(tensor.storage, tensor.width, self.types)

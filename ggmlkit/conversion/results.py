@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..calibration.cost import Estimate
 from ..comparison.check import Check
+from ..inference.sanity import Sanity
 
 
 @dataclass(frozen=True)
@@ -28,4 +29,5 @@ class Conversion:
     notes: tuple[str, ...]  # on the source
     warnings: tuple[str, ...]
     check: Check | None = None
+    sanity: Sanity | None = None  # how well it predicts plain text, if it was run
     estimate: Estimate | None = None  # of a calibration, for all its outputs together

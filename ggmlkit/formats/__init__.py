@@ -10,6 +10,7 @@ from pathlib import Path
 from ..checkpoint import Checkpoint, File
 from ..errors import DamagedError, Error, listing
 from . import adapter_files, gguf, hf, legacy, llama2c, state_dicts, trainer
+from .hf.side_files import side_files
 from .reading.opening import open_file
 from .torch.folders import FIRST_SHARD, PARAMS, SHARD, STEP, latest_step
 from .vocabularies import finding
@@ -90,9 +91,8 @@ def is_model(path: Path) -> bool:
         if not path.is_file():
             return False
         file = File.open(path)
-        if (
-            file.head(2) == b"PK"
-        ):  # torch's pickle comes first or, once repacked, shows in the directory at the end
+        # torch's pickle comes first or, once repacked, shows in the directory at the end.
+        if file.head(2) == b"PK":
             tail = min(file.size, ZIP_DIRECTORY_BYTES)
             return b"/data.pkl" in file.head(512) + file.array(file.size - tail, tail).tobytes()
         return any(module.sniff(file) for module in (gguf, legacy, state_dicts, llama2c))
@@ -150,3 +150,10 @@ def _read_folder(folder: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
     for group in finding.candidates(folder):
         return read(group[0], headers)
     raise Error(f"{folder} holds no model weights. Give the folder or the file that does.")
+
+
+def side_inputs(source: Checkpoint) -> list[Path]:
+    """The files of its folder that a conversion may read, beside those that were opened."""
+    if not source.files or not (source.format == "hf" or adapter_files.CONFIG in source.metadata):
+        return []
+    return side_files(source.files[0].parent)

@@ -7,11 +7,8 @@ from ..checkpoint import Checkpoint
 from .reading.documents import Document
 
 CONFIG = "adapter_config.json"
-WEIGHTS = (
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "adapters.safetensors",
-)  # PEFT's two, and mlx-lm's
+# PEFT's two, and mlx-lm's.
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 BESIDE = (
     "a LoRA adapter lies beside these weights, and is not applied. "
     "To merge it, give the folder to --lora too."

@@ -36,9 +36,8 @@ def read_tensors(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
             raise file.damaged(f"{name} has the impossible range {offsets}")
         entries.append((offsets[0], offsets[1], name, entry))
     tensors = {}
-    for start, stop, name, entry in sorted(
-        entries
-    ):  # in file order, so that a cut names its first victim
+    # In file order, so that a cut names its first victim.
+    for start, stop, name, entry in sorted(entries):
         dtype = entry.need("dtype", str)
         storage = PLAIN.get(dtype.lower()) or unknown_type(f"{dtype:.20}".lower())
         tensors[name] = Tensor.stored(
@@ -67,9 +66,8 @@ def write_tensors(
             f"safetensors has no complex128, as {wide[0]} is. Choose --to torch."
         )
     header: dict[str, object] = {METADATA: {"format": "pt", **(texts or {})}}
-    widest_first = sorted(
-        tensors.items(), key=lambda item: -item[1].storage.size
-    )  # keeps each one aligned
+    # Keeps each one aligned.
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].storage.size)
     offset = 0
     for name, tensor in widest_first:
         span = [offset, offset + tensor.nbytes]

@@ -103,7 +103,7 @@ def dimension(tensors: Mapping[str, Tensor], name: str, axis: int, origin: objec
             "run saves only its own part. Gather the weights, and save the model again."
         )
     if name not in tensors or len(tensors[name].shape) <= axis:
-        raise DamagedError(f"{origin} lacks the matrix {name}. Download it again.")
+        raise DamagedError(f"{origin} lacks the matrix {name}. Take a sound copy.")
     return tensors[name].shape[axis]
 
 

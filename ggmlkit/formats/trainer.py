@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from . import adapter_files
+from .cards import TRAINER_CHECKPOINT
 from .hf.read import has_model
 from .reading.documents import Document
 
-CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 # Torch files that hold no model.
 STATE = re.compile(
     r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
@@ -17,7 +17,8 @@ STATE = re.compile(
 
 def by_step(names: Iterable[str]) -> list[str]:
     return sorted(
-        filter(CHECKPOINT.fullmatch, names), key=lambda name: int(name.removeprefix("checkpoint-"))
+        filter(TRAINER_CHECKPOINT.fullmatch, names),
+        key=lambda name: int(name.removeprefix("checkpoint-")),
     )
 
 

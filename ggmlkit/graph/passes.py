@@ -1,9 +1,11 @@
 """New graphs from old."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
-from .ops import Node, Outputs
+from ..checkpoint.rotation import Unrotated
+from .ops import Node, Outputs, Product, Rotate
 from .structure import Graph
 
 
@@ -33,3 +35,18 @@ def pruned(graph: Graph) -> Graph:
         if node not in every_token:
             new[node] = node.with_inputs(wanted)
     return Graph({name: wanted(node) for name, node in graph.outputs.items()})
+
+
+def with_rotated_inputs(graph: Graph) -> Graph:
+    """Matrices that are stored rotated are multiplied as they lie, by inputs that are turned."""
+    turned = cache(Rotate)
+
+    def as_stored(node: Node) -> Node:
+        if not (isinstance(node, Product) and isinstance(node.weight.source, Unrotated)):
+            return node
+        source = node.weight.source
+        return replace(node, x=turned(node.x, source.rotation), weight=source.base)
+
+    sources = [node.weight.source for node in graph.nodes if isinstance(node, Product)]
+    is_rotated = any(isinstance(source, Unrotated) for source in sources)
+    return rewritten(graph, as_stored) if is_rotated else graph

@@ -13,6 +13,8 @@ from .generation import Generation, token_limit
 from .model import Model
 from .sampler import sampler_for
 
+Message = dict[str, Any]
+
 
 def _template_variables(variables: Mapping[str, Any], **more: Any) -> dict[str, Any]:
     given = {**variables, **{name: value for name, value in more.items() if value is not None}}
@@ -52,20 +54,29 @@ class Chat:
             variables or {}, tools=tools, enable_thinking=enable_thinking
         )
         self._template = chosen_template(self._vocabulary, template, self._variables)
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = self._opening
+        self._system = system
+        self._messages: list[Message] = []
         self._reply: Generation | None = None
+        self._reply_message: Message = {}
+        self._reply_text = ""  # as far as its message has been told of it
+        self.reset()
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        """The conversation so far. A reply counts as far as it has been read."""
-        return self._messages + (
-            [{"role": "assistant", "content": self._reply.given_text}] if self._reply else []
-        )
+    def messages(self) -> list[Message]:
+        """The conversation, which a program may change. A reply counts as far as it was read."""
+        if self._reply and self._reply.given_text != self._reply_text:
+            self._reply_text = self._reply.given_text
+            self._reply_message["content"] = self._reply_text
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Message]) -> None:
+        self._end_reply()
+        self._messages = list(messages)
 
     def reset(self) -> None:
         """Forget all but the system prompt."""
-        self._go_on(self._opening, None)
+        self.messages = [{"role": "system", "content": self._system}] if self._system else []
 
     @checked
     def prompt(self, text: str) -> tuple[str, list[int]]:
@@ -99,11 +110,15 @@ class Chat:
         limit = token_limit(len(prompt), max_tokens, steps)
         decoding = Decoding(self._context, prompt, self._sampler, stop_ids, limit, logprobs)
         reply = Generation(decoding, stop, is_reply=True)
-        self._go_on([*self.messages, {"role": "user", "content": text}], reply)
+        self._end_reply()
+        self._reply = reply
+        self._reply_message = {"role": "assistant", "content": ""}
+        self._reply_text = ""
+        self._messages += [{"role": "user", "content": text}, self._reply_message]
         return reply
 
-    def _go_on(self, messages: list[dict[str, str]], reply: Generation | None) -> None:
+    def _end_reply(self) -> None:
         if self._reply:
+            self._messages = self.messages
             self._reply.interrupt()
-        self._messages = messages
-        self._reply = reply
+            self._reply = None

@@ -32,7 +32,6 @@ class Generation(Iterator[str]):
         self.stopped_by: str | None = None
         self._decoding = decoding
         self._read = ""
-        self._has_begun = False
         self._is_whole = False
         self._stop = StopStrings(texts("stop", stop))
         self._channels = Channels(decoding.runner.checkpoint.require_vocabulary())
@@ -42,7 +41,6 @@ class Generation(Iterator[str]):
         self._pieces: Iterator[str] = self._stop.cut(tokenizer.stream(ids, at_start=at_start))
 
     def __next__(self) -> str:
-        self._has_begun = True
         try:
             piece = next(self._pieces)
         except StopIteration:
@@ -53,8 +51,8 @@ class Generation(Iterator[str]):
 
     @property
     def text(self) -> str:
-        """What has been iterated over so far. Before that begins, all of it."""
-        return self._read if self._has_begun else "".join(self._ahead())
+        """All of it. Whatever has not been generated yet is now, and can still be iterated over."""
+        return self._read + "".join(self._ahead())
 
     @property
     def thinking(self) -> str:

@@ -16,6 +16,7 @@ from ..text.tokenizer import Tokenizer
 from .context import Context
 from .decoding import Decoding
 from .generation import Generation, token_limit
+from .readings import settled
 from .runner import Runner
 from .sampler import sampler_for
 from .scoring import scores
@@ -54,10 +55,11 @@ class Model:
         if batch is not None and batch < 1:
             raise UsageError(f"a batch cannot have {batch} tokens. Give 1 or more.")
         adapters.refuse_alone(checkpoint)
-        self.checkpoint = translation.canonical(checkpoint)
+        threads = thread_count(threads)
+        self.checkpoint = settled(translation.canonical(checkpoint), threads)
         graph = translation.build_graph(self.checkpoint)
         batch_size = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
-        self.runner = Runner(self.checkpoint, graph, backend, thread_count(threads), batch_size)
+        self.runner = Runner(self.checkpoint, graph, backend, threads, batch_size)
 
     @property
     def backend(self) -> str:
@@ -112,7 +114,7 @@ class Model:
         sampler = sampler_for(self.checkpoint, sampling)
         tokens = self._prompt_ids(prompt, special)
         if steps is None and max_tokens is None:
-            if len(tokens) <= DEFAULT_STEPS:
+            if len(tokens) <= DEFAULT_STEPS // 2:  # then as in llama2.c
                 steps = DEFAULT_STEPS
             else:
                 max_tokens = DEFAULT_STEPS

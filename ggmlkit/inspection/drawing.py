@@ -85,9 +85,8 @@ def plot_weights(checkpoint: Checkpoint, kind: str) -> bytes:
     for number, key in enumerate(shown, 1):
         axes = figure.add_subplot(rows, 4, number, title=key, yscale="log")
         for layer, tensor in enumerate(kinds[key]):
-            stride = (
-                max(1, tensor.size // SAMPLE) | 1
-            )  # odd, so that it does not keep to some columns
+            # odd, so that it does not keep to some columns.
+            stride = max(1, tensor.size // SAMPLE) | 1
             sample = np.concatenate([finite[::stride] for finite, _ in finite_tiles(tensor)]).clip(
                 -1e30, 1e30
             )

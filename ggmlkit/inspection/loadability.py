@@ -9,7 +9,7 @@ from ..formats import adapter_files
 from ..formats.gguf import faults
 from ..formats.gguf.faults import Fault
 from ..formats.gguf.read import OLDEST_PROGRAM
-from ..translation import canonical_if_sound, family_of
+from ..translation import canonical_if_sound, family_of, ollama
 from ..translation import gguf as translation
 from ..translation.gguf_faults import key_faults, wrong_counts
 
@@ -18,6 +18,10 @@ def _faults(stored: Checkpoint, ours: Checkpoint) -> Iterator[Fault]:
     if OLDEST_PROGRAM in stored.programs:
         yield Fault("it is GGUF version 1", ())
     if family_of(ours):
+        stored, causes, towers = ollama.as_upstream(stored)
+        if causes:
+            flags = ("--no-mmproj",) if towers else ()
+            yield Fault(f"it is in Ollama's form: {'; '.join(causes)}", flags)
         yield from key_faults(stored)
     elif translation.family_of(stored) and (fault := wrong_counts(stored)) and _contradicts(stored):
         yield fault

@@ -57,7 +57,7 @@ def _flat(values: Mapping[Any, Any], origin: str) -> Iterator[tuple[str, Entry]]
 
 
 def entries(checkpoint: Checkpoint) -> dict[str, Entry]:
-    stored = checkpoint.metadata
+    stored = (checkpoint.stored or checkpoint).metadata
     if checkpoint.format == "gguf":
         return {key: Entry(type_name(value), _of_gguf(value)) for key, value in stored.items()}
     main = next((name for name in _DOCUMENTS if isinstance(stored.get(name), dict)), None)

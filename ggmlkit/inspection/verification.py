@@ -55,7 +55,7 @@ def _check_all_but_weights(checkpoint: Checkpoint) -> None:
         and not checkpoint.format.startswith("tokenizer")
     ):
         raise DamagedError(
-            f"{checkpoint.name} holds no tensors. If it should be a model, download it again."
+            f"{checkpoint.name} holds no tensors. If it should be a model, take a whole copy."
         )
     if checkpoint.vocabulary:
         with suppress(UnsupportedError):  # a kind that can only be listed is no damage
@@ -68,7 +68,7 @@ def _judge_for_runtime(
     """Raises for what the file's own program would abort on or misread. Returns remarks."""
     misspelt = [cause for cause in ours.unsupported if isinstance(cause, Misspelt)]
     if misspelt:
-        raise DamagedError(f"{stored.name} is damaged: {misspelt[0]}. Download it again.")
+        raise DamagedError(f"{stored.name} is damaged: {misspelt[0]}. Take a sound copy.")
     is_whisper_cpp = stored.format == "ggml" and family_of(ours) is Whisper
     if is_whisper_cpp and (fault := Whisper.of(ours).special_token_fault(ours.vocabulary)):
         raise DamagedError(
@@ -90,12 +90,25 @@ def _judge_for_runtime(
     return list(filter(None, remarks))
 
 
+def require_loadable(checkpoint: Checkpoint, found: dict[str, Any]) -> None:
+    """Of what `verification` found."""
+    fatal = [fault for fault in found.get("llama_cpp", {}).get("faults", ()) if fault["fatal"]]
+    if fatal:
+        raise DamagedError(
+            f"llama.cpp does not load {checkpoint.name}: {fatal[0]['cause']}. "
+            f"Mend it with: {fatal[0]['mend']}"
+        )
+
+
 def verify(model: Location | Checkpoint, *, progress: Progress | None = None) -> list[str]:
     """Raise `DamagedError` unless the model is whole.
 
     Returns remarks on what is odd, but may be meant.
     """
-    remarks: list[str] = verification(as_checkpoint(model), progress)["remarks"]
+    checkpoint = as_checkpoint(model)
+    found = verification(checkpoint, progress)
+    require_loadable(checkpoint, found)
+    remarks: list[str] = found["remarks"]
     return remarks
 
 
@@ -138,7 +151,7 @@ def verification(checkpoint: Checkpoint, progress: Progress | None) -> dict[str,
     if faults:
         raise DamagedError(
             f"{checkpoint.name} is damaged: {listing(faults)}. "
-            "Download it again, or remake it from its source."
+            "Take a sound copy, or remake it from its source."
         )
     hollow = [label for label, scan in scans.items() if scan.gaps or scan.all_zero]
     if hollow:

@@ -102,9 +102,8 @@ class Binding:
         self.buffers: dict[ops.Node, Array] = {}
         self.outputs_only: set[ops.Node] = set()
         self._free: dict[int, list[Array]] = defaultdict(list)
-        ordered = sorted(
-            graph.nodes, key=lambda node: bool(node.inputs)
-        )  # inputs first, to leave one program
+        # Inputs first, to leave one program.
+        ordered = sorted(graph.nodes, key=lambda node: bool(node.inputs))
         for _, nodes in groupby(ordered, lambda node: node.inputs if has_kernels(node) else node):
             self._bind(*nodes)
 
@@ -219,9 +218,8 @@ class Binding:
         return out
 
     def _expert_products(self, nodes: list[ops.ExpertMatMul], x: Array, route: Array) -> None:
-        many = (
-            self._tokens(nodes[0]) > matmul.FEW
-        )  # a few tokens go one by one, since each has its own experts
+        # A few tokens go one by one, since each has its own experts.
+        many = self._tokens(nodes[0]) > matmul.FEW
         width = nodes[0].weight.width
         slots = nodes[0].slots_in
         tokens = self._tokens(nodes[0]) if many else 1

@@ -13,7 +13,7 @@ from .mixture import Mixture
 from .norms import LayerNorm, RmsNorm
 from .packing import Packing
 from .rope import Rope
-from .rules import FolderRules, GgmlFile, GgufRules, Part, TokenizerRules
+from .rules import FolderRules, Gap, GgmlFile, GgufRules, Part, TokenizerRules
 from .settings import SettingError, setting
 from .transformer import Transformer
 from .weights import Order, Weight, Weights
@@ -27,6 +27,7 @@ __all__ = [
     "Experts",
     "FeedForward",
     "FolderRules",
+    "Gap",
     "GatedFeedForward",
     "GgmlFile",
     "GgufRules",

@@ -11,7 +11,7 @@ from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request
 from .keys import Keys
 from .packing import Packing
-from .rules import FolderRules, GgmlFile, GgufRules, Part, TokenizerRules
+from .rules import FolderRules, Gap, GgmlFile, GgufRules, Part, TokenizerRules
 from .settings import REQUIRED, Declaration, Setting, SettingError
 from .table import Table
 from .weights import Weight
@@ -91,11 +91,20 @@ class Architecture:
     def packings(self) -> list[Packing]:
         return []
 
+    def other_gguf_forms(self) -> list[Packing]:
+        """Where other GGUFs of the model hold two matrices as one, or one as two."""
+        return []
+
     @cached_property
     def table(self) -> Table:
         return Table(self.weights())
 
     # What is not stored key for key. When a file is read, `self` holds the fields that are.
+
+    @classmethod
+    def plain_folder_tensors(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A folder's tensors as transformers saves them, where another library has its own way."""
+        return tensors
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
         return {}
@@ -123,6 +132,5 @@ class Architecture:
         """The tensors that stand for a part of the config."""
         return {}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        """What a format stores, and its usual program then passes over."""
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
         return iter(())

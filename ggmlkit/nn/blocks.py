@@ -16,6 +16,9 @@ class Module:
     def packings(self) -> list[Packing]:
         return []
 
+    def other_gguf_forms(self) -> list[Packing]:
+        return []
+
     def __call__(self, x: Node, w: Weights) -> Node:
         return x
 
@@ -47,6 +50,9 @@ class Block(Module):
 
     def packings(self) -> list[Packing]:
         return [packing for module in self.modules() for packing in module.packings()]
+
+    def other_gguf_forms(self) -> list[Packing]:
+        return [form for module in self.modules() for form in module.other_gguf_forms()]
 
     def __call__(self, x: Node, w: Weights) -> Node:
         normed = w.name("attn_norm", self.mixer_norm(x, w))

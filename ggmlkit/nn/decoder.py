@@ -13,7 +13,7 @@ from .heads import Embedding, LanguageHead
 from .keys import Keys
 from .norms import RmsNorm
 from .rotary import Rotary
-from .rules import FolderRules
+from .rules import FolderRules, Gap
 from .settings import setting
 from .weights import Weight
 
@@ -130,15 +130,8 @@ class Decoder(Rotary):
         )
         return super().to_gguf() | {PATTERN: None if is_usual else self.windowed()}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        yield from super().runtime_warnings(to)
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        yield from super().runtime_gaps(to)
         if to == "gguf" and self.sliding_window and not self.window_period:
-            yield (
-                f"the sliding window is stored, but llama.cpp's {self.name} architecture does not "
-                "apply it."
-            )
-        elif to == "gguf" and self.to_gguf()[PATTERN]:
-            yield (
-                f"the window is in unusual layers, and an older llama.cpp passes over {PATTERN}. "
-                "Use a recent one."
-            )
+            cause = f"llama.cpp does not apply a sliding window to {self.name}"
+            yield Gap(cause, within=self.sliding_window)

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ..checkpoint.stacks import fused, rows_of
 from ..checkpoint.views import NEGATED_EXP, chained, reordered
 from ..graph import ops
 from ..graph.ops import Node
 from ..quant import Array
 from .blocks import Module
-from .packing import Packing, Tensors
+from .packing import Packing, joining, splitting
 from .weights import Weight, Weights
 
 
@@ -89,19 +87,23 @@ class DeltaNet(Module):
             Weight("ssm_out", (self.width, len(values)), "linear_attn.out_proj", by_value),
         ]
 
-    def _fusing(self, name: str, parts: Sequence[_Input]) -> Packing:
-        bounds = list(accumulate((len(part.order) for part in parts), initial=0))
-
-        def split(tensors: Tensors) -> Tensors:
-            return [rows_of(tensors[0], range(*bound)) for bound in pairwise(bounds)]
-
-        theirs = {f"{part.hf}.weight": (len(part.order), self.width) for part in parts}
-        return Packing((f"{name}.weight",), theirs, lambda tensors: [fused(tensors)], split)
+    def _fusing(self, name: str, parts: Sequence[_Input], *, by_hf: bool) -> Packing:
+        theirs = {
+            f"{part.hf if by_hf else part.name}.weight": (len(part.order), self.width)
+            for part in parts
+        }
+        return joining(f"{name}.weight", theirs)
 
     def packings(self) -> list[Packing]:
         if not self.fused:
             return []
-        return [self._fusing(name, parts) for name, parts in self._inputs().items()]
+        return [self._fusing(name, parts, by_hf=True) for name, parts in self._inputs().items()]
+
+    def other_gguf_forms(self) -> list[Packing]:
+        forms = [self._fusing(name, parts, by_hf=False) for name, parts in self._inputs().items()]
+        if self.fused:
+            return forms
+        return [splitting(form.ours[0], form.theirs) for form in forms]
 
     def _project(self, x: Node, w: Weights) -> list[Node]:
         if not self.fused:

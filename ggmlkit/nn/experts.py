@@ -84,6 +84,16 @@ class Experts(Module):
     def packings(self) -> list[Packing]:
         return [self.apart(), self.stacked(), self.as_in_mlx()]
 
+    def other_gguf_forms(self) -> list[Packing]:
+        apart = {
+            f"ffn_{role}_exps.weight": (self.count, self.hidden, self.width)
+            for role in ("gate", "up")
+        }
+        together = {f"{GATE_UP}.weight": (self.count, 2 * self.hidden, self.width)}
+        if self.fused:
+            return [Packing(tuple(together), apart, lambda stacks: [_fuse(*map(unstack, stacks))])]
+        return [Packing(tuple(apart), together, lambda stacks: _halves(stacks[0]))]
+
     @property
     def _stack_names(self) -> tuple[str, ...]:
         roles = ("gate_up", "down") if self.fused else ("gate", "up", "down")
@@ -160,6 +170,9 @@ class SharedExpert(Module):
 
     def packings(self) -> list[Packing]:
         return self.routed.packings()
+
+    def other_gguf_forms(self) -> list[Packing]:
+        return self.routed.other_gguf_forms()
 
     def __call__(self, x: Node, w: Weights) -> Node:
         shared = w.name("ffn_shexp", self.shared(x, w))

@@ -19,6 +19,7 @@ class Keys(Document):
         self.stated = values
         self.notes: list[str] = []
         self.unsupported: list[str] = []  # what the keys ask for and the family does not compute
+        self.doubts: list[str] = []  # other readings that the file allows
         self._read: set[str] = set()
         self._expected: set[str] = set()
         self._parts: dict[str, Keys] = {}

@@ -4,8 +4,11 @@ as one.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
 
 from ..checkpoint import Tensor
+from ..checkpoint.stacks import fused, rows_of
 from .weights import Shape
 
 Tensors = Sequence[Tensor]
@@ -28,3 +31,24 @@ class Packing:
     def under(self, ours: str, hf: str) -> "Packing":
         theirs = {hf + name: shape for name, shape in self.theirs.items()}
         return replace(self, ours=tuple(ours + name for name in self.ours), theirs=theirs)
+
+
+def _split(shapes: Mapping[str, Shape], whole: Tensors) -> Tensors:
+    bounds = accumulate((shape[0] for shape in shapes.values()), initial=0)
+    return [rows_of(whole[0], range(*bound)) for bound in pairwise(bounds)]
+
+
+def _joined(parts: Tensors) -> Tensors:
+    return [fused(parts)]
+
+
+def joining(ours: str, theirs: Mapping[str, Shape]) -> Packing:
+    """One matrix of ours has the rows of several of theirs."""
+    return Packing((ours,), theirs, _joined, partial(_split, theirs))
+
+
+def splitting(theirs: str, ours: Mapping[str, Shape]) -> Packing:
+    """One matrix of theirs has the rows of several of ours. It is only read."""
+    rows = sum(shape[0] for shape in ours.values())
+    width = next(iter(ours.values()))[1]
+    return Packing(tuple(ours), {theirs: (rows, width)}, partial(_split, ours))

@@ -135,6 +135,10 @@ def _scaling_from_hf(config: "Rotary", section: Keys, keys: Keys) -> Values:
     if kind != "linear":
         values["rope_original_context_length"] = original
     factor = section.get("factor", config.context_length / max(1, original))
+    if kind == "yarn" and "attn_factor" in section:
+        keys.notes.append(
+            "as in transformers and llama.cpp, YaRN's attn_factor is passed over. vLLM applies it."
+        )
     if kind == "yarn":
         values |= yarn_fields(section, "", factor, _yarn_amplitude_from_hf(section, factor))
     if kind == "longrope":
@@ -188,6 +192,12 @@ def from_gguf(config: "Rotary", keys: Keys, tensors: dict[str, Tensor]) -> Value
             values[field] = tuple(map(as_float32, tensors.pop(name).numpy().ravel()))
         return values | {"rope_scaling": "longrope", "rope_attention_factor": amplitude}
     if kind == "yarn" and kind in config.rope_scalings:
+        if "rope.scaling.yarn_attn_factor" in keys:
+            keys.notes.append(
+                "its rope.scaling.yarn_attn_factor is taken as YaRN's amplitude, as transformers "
+                "takes attention_factor. llama.cpp passes over that key: to agree with it, give "
+                "--set rope_attention_factor=none."
+            )
         damping = yarn_amplitude(factor, abs(keys.get("rope.scaling.yarn_log_multiplier", 0.0)))
         amplitude *= keys.get("rope.scaling.yarn_attn_factor", yarn_amplitude(factor) / damping)
         values |= yarn_fields(keys, "rope.scaling.yarn_", factor, amplitude)

@@ -14,6 +14,7 @@ from .architecture import Values
 from .keys import Keys
 from .rope import Rope
 from .rope_keys import RopeKeys
+from .rules import Gap
 from .settings import SettingError, setting
 from .transformer import Transformer
 from .weights import Weight, Weights
@@ -166,17 +167,23 @@ class Rotary(Transformer):
             return {ROPE_DIVISORS: Tensor.of(self.rope_divisors() * earlier, ROPE_DIVISORS)}
         return {}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        yield from super().runtime_warnings(to)
-        unusual = [key for key in rope_keys.YARN_USUAL if getattr(self, f"rope_{key}") is not None]
-        if to == "gguf" and self.rope_scaling == "yarn" and unusual:
-            yield (
-                f"YaRN's {' and '.join(unusual)} is stored, but llama.cpp may use its own. "
-                "See its --yarn flags."
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        if to != "gguf":
+            return
+        if self.rope_scaling == "longrope" and self.rope_long_factors != self.rope_short_factors:
+            cause = "llama.cpp chooses LongRoPE's factors by its context, and not by the text"
+            yield Gap(cause, within=self.rope_original_context_length)
+        if self.rope_scaling != "yarn":
+            return
+        rounded = self.changed(rope_truncate=None)
+        usual = rounded.changed(rope_beta_fast=None, rope_beta_slow=None)
+        if not np.allclose(rounded.rope_divisors(), usual.rope_divisors()):
+            yield Gap(
+                "llama.cpp takes 32 and 1 for YaRN's beta_fast and beta_slow, whatever a file says"
             )
-        if to == "gguf" and self.rope_scaling == "longrope":
-            yield (
-                "llama.cpp chooses LongRoPE's factors by the context that it is started with, "
-                f"not by the text: give it -c {self.rope_original_context_length} or less for "
-                "short texts."
+        elif not np.allclose(self.rope_divisors(), usual.rope_divisors()):
+            cause = (
+                "llama.cpp rounds the ends of YaRN's ramp (truncate), which moves the logits a "
+                "little"
             )
+            yield Gap(cause, is_minor=True)

@@ -86,3 +86,11 @@ class Part(NamedTuple):
 
     name: str
     hf_modules: tuple[str, ...]  # that hold its tensors in a folder
+
+
+class Gap(NamedTuple):
+    """Something that a format stores, and the program that runs it computes otherwise."""
+
+    cause: str
+    within: int | None = None  # a context in which it changes nothing
+    is_minor: bool = False  # no file could do better, and the model is still good to use

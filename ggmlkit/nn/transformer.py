@@ -102,6 +102,13 @@ class Transformer(Architecture):
             for packing in self._blocks[index].packings()
         ]
 
+    def other_gguf_forms(self) -> list[Packing]:
+        return [
+            form.under(layer_prefix(index), layer_prefix(index))
+            for index, block in enumerate(self._blocks)
+            for form in block.other_gguf_forms()
+        ]
+
     # The forward pass.
 
     def graph(self, tensors: Mapping[str, Tensor]) -> Graph:

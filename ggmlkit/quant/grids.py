@@ -23,9 +23,8 @@ class Grid(NamedTuple):
     group: int  # weights that share a scale
     unit: float
     entry: Callable[[int], list[Place]]  # the index of the nth, low bits first
-    signs: Callable[
-        [int], Place
-    ]  # of the nth eight weights. With 7 bits, the eighth makes their parity even
+    # Of the nth eight weights. With 7 bits, the eighth makes their parity even.
+    signs: Callable[[int], Place]
     scale: Callable[[int], int]  # the first of the nth group's four bits
 
 

@@ -43,9 +43,8 @@ class Bits:
 
     area: str
     width: int
-    place: Callable[
-        [Any], tuple[Any, Any]
-    ]  # a number's index -> its byte in the area, its shift in the byte
+    # A number's index -> its byte in the area, its shift in the byte.
+    place: Callable[[Any], tuple[Any, Any]]
     low: int = 0
     only: slice = field(default_factory=lambda: slice(None))  # the numbers that keep bits here
     _located: dict[int, tuple[Array, Array, Array]] = field(
@@ -97,9 +96,8 @@ class Field(NamedTuple):
 class Layout:
     block: int  # weights per block
     group: int  # weights that share a scale
-    areas: Mapping[
-        str, int
-    ]  # sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent
+    # Sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent.
+    areas: Mapping[str, int]
     codes: Field
     scales: Field | None = None
     mins: Field | None = None

@@ -154,8 +154,8 @@ class BorrowedType(StorageType):
                 return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
         except (KeyError, NotImplementedError):
             raise UnsupportedError(
-                f"the installed gguf package cannot decode {self.name}. Try: "
-                "pip install --upgrade gguf"
+                f"ggmlkit lists and copies {self.name} tensors, but cannot decode them. "
+                "Take a file of another type."
             ) from None
 
 
@@ -208,9 +208,8 @@ class BlockType(StorageType):
 
     def repack(self, rows: Bytes, source: "BlockType") -> Bytes:
         """Move codes from another layout to this one. Only a narrower scale can change a value."""
-        old, new = (
-            replace(kind.layout, codebook=None) for kind in (source, self)
-        )  # indices move as they are
+        # Indices move as they are.
+        old, new = (replace(kind.layout, codebook=None) for kind in (source, self))
         blocks = old.unpack(rows)
         floats = {
             name: getattr(blocks, name).repeat(source.block // self.block)

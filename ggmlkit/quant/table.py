@@ -290,3 +290,12 @@ def unknown_type(name: str) -> UnknownType:
 @cache
 def decoded_type(name: str, bits: float, stands_for: StorageType | None = None) -> DecodedType:
     return DecodedType(name, 1, 4, stored_bits=bits, stands_for=stands_for)
+
+
+def smaller_blocks(storage: StorageType) -> list[BlockType]:
+    """Types that hold another library's codes and scales exactly, the largest blocks first."""
+    if not (isinstance(storage, BlockType) and storage.name.startswith("int")):
+        return []
+    bits, _, offset = storage.name.removeprefix("int").partition("_")
+    blocks = [block for block in (64, 32) if block < storage.block]
+    return [integer_type(int(bits), block, symmetric=not offset) for block in blocks]

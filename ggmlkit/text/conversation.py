@@ -34,10 +34,8 @@ def _is_over_limits(process: int) -> bool:
     import psutil
 
     with suppress(psutil.Error):
-        family = [
-            psutil.Process(process),
-            *psutil.Process(process).children(recursive=True),
-        ]  # Windows has a launcher
+        # Windows has a launcher.
+        family = [psutil.Process(process), *psutil.Process(process).children(recursive=True)]
         seconds = sum(sum(each.cpu_times()[:2]) for each in family)
         if (
             seconds > TEMPLATE_SECONDS
@@ -130,7 +128,14 @@ def prompt_text(
         f"{role}_token": "" if index is None else vocabulary.tokens[index]
         for role, index in roles.items()
     }
-    given = {"messages": messages, "add_generation_prompt": True, **named, **(variables or {})}
+    given = {
+        "messages": messages,
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+        **named,
+        **(variables or {}),
+    }
     return render(template or chosen_template(vocabulary, None, {}), given)
 
 
@@ -167,9 +172,8 @@ def prompt_parts(
         return re.sub(pattern, lambda found: guard.join(found[0]), text)
 
     def unguarded(text: str) -> str:
-        return text.replace(guard, "").replace(
-            json.dumps(guard)[1:-1], ""
-        )  # as a template's tojson may write it
+        # As a template's tojson may write it.
+        return text.replace(guard, "").replace(json.dumps(guard)[1:-1], "")
 
     messages = [{**message, "content": guarded(message["content"])} for message in messages]
     pieces = re.split(

@@ -30,9 +30,8 @@ def _acceptable(vocabulary: Vocabulary) -> dict[str, int]:
             kind = TokenType.BYTE
         elif kind in (TokenType.UNKNOWN, TokenType.BYTE, 0):
             kind = TokenType.CONTROL
-        elif (
-            kind == TokenType.USER_DEFINED
-        ):  # the library matches them once spaces have been replaced
+        # The library matches them once spaces have been replaced.
+        elif kind == TokenType.USER_DEFINED:
             token = token.replace(" ", SPACE)
         while (
             not token

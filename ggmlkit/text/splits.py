@@ -20,14 +20,8 @@ GPT4O = "|".join([
     rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?", rf"{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?",
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*", SPACES,
 ])  # fmt: skip
-MATCH_EVERYTHING = (
-    GPT2,
-    LLAMA3,
-    QWEN2,
-    QWEN35,
-    TEKKEN,
-    GPT4O,
-)  # no text lies between their matches
+# No text lies between their matches.
+MATCH_EVERYTHING = (GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, GPT4O)
 
 _SYNONYMS = {
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": CONTRACTIONS,

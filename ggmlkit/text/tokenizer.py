@@ -25,14 +25,14 @@ def _tiktoken(vocabulary: Vocabulary) -> Encoder:
 
     ranks = {unspell(token): rank for token, rank in vocabulary.of_type(TokenType.NORMAL).items()}
     if not all(bytes([byte]) in ranks for byte in range(256)):
-        raise DamagedError(f"{vocabulary.origin} lacks tokens for some bytes. Download it again.")
+        raise DamagedError(f"{vocabulary.origin} lacks tokens for some bytes. Take a sound copy.")
     try:
         encoding = tiktoken.Encoding(
             "", pat_str=vocabulary.splits[0], mergeable_ranks=ranks, special_tokens={}
         )
     except ValueError as error:
         raise DamagedError(
-            f"tiktoken rejects {vocabulary.origin}: {error}. Download it again."
+            f"tiktoken rejects {vocabulary.origin}: {error}. Take a sound copy."
         ) from None
     return lambda text: encoding.encode(text, disallowed_special=())
 

@@ -22,7 +22,7 @@ from .reading import (
     translated,
     with_vocabulary,
 )
-from .targets import FORMATS, all_targets, copier, targets_of
+from .targets import FORMATS, all_targets, copier, is_fit_to_copy, targets_of
 
 __all__ = [
     "FORMATS",
@@ -34,6 +34,7 @@ __all__ = [
     "family_of",
     "head_of",
     "is_buffer",
+    "is_fit_to_copy",
     "is_quantised_folder",
     "overridden",
     "part_tensors",

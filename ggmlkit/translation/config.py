@@ -19,7 +19,7 @@ Locate = Callable[[Setting], tuple[Keys, str] | None]  # where a format keeps a 
 # An unknown key with one of these words in its name may well change the result.
 _COMPUTING_WORDS = re.compile(
     "rope|rotary|alibi|position|att(entio)?n|window|causal|head|sink|scal|multiplier|cap|clip|clamp|norm|bias"
-    "|_act|activation|expert|moe|layer|logit|residual|embed|pooling"
+    "|_act|activation|expert|moe|layer|logit|residual|embed|pooling|rotat|hadamard"
 )
 
 

@@ -61,7 +61,7 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
     mismatch = config.table.mismatch(tensors, as_hf=layout.as_hf)
     if mismatch:
         raise DamagedError(
-            f"{stored.name} does not match its own header: {mismatch}. Download it again."
+            f"{stored.name} does not match its own header: {mismatch}. Take a sound copy."
         )
     if layout.output == "always" and OUTPUT not in tensors:
         raise DamagedError(

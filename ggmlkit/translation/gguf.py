@@ -8,24 +8,42 @@ from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import ROPE_DIVISORS
 from ..errors import DamagedError
 from ..formats import adapter_files, gguf
+from ..formats.gguf.container import plain
 from ..formats.writing.output import OutputFile
 from ..formats.writing.target import Request, Target
 from ..models import Family, families
 from ..nn import Architecture, Keys, Values
 from ..nn.settings import Setting
+from . import hadamard, ollama
 from .config import draft, judge_unread, measure, our_overrides, refuse_losses, their_overrides
-from .outcome import accepted, refused
+from .gaps import context_to_declare
+from .outcome import accepted, left_out_note, refused
 
 HEAD_SIZES = ("attention.key_length", "attention.value_length")
 _HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
 _FIXED = {"attention.causal": (True,)}
+# A file that declares a shorter context than the model's, for llama.cpp's sake, keeps both.
+DECLARED_CONTEXT = "ggmlkit.context.declared"
+TRUE_CONTEXT = "ggmlkit.context.true"
+_FOLDER_KEYS = {"rope_base": "rope_theta"}
+_NAMESPACES = (
+    "general.",
+    "tokenizer.",
+    "quantize.",
+    "training.",
+    "imatrix.",
+    "ggmlkit.",
+    "clip.",
+    hadamard.PREFIX,
+)
 
 
 def family_of(stored: Checkpoint) -> Family | None:
     """Of the families that go by one name, one with a marker comes first, if the file has that."""
     if adapter_files.is_adapter(stored):
         return None
-    named = [each for each in families().values() if each.gguf_name() == stored.architecture]
+    name = ollama.ARCHITECTURES.get(stored.architecture or "", stored.architecture)
+    named = [each for each in families().values() if each.gguf_name() == name]
     for family in sorted(named, key=lambda each: not each.gguf.marker):
         marker = family.gguf.marker
         if family.gguf.is_possible and (not marker or _own_keys(stored).get(marker)):
@@ -34,7 +52,11 @@ def family_of(stored: Checkpoint) -> Family | None:
 
 
 def _own_keys(stored: Checkpoint) -> Values:
-    return gguf.own_keys(stored.metadata, stored.metadata.get(gguf.ARCHITECTURE))
+    keys = gguf.own_keys(stored.metadata, stored.metadata.get(gguf.ARCHITECTURE))
+    declared = plain(stored.metadata.get(DECLARED_CONTEXT))
+    if declared and declared == keys.get("context_length") and TRUE_CONTEXT in stored.metadata:
+        keys["context_length"] = plain(stored.metadata[TRUE_CONTEXT])
+    return keys
 
 
 def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
@@ -42,11 +64,26 @@ def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
 
 
 def _keys(family: Family, values: Values, origin: object) -> Keys:
-    """GGUF has no None, so a setting that may be None is 0."""
-    optional = {setting.gguf_key for setting in family.settings.values() if setting.optional}
-    absent = {key: None for key, value in values.items() if key in optional and value == 0}
-    as_stored = Keys(values | absent, origin)
-    keys = Keys(family.plain_gguf_keys(as_stored), origin)
+    """GGUF has no None, so a setting that may be None is 0. One number may be given by layer."""
+    values = dict(values)
+    defaults = {}
+    for setting in family.settings.values():
+        key = setting.gguf_key or ""
+        value = values.get(key)
+        if (
+            isinstance(value, list)
+            and value
+            and not setting.is_list
+            and value.count(value[0]) == len(value)
+        ):
+            values[key] = value[0]
+        if setting.optional and values.get(key) == 0:
+            values[key] = None
+        own_default = family.hf.defaults.get(setting.hf or _FOLDER_KEYS.get(setting.name, ""))
+        if key and setting.noted and own_default is not None:
+            defaults[key] = own_default
+    as_stored = Keys(values, origin)
+    keys = Keys(family.plain_gguf_keys(as_stored), origin, defaults)
     keys.unsupported += as_stored.unsupported
     return keys
 
@@ -60,13 +97,35 @@ def _config(
     return config.changed(**config.from_gguf(keys, tensors) | overrides)
 
 
-def read(family: Family, stored: Checkpoint) -> Checkpoint:
+def _judge_foreign_keys(stored: Checkpoint, keys: Keys) -> None:
+    """Those that stand outside the architecture's name."""
+    known = (*_NAMESPACES, *(f"{family.gguf_name()}." for family in families().values()))
+    foreign = {
+        key: plain(value) for key, value in stored.metadata.items() if not key.startswith(known)
+    }
+    others = Keys(foreign, stored.name)
+    judge_unread(others, (), stored.ignored_keys)
+    keys.unsupported += others.unsupported
+
+
+def _folding(stored: Checkpoint, keys: Keys) -> hadamard.Folding | None:
+    own = gguf.own_keys(stored.metadata, hadamard.PREFIX.rstrip("."))
+    if not own:
+        return None
+    rotation = Keys(own, stored.name)
+    folding = hadamard.from_gguf(rotation)
+    keys.unsupported += [f"of its Hadamard rotation, {cause}" for cause in rotation.unsupported]
+    return folding
+
+
+def read(family: Family, as_written: Checkpoint) -> Checkpoint:
+    stored, _, towers = ollama.as_upstream(as_written)
     keys = _keys(family, _own_keys(stored) | their_overrides(family, stored), stored.name)
     scalar_keys = [setting.gguf_key for setting in family.settings.values() if not setting.is_list]
     if any(isinstance(keys.values.get(key), list) for key in scalar_keys):
         keys.unsupported.append("its layers differ in size")
     if keys.unsupported:
-        return refused(stored, *keys.unsupported)
+        return refused(as_written, *keys.unsupported)
 
     tensors = dict(stored.tensors)
     config = _config(family, keys, tensors, our_overrides(family, stored))
@@ -74,9 +133,16 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
         keys.expect(key, *computed)
     ignored = [key.removeprefix(f"{stored.architecture}.") for key in stored.ignored_keys]
     judge_unread(keys, (*_HARMLESS, *family.gguf.harmless), ignored)
-    extras = config.table.extras(tensors)
-    if keys.unsupported or extras:
-        return refused(stored, *keys.unsupported, extras)
+    _judge_foreign_keys(stored, keys)
+    folding = _folding(stored, keys)
+    fault = config.table.extras(tensors) or (hadamard.fault(folding, tensors) if folding else None)
+    if keys.unsupported or fault:
+        return refused(as_written, *keys.unsupported, fault)
+
+    if folding:
+        tensors = hadamard.unrotated(folding, config, tensors, from_folder=False)
+    if towers:
+        keys.notes.append(left_out_note(len(towers), [name.partition(".")[0] for name in towers]))
     if not family.gguf.in_llama_cpp:
         stored = replace(stored, programs=())
     return accepted(stored, config, tensors, keys.notes)
@@ -84,10 +150,10 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
 
 def stored_keys(config: Architecture) -> Values:
     settings = config.settings.items()
-    plain = {
+    simple = {
         setting.gguf_key: getattr(config, name) for name, setting in settings if setting.gguf_key
     }
-    return {key: value for key, value in (plain | config.to_gguf()).items() if value is not None}
+    return {key: value for key, value in (simple | config.to_gguf()).items() if value is not None}
 
 
 def whole_config(stored: Checkpoint) -> Architecture | None:
@@ -95,6 +161,7 @@ def whole_config(stored: Checkpoint) -> Architecture | None:
     family = family_of(stored)
     if family is None or not stored.tensors:
         return None
+    stored = ollama.as_upstream(stored).stored
     tensors = dict(stored.tensors)
     config = _config(family, _keys(family, _own_keys(stored), stored.name), tensors, {})
     fault = config.table.extras(tensors) or config.table.fault(tensors)
@@ -166,13 +233,17 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     _refuse_losses(config, keys, tensors, request)
     if checkpoint.format == "gguf":
         keys = _changes(family, checkpoint, keys, tensors)
-    if keys or not family.gguf.in_llama_cpp:
-        for warning in config.runtime_warnings("gguf"):
-            request.warn(warning)
     name = family.gguf_name()
+    keys = {f"{name}.{key}": value for key, value in keys.items()}
+    true = config.as_config()["context_length"]
+    declared = context_to_declare(config, request) or true
+    if declared != true or DECLARED_CONTEXT in checkpoint.metadata:
+        keys[f"{name}.context_length"] = declared
+        keys[DECLARED_CONTEXT] = declared if declared != true else None
+        keys[TRUE_CONTEXT] = true if declared != true else None
     return gguf.write_model(
         replace(checkpoint, tensors=tensors, architecture=name),
-        {f"{name}.{key}": value for key, value in keys.items()},
+        {**keys, **request.gguf_keys},
         request,
         meaning=meaning_of_keys,
         for_llama_cpp=family.gguf.in_llama_cpp,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ..checkpoint import Checkpoint, Tensor
+from ..errors import listing
 from ..nn import Architecture
 from .config import our_overrides
 
@@ -28,3 +29,10 @@ def accepted(
 def refused(stored: Checkpoint, *causes: str | None) -> Checkpoint:
     """It keeps its own names, so that it can still be copied."""
     return replace(stored, unsupported=tuple(dict.fromkeys(filter(None, causes))))
+
+
+def left_out_note(count: int, modules: Iterable[str]) -> str:
+    return (
+        "only the language model runs, and goes into another format. That leaves out "
+        f"{count:,} tensors of {listing(dict.fromkeys(modules))}, so it takes only text."
+    )

@@ -41,11 +41,13 @@ def _by_tables(family: Family, stored: Checkpoint) -> Checkpoint:
             raise
         raise DamagedError(
             f"{stored.name} is damaged, and llama.cpp does not load it: {fault.cause}. "
-            f"Download it again, or mend it with: {fault.command(stored)}"
+            f"Take a sound copy, or mend it with: {fault.command(stored)}"
         ) from None
     if not model.canonical:
         return model
-    return replace(model, origin=Origin(stored, model.tensors, model.config, model.vocabulary))
+    return replace(
+        model, origin=Origin(stored, model.tensors, model.config, model.vocabulary, model.metadata)
+    )
 
 
 def _checked(model: Checkpoint) -> Checkpoint:
@@ -62,7 +64,7 @@ def _checked(model: Checkpoint) -> Checkpoint:
         size = File.open(model.files[0]).size
         raise DamagedError(
             f"{model.name} ({size:,} bytes) is not a whole {model.architecture} model: {fault}. "
-            "Download it again."
+            "Take a sound copy."
         )
     return model
 

@@ -2,9 +2,9 @@
 
 from .. import formats
 from ..checkpoint import Checkpoint
-from ..formats.writing.target import Target
+from ..formats.writing.target import Request, Target
 from ..models import Family, families
-from . import ggml, gguf, hf, native
+from . import ggml, gguf, hf, native, ollama
 from .reading import canonical_if_sound, family_of
 
 FORMATS = list(dict.fromkeys(["gguf", *native.TARGETS["llama"], *formats.TARGETS]))
@@ -26,3 +26,16 @@ def copier(to: str, checkpoint: Checkpoint) -> Target:
     """What writes a model in its file's own terms."""
     family = family_of(canonical_if_sound(checkpoint)) if to == "gguf" else None
     return gguf.copier(family) if family else formats.TARGETS[to]
+
+
+def is_fit_to_copy(checkpoint: Checkpoint, request: Request) -> bool:
+    """Whether the target's program reads a model's file as it stands, and all is wanted."""
+    stored = checkpoint.stored
+    if stored is None:
+        return False
+    if stored.format == "gguf":
+        _, causes, towers = ollama.as_upstream(stored)
+        return request.keeps_parts if towers else not causes
+    if hf.is_quantised_folder(checkpoint):
+        return request.keeps_parts and not request.outtype  # a copy could not retype its codes
+    return not hf.is_from_mlx(stored) and (request.keeps_parts or not hf.part_tensors(checkpoint))

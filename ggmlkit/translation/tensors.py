@@ -72,7 +72,8 @@ def unpacked(config: Architecture, tensors: Tensors, origin: str) -> dict[str, T
         fault = _fault(packing, left)
         if fault:
             raise DamagedError(
-                f"{origin} does not match its config.json: {fault}. Take all from one download."
+                f"{origin} does not match its config.json: {fault}. "
+                "Take all from one save of the model."
             )
         theirs = [left.pop(name) for name in packing.theirs]
         found.update(zip(packing.ours, packing.unpack(theirs), strict=True))

@@ -136,7 +136,7 @@ def test_a_quantised_base_keeps_its_other_tensors_and_is_said_to_round_twice(bas
     exact = ggmlkit.convert(
         source, out.with_name("f.gguf"), lora=adapter, outtype="f32", check=True
     )
-    assert not exact.warnings
+    assert not any("rounded twice" in warning for warning in exact.warnings)
     assert exact.check.max_logit_difference < 1e-4
 
 

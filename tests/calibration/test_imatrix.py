@@ -102,7 +102,7 @@ def test_one_for_another_model_is_refused_with_the_first_tensor_that_does_not_fi
         key: ggmlkit.load(DEMO).config[key]
         for key in ("embedding_length", "feed_forward_length", "layer_count")
     }
-    with pytest.raises(ggmlkit.Error, match=f"another model.*{named}"):
+    with pytest.raises(ggmlkit.Error, match=f"does not fit.*{named}"):
         ggmlkit.convert(llama(**sizes | changes), out, to="gguf", outtype="q3_k_m", imatrix=saved)
 
 

@@ -51,17 +51,14 @@ def test_outputs_change_less_than_with_the_nearest_codes(kind):
 @pytest.mark.parametrize("outtype", ["q4_0", "q3_k_m", "iq4_xs"])
 def test_a_trained_model_gains_on_text_that_it_was_not_given(outtype, tmp_path):
     source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
-    noisy = {
-        name: t.numpy() for name, t in ggmlkit.load(source).tensors.items()
-    }  # off the q4_0 grid that it lies on
+    # Off the q4_0 grid that it lies on.
+    noisy = {name: t.numpy() for name, t in ggmlkit.load(source).tensors.items()}
     noise = np.random.default_rng(0)
     source = ggmlkit.load(source).replace(
         tensors={n: v * noise.normal(1, 0.1, v.shape) for n, v in noisy.items()}
     )
-    types = {
-        "outtype": outtype,
-        "tensor_types": {"token_embd*": "f16"},
-    }  # which has no inputs to calibrate on
+    # Which has no inputs to calibrate on.
+    types = {"outtype": outtype, "tensor_types": {"token_embd*": "f16"}}
     plain = written(source, tmp_path / "plain.gguf", **types)
     ours = written(source, tmp_path / "ours.gguf", **types, **LONGER)
     assert divergence(source, ours) < 0.6 * divergence(source, plain)

@@ -13,7 +13,7 @@ def test_check_fails_a_result_that_computes_other_logits(cli, out):
 
 def test_check_fails_a_result_that_splits_text_otherwise():
     source = llama()
-    found = check_result(source, with_vocabulary(source, add_space=False), quantised=True)
+    found = check_result(source, with_vocabulary(source, add_space=False), bits=4)
     assert not found.passed
     assert not found.same_tokens
 

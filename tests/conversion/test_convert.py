@@ -219,7 +219,7 @@ def test_a_conversion_never_holds_a_whole_large_tensor(to, outtype, out, monkeyp
     tensors = {f"{name}.weight": zeros(shape, F16) for name, shape in wide.items()}
     source = llama(layer_count=1).replace(tensors=tensors, config={"feed_forward_length": 60_000})
     tracemalloc.start()
-    ggmlkit.convert(source, out, to=to, outtype=outtype)
+    ggmlkit.convert(source, out, to=to, outtype=outtype, check=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 60_000 * 64 * 2

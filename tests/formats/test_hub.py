@@ -86,9 +86,8 @@ def server(tmp_path, monkeypatch):
         }  # fmt: skip
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-            monkeypatch.setattr(
-                file_download, name, value, raising=False
-            )  # older versions hold copies
+            # Older versions hold copies.
+            monkeypatch.setattr(file_download, name, value, raising=False)
         assert file_download.hf_hub_url("a/b", "c").startswith(address)
         monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0)
         monkeypatch.setattr(requests, "TIMEOUT_SECONDS", 0.5)

@@ -119,9 +119,8 @@ def test_a_model_survives_a_fork():
     child = multiprocessing.get_context("fork").Process(
         target=lambda: np.testing.assert_array_equal(model.logits([1, 2]), before)
     )
-    with model.runner.backend._buffers_in_use[
-        os.getpid()
-    ]:  # as if another thread were in the middle of a run
+    # As if another thread were in the middle of a run.
+    with model.runner.backend._buffers_in_use[os.getpid()]:
         child.start()
     child.join(60)
     assert child.exitcode == 0

@@ -68,6 +68,7 @@ def test_statistics_are_numpys_with_bad_values_counted_apart(cli, out):
         llama(tokenizer=None, vocab_size=5000).replace(tensors={"token_embd.weight": values}),
         out,
         "gguf",
+        lossy=True,
     )
     entry, finite = (
         cli("inspect", out, "--stats", "--json").json["tensors"][0],
@@ -116,6 +117,7 @@ def test_verify_names_a_tensor_with_impossible_values(value, cause, cli, out):
         llama().replace(tensors={"blk.1.attn_v.weight": np.full((32, 64), value, np.float32)}),
         out,
         "gguf",
+        lossy=True,
     )
     assert re.search(
         rf"blk\.1\.attn_v\.weight .*{cause}", cli("inspect", out, "--verify", status=1).err

@@ -74,7 +74,9 @@ def test_each_fault_comes_with_a_command_that_mends_it(cause, sound, cli):
 
 def test_the_verdict_in_words(sound, cli):
     assert "today's loads it" in cli("inspect", sound, "--verify").prose
-    shown = cli("inspect", by_another(sound, **{"tokenizer.ggml.pre": "newest"}), "--verify")
+    shown = cli(
+        "inspect", by_another(sound, **{"tokenizer.ggml.pre": "newest"}), "--verify", status=1
+    )
     assert "today's does not load it" in shown.prose
     assert re.search(r"(?m)^ +ggmlkit convert .* ORIGINAL_FOLDER$", shown.out)
     assert (
@@ -90,6 +92,5 @@ def test_a_window_that_the_family_cannot_lack_is_assumed_aloud(sample, usual, tm
     broken = by_another(path, **{f"{sample}.attention.sliding_window": None})
     assert ggmlkit.load(broken, canonical=True).config["sliding_window"] == usual
     assert "sliding_window" in " ".join(ggmlkit.load(broken, canonical=True).notes)
-    assert re.search(
-        "does not load.*lacks the key .*sliding_window", "\n".join(ggmlkit.verify(broken))
-    )
+    with pytest.raises(ggmlkit.DamagedError, match=r"does not load.*lacks the key .*sliding_w"):
+        ggmlkit.verify(broken)

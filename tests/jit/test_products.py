@@ -55,9 +55,8 @@ def tensor_of(kind, values):
 def product(weight, x, backend):
     table = ggmlkit.Tensor.of(x)
     one = ops.Embed(table)
-    passed = ops.Attention(
-        one, one, one, 1 if x.shape[1] % 2 else 2, 1.0
-    )  # a backend expects a layer
+    # A backend expects a layer.
+    passed = ops.Attention(one, one, one, 1 if x.shape[1] % 2 else 2, 1.0)
     bound = bind(Graph({"out": ops.Mix(one, passed, 1.0, 0.0) @ weight}), backend, 2, len(x))
     cache = bound.new_cache()
     cache.reserve(0, len(x))

@@ -37,6 +37,7 @@ ROUTES = [
     for to in formats_of(sample)
     if to == "gguf" or sample in OF_GGML
 ]
+BEYOND_LLAMA_CPP = {"qwen2-window"}  # for YaRN's betas, so that its GGUF needs --lossy
 IN_GGUF = [sample for sample, to in ROUTES if to == "gguf"]
 
 
@@ -67,9 +68,8 @@ def test_only_the_inputs_of_a_graph_are_left_to_numpy(sample):
 @pytest.mark.parametrize(("sample", "to"), ROUTES)
 def test_it_computes_the_same_in_another_format_and_back(sample, to, out):
     source = ggmlkit.load(FAMILIES / sample)
-    written(
-        source, out, to, outtype="f32", lossy=to == "ggml"
-    )  # which then has placeholders for tokens
+    # Which then has placeholders for tokens.
+    written(source, out, to, outtype="f32", lossy=to == "ggml" or sample in BEYOND_LLAMA_CPP)
     back = written(out, out.with_name("back"), "hf", outtype="f32", lossy=to == "ggml")
     for path in (out, back):
         assert family_logit_error(path, sample) < 1e-4
@@ -86,7 +86,10 @@ def test_it_computes_the_same_in_another_format_and_back(sample, to, out):
 def test_narrowing_on_the_way_back_gives_the_original_values(sample, out):
     back = ggmlkit.load(
         written(
-            written(FAMILIES / sample, out, "gguf"), out.with_name("back"), "hf", outtype="bf16"
+            written(FAMILIES / sample, out, "gguf", lossy=sample in BEYOND_LLAMA_CPP),
+            out.with_name("back"),
+            "hf",
+            outtype="bf16",
         )
     )
     assert max(entry["max_difference"] for entry in ggmlkit.diff(out, back)["tensors"]) < 1e-6
@@ -95,18 +98,20 @@ def test_narrowing_on_the_way_back_gives_the_original_values(sample, out):
 @pytest.mark.parametrize("sample", IN_GGUF)
 def test_quantised_blocks_are_copied_and_run_in_place(sample, out):
     source = ggmlkit.load(FAMILIES / sample, config=every_expert(sample))
-    quantised = ggmlkit.load(written(source, out, "gguf", outtype="q8_0"))
+    lossy = sample in BEYOND_LLAMA_CPP
+    quantised = ggmlkit.load(written(source, out, "gguf", outtype="q8_0", lossy=lossy))
     copy = ggmlkit.load(
-        written(ggmlkit.load(out, config={"norm_eps": 1e-3}), out.with_name("copy"), "gguf")
+        written(
+            ggmlkit.load(out, config={"norm_eps": 1e-3}), out.with_name("copy"), "gguf", lossy=lossy
+        )
     )
     assert all(tensor.same_bytes(copy.tensors[name]) for name, tensor in quantised.tensors.items())
     assert ggmlkit.load(copy.files[0]).config["norm_eps"] == 1e-3
     tokens = list(range(3, 40))
     exact, fast = (ggmlkit.Model(quantised, backend).logits(tokens) for backend in ("numpy", "jit"))
     original = ggmlkit.Model(source, "numpy").logits(tokens)
-    assert (
-        np.abs(fast - exact).mean() < 2 * np.abs(exact - original).mean()
-    )  # activations get 8 bits, as weights did
+    # Activations get 8 bits, as weights did.
+    assert np.abs(fast - exact).mean() < 2 * np.abs(exact - original).mean()
     assert np.abs(exact - original).mean() < 0.05
     back = ggmlkit.load(written(out, out.with_name("back"), "hf", outtype="f32"))
     np.testing.assert_allclose(ggmlkit.Model(back, "numpy").logits(tokens), exact, atol=1e-4)
@@ -115,7 +120,7 @@ def test_quantised_blocks_are_copied_and_run_in_place(sample, out):
 @each_sample
 def test_the_commands_work(sample, cli, out, tmp_path):
     folder = written(like(sample, bpe_tokenizer(tmp_path), **every_expert(sample)), out, "hf")
-    to = "gguf" if sample in IN_GGUF else "hf"
+    to = "gguf" if sample in IN_GGUF and sample not in BEYOND_LLAMA_CPP else "hf"
     result = out.with_name("result")
     check = cli(
         "convert", folder, result, "--to", to, "--outtype", "f16", "--check", "--json"

@@ -87,9 +87,8 @@ def test_openais_checkpoint_converts_with_its_tokenizer(tokenizer, out, cli):
 def test_blocks_of_the_first_quantisation_version_are_upgraded_exactly(tokenizer, out):
     data = written(whisper(tokenizer), out, "ggml", outtype="q5_0").read_bytes()
     old = out.with_name("old")
-    old.write_bytes(
-        data[:44] + struct.pack("<i", 8) + data[48:]
-    )  # the same sizes, in another order of nibbles
+    # The same sizes, in another order of nibbles.
+    old.write_bytes(data[:44] + struct.pack("<i", 8) + data[48:])
     upgraded = written(old, out.with_name("new"), "ggml")
     assert upgraded.read_bytes()[44:48] == struct.pack("<i", 2008)
     assert same_values(ggmlkit.load(old), ggmlkit.load(upgraded))

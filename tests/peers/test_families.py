@@ -89,9 +89,8 @@ def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
     tokens = np.fromfile(out.with_name("llamacpp-out-tokens.bin"), "<i4").tolist()
     assert tokens == ggmlkit.Tokenizer(ggmlkit.load(folder).vocabulary).encode(TEXT)
     logits = np.fromfile(out.with_name("llamacpp-out.bin"), "<f4")
-    np.testing.assert_allclose(
-        logits, their_logits(folder, tokens)[-1], atol=0.01
-    )  # its GELU is a float16 table
+    # Its GELU is a float16 table.
+    np.testing.assert_allclose(logits, their_logits(folder, tokens)[-1], atol=0.01)
 
 
 @pytest.mark.parametrize("outtype", ["q3_k_m", "q4_k_m"])
@@ -179,9 +178,8 @@ def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, p
     source = written(made("qwen3-moe", head_count=4), out.with_suffix(".gguf"), outtype="f32")
     ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
     tokenizer, text = ggmlkit.Tokenizer(ggmlkit.load(source).vocabulary), out.with_name("text.txt")
-    text.write_text(
-        tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048])
-    )  # whole chunks, so both see all
+    # Whole chunks, so both see all.
+    text.write_text(tokenizer.decode(tokenizer.encode(HELDOUT.read_text())[:2048]))
     peer(
         "llama-imatrix",
         "-m",

@@ -122,9 +122,8 @@ def test_suppressed_tokens_travel_and_are_never_chosen(temperature, tmp_path, ou
     folder, usual = copied(HF, tmp_path), sorted(sampled(HF))
     edit_json(folder / "generation_config.json", suppress_tokens=usual)
     gguf = written(folder, out, "gguf")
-    assert (
-        ggmlkit.load(gguf).metadata["tokenizer.ggml.suppress_tokens"].dtype == np.int32
-    )  # or llama.cpp refuses it
+    # Or llama.cpp refuses it.
+    assert ggmlkit.load(gguf).metadata["tokenizer.ggml.suppress_tokens"].dtype == np.int32
     for path in (
         folder,
         gguf,

@@ -1,6 +1,7 @@
 """Whatever a family does not compute, and whatever a format cannot store, is named."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -33,15 +34,10 @@ def edited(sample, tmp_path, **changes):
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("qwen3", {"rope_scaling": LONGROPE}, "longrope"),
-        (
-            "qwen3",
-            {"rope_scaling": {"type": "yarn", "factor": 2.0, "attn_factor": 0.8}},
-            "attn_factor",
-        ),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 2.0, "odd": 0.8}}, "odd"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config .* hqq"),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": None}, r"model\.layers\.1"),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("gemma2", {"hidden_activation": "silu"}, "hidden_activation"),
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -220,10 +216,23 @@ def test_a_size_that_no_reader_could_find_is_refused_even_if_lossy(sample, chang
         ggmlkit.convert(like(sample, **changes), out, to=to, lossy=True)
 
 
-def test_what_llama_cpp_passes_over_gets_a_warning(out):
-    warnings = " ".join(ggmlkit.convert(FAMILIES / "qwen2-window", out, to="gguf").warnings)
-    assert "sliding window" in warnings
-    assert "beta_fast" in warnings
+def test_what_llama_cpp_computes_otherwise_in_any_context_needs_lossy(out):
+    with pytest.raises(ggmlkit.UnsupportedError, match=r"beta_fast.*--lossy"):
+        ggmlkit.convert(FAMILIES / "qwen2-window", out, to="gguf")
+    assert not out.exists()
+    result = ggmlkit.convert(FAMILIES / "qwen2-window", out, to="gguf", lossy=True)
+    assert re.search("(?s)sliding window.*beta_fast", "".join(sorted(result.warnings)))
+
+
+@pytest.mark.parametrize(("sample", "right_within"), [("ministral", None), ("phi3", 32)])
+def test_a_file_declares_the_context_that_llama_cpp_gets_right(sample, right_within, out):
+    source = ggmlkit.load(FAMILIES / sample)
+    stored = ggmlkit.load(written(source, out, "gguf"), canonical=False)
+    declared = stored.metadata[f"{stored.architecture}.context_length"]
+    assert declared == (right_within or source.config["sliding_window"])
+    assert declared < source.config["context_length"]
+    back = written(out, out.with_name("back"), "hf", outtype="f32")
+    assert ggmlkit.load(back).config["context_length"] == source.config["context_length"]
 
 
 def test_a_format_without_the_family_names_those_with_it(out):

@@ -3,8 +3,10 @@
 Reading our own files with our own tables would let a misspelt key or a wrong row order cancel out.
 """
 
+import gguf
+import numpy as np
 import pytest
-from make_upstream import NOT_CONVERTED, contents
+from make_upstream import NOT_CONVERTED, contents, digest
 from support import FAMILIES, SAMPLES, expected, written
 
 import ggmlkit
@@ -46,13 +48,29 @@ def flat(found):
     return keys | found["tensors"]
 
 
+def fuse(digests, path):
+    """The converter joins matrices that older runtimes, Ollama among them, only know apart."""
+    rows = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    pairs = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
+    for fused, pair in pairs.items():
+        names = [f"blk.0.{name}.weight" for name in pair]
+        digests[f"blk.0.{fused}.weight"] = digest(np.concatenate([rows[name] for name in names]))
+        for name in names:
+            del digests[name]
+
+
 def test_every_sample_is_pinned():
     assert UPSTREAM.keys() == set(SAMPLES) - set(NOT_CONVERTED)
 
 
 @pytest.mark.parametrize("sample", UPSTREAM)
 def test_keys_and_tensors_are_the_converters(sample, out):
-    ours = contents(written(FAMILIES / sample, out, "gguf", outtype="f32"))
+    ours = contents(written(FAMILIES / sample, out, "gguf", outtype="f32", lossy=True))
+    if sample == "qwen3.5":
+        fuse(ours["tensors"], out)
     assert ours["architecture"] == UPSTREAM[sample]["architecture"]
     wanted = flat(UPSTREAM[sample]) | DEPARTURES.get(sample, {})
     wanted = {name: value for name, value in wanted.items() if value is not None}

@@ -5,11 +5,11 @@ wrote them.
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ...checkpoint import Checkpoint, Vocabulary
+from ...checkpoint import Checkpoint, TokenType, Vocabulary
 from ...checkpoint.vocabulary import BYTE_PIECE, DEFAULT_TEMPLATE
 from ...errors import UnsupportedError, listing
 from ...text.channels import HARMONY, has_markers
@@ -21,14 +21,15 @@ from .pretokenizers import RULES, WHITESPACE
 
 _ORIGINAL_TOKENIZER = ("--tokenizer", "ORIGINAL_FOLDER")
 _DROP_SPACES = ("--meta", f"tokenizer.ggml.model={WHITESPACE}")
+_TURN_MARK = re.compile(r"<[|｜][^\s<>]{1,40}>|<[^\s<>]{1,40}[|｜]>|<(?:start|end)_of_\w+>")
+_MARKS_IN_TEXT = ("<|system|>", "<|user|>", "<|assistant|>")  # Zephyr and its heirs learnt these so
 _ANSWER = "This is the answer"
 
 
 class Fault(NamedTuple):
     cause: str
-    flags: tuple[
-        str, ...
-    ]  # with which `ggmlkit convert` mends it. Words in capitals are for the user to fill in
+    # With which `ggmlkit convert` mends it. Words in capitals are for the user to fill in.
+    flags: tuple[str, ...]
     fatal: bool = True  # llama.cpp does not load the file
 
     def command(self, stored: Checkpoint) -> str:
@@ -96,13 +97,16 @@ def tokenizer_faults(stored: Checkpoint) -> Iterator[Fault]:
         )
 
 
-def _end_of_turn(vocabulary: Vocabulary) -> int | None:
-    """The special token that the template puts straight after an answer."""
+def _conversation(vocabulary: Vocabulary) -> list[str | int]:
     turns = [("user", "A question"), ("assistant", _ANSWER), ("user", "Another")]
     try:
-        parts = prompt_parts(vocabulary, [{"role": role, "content": text} for role, text in turns])
+        return prompt_parts(vocabulary, [{"role": role, "content": text} for role, text in turns])
     except UnsupportedError:  # it may want other messages than these
-        return None
+        return []
+
+
+def _end_of_turn(parts: Sequence[str | int]) -> int | None:
+    """The special token that the template puts straight after an answer."""
     for part, following in pairwise(parts):
         if (
             isinstance(part, str)
@@ -111,6 +115,29 @@ def _end_of_turn(vocabulary: Vocabulary) -> int | None:
         ):
             return following
     return None
+
+
+def _foreign_marks(parts: Sequence[str | int], vocabulary: Vocabulary) -> list[str]:
+    texts = [part for part in parts if isinstance(part, str)]
+    marks = dict.fromkeys(mark for text in texts for mark in _TURN_MARK.findall(text))
+    whole = vocabulary.of_type(TokenType.USER_DEFINED)
+    return [mark for mark in marks if mark not in whole and mark not in _MARKS_IN_TEXT]
+
+
+def _rendering_faults(parts: Sequence[str | int], vocabulary: Vocabulary) -> Iterator[Fault]:
+    replacing = ("--meta", "tokenizer.chat_template=@FILE")
+    marks = _foreign_marks(parts, vocabulary)
+    if marks:
+        cause = (
+            f"the chat template marks turns with {listing(marks)}, which this vocabulary has no "
+            "special token for"
+        )
+        yield Fault(cause, replacing, fatal=False)
+    # llama.cpp takes one BOS off a template's text, if it adds one itself.
+    if list(parts[:2]) == [vocabulary.bos] * 2:
+        yield Fault(
+            "the chat template starts with BOS twice, so it is doubled", replacing, fatal=False
+        )
 
 
 def template_faults(vocabulary: Vocabulary) -> Iterator[Fault]:
@@ -123,7 +150,9 @@ def template_faults(vocabulary: Vocabulary) -> Iterator[Fault]:
                 ("--meta", f"{key}=@FILE"),
                 fatal=False,
             )
-    end = _end_of_turn(vocabulary) if vocabulary.chat_template else None
+    parts = _conversation(vocabulary) if vocabulary.chat_template else []
+    yield from _rendering_faults(parts, vocabulary)
+    end = _end_of_turn(parts)
     if (
         end is not None
         and end not in ending_ids(vocabulary)

@@ -1,4 +1,4 @@
-"""The general.* keys of a folder that has a model card, by the gguf package's own rules."""
+"""The general.* keys that say what a model is, by the gguf package's own rules for a card."""
 
 import re
 from collections.abc import Mapping
@@ -8,103 +8,88 @@ from typing import Any
 import numpy as np
 
 from ...checkpoint import Checkpoint, Tensor
+from ...checkpoint.checkpoint import Lineage
 from ...errors import Error
-from .. import adapter_files, hf, trainer
-from ..reading.plain_text import read_text
+from .. import cards, hf
 
-CARD = "README.md"
-LONGEST_HEADER = 1 << 18
-_HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
-_LISTS = (
-    "tags",
-    "language",
-    "languages",
-    "pipeline_tag",
-    "base_model",
-    "base_models",
-    "dataset",
-    "datasets",
+NAME = "general.name"
+PHI3 = re.compile("(?i)phi-?3")  # llama.cpp tokenises otherwise for a model of such a name
+# What holds for a model, and not for its fine-tunes.
+_OWN = re.compile(
+    r"general\.(name|basename|finetune|version|author|organization|description|quantized_by"
+    r"|url|doi|uuid|repo_url|tags|(source|base_model|dataset)\..*)"
 )
 
 
-def _home(weights: Path) -> tuple[Path | None, str]:
-    """The card beside a folder's weights or above a trainer's checkpoint, and the name that the
-    model goes by.
-    """
-    folder = weights.absolute().parent
-    folders = [folder, folder.parent] if trainer.CHECKPOINT.fullmatch(folder.name) else [folder]
-    is_from_hub = folders[-1].parent.name == "snapshots"
-    name = folders[-1].parents[1].name.rpartition("--")[2] if is_from_hub else folders[-1].name
-    return next((each / CARD for each in folders if (each / CARD).is_file()), None), name
+def _origin(source: Checkpoint, header: Mapping[str, Any]) -> dict[str, str]:
+    """A fine-tune's config still has the name under which its base was loaded."""
+    name = source.metadata.get(hf.CONFIG, {}).get("_name_or_path")
+    bases = [Path(base).name for base in header.get("base_model", [])]
+    return {"_name_or_path": name} if isinstance(name, str) and Path(name).name not in bases else {}
 
 
-def _header(path: Path) -> dict[str, Any]:
-    """Text and lists of text.
+def _size_label(tensors: Mapping[str, Tensor]) -> str:
+    import gguf
 
-    YAML's own types would make a number of a version, and false of Norwegian's `no`.
-    """
-    import yaml
+    total = sum(tensor.size for tensor in tensors.values())
+    stacks = [tensor for name, tensor in tensors.items() if name.endswith("_exps.weight")]
+    experts = stacks[0].shape[0] if stacks else 0
+    in_experts = sum(stack.size for stack in stacks)
+    return gguf.size_label(total, total - in_experts, in_experts // max(experts, 1), experts)
 
-    found = _HEADER.match(read_text(path).replace("\r\n", "\n")[:LONGEST_HEADER])
-    try:
-        values = yaml.load(found[1].replace("\t", "  "), yaml.BaseLoader) if found else None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise Error(
-            f"the header of {path} is not valid YAML ({getattr(error, 'problem', None)})."
-        ) from None
-    header: dict[str, Any] = {}
-    for key, value in values.items() if isinstance(values, dict) else ():
-        items = [
-            item
-            for item in (value if isinstance(value, list) else [value])
-            if isinstance(item, str)
-        ]
-        items = [item for item in items if item not in ("", "null", "~")]
-        if items:
-            header[key] = items if key in _LISTS else ",".join(items)
-    return header
+
+def _keys(
+    source: Checkpoint, header: dict[str, Any], name: str, tensors: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    import gguf
+
+    total = sum(tensor.size for tensor in tensors.values())
+    is_model = source.format == "hf"
+    found = gguf.Metadata.apply_metadata_heuristic(
+        gguf.Metadata(), header, _origin(source, header), Path(name), total if is_model else -total
+    )
+    found.name = found.name or name
+    if is_model and not found.size_label:
+        found.size_label = _size_label(tensors)
+    writer = gguf.GGUFWriter(None, "")
+    found.set_gguf_meta_model(writer)
+    keys: dict[str, Any] = {"general.type": "model"}
+    for key, field in writer.kv_data[0].items():
+        if key != "general.architecture":
+            keys[key] = np.uint32(field.value) if type(field.value) is int else field.value
+    return keys
 
 
 def card_keys(
     source: Checkpoint, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], list[str]]:
     """The keys, and warnings. A card that cannot be read stops nothing."""
-    is_folder = source.format == "hf" or adapter_files.CONFIG in source.metadata
-    path, name = _home(source.files[0]) if is_folder and source.files else (None, "")
+    path, name = cards.home(source)
     if path is None:
         return {}, []
     try:
-        header = _header(path)
+        return _keys(source, cards.header(path), name, tensors), []
     except Error as error:
         return {}, [f"the model card is not used: {error}"]
-    import gguf
 
-    writer = gguf.GGUFWriter(None, "")
-    config = source.metadata.get(hf.CONFIG, {})
-    origin = {
+
+def as_fine_tune(keys: Mapping[str, Any], lineage: Lineage) -> dict[str, Any]:
+    """A base's keys, with its fine-tune's name and lineage in place of its own."""
+    adapter = lineage.adapters[-1]
+    own, _ = card_keys(adapter, adapter.tensors)
+    own = {
         key: value
-        for key, value in config.items()
-        if key == "_name_or_path" and isinstance(value, str)
+        for key, value in own.items()
+        if key.startswith(("general.license", "general.dataset", NAME))
     }
-    total = sum(tensor.size for tensor in tensors.values())
-    stacks = [tensor for name, tensor in tensors.items() if name.endswith("_exps.weight")]
-    experts = stacks[0].shape[0] if stacks else 0
-    in_experts = sum(stack.size for stack in stacks)
-    is_model = source.format == "hf"
-    found = gguf.Metadata.apply_metadata_heuristic(
-        gguf.Metadata(), header, origin, Path(name), total if is_model else -total
-    )
-    found.name = found.name or name
-    if is_model and not found.size_label:
-        found.size_label = gguf.size_label(
-            total, total - in_experts, in_experts // max(experts, 1), experts
-        )
-    found.set_gguf_meta_model(writer)
-    keys = {
-        key: field.value
-        for key, field in writer.kv_data[0].items()
-        if key != "general.architecture"
-    }
-    return {"general.type": "model"} | {
-        key: np.uint32(value) if type(value) is int else value for key, value in keys.items()
-    }, []
+    if NAME not in own or len(lineage.adapters) > 1:
+        own[NAME] = cards.fine_tune_name(lineage)
+    if PHI3.search(str(keys.get(NAME, ""))) and not PHI3.search(own[NAME]):
+        own[NAME] += " (Phi-3)"
+    base = cards.base_name(lineage)
+    owner, _, name = base.rpartition("/")
+    own |= {"general.base_model.count": 1, "general.base_model.0.name": name}
+    if cards.HUB_NAME.fullmatch(base):
+        own["general.base_model.0.organization"] = owner
+        own["general.base_model.0.repo_url"] = f"https://huggingface.co/{base}"
+    return {key: value for key, value in keys.items() if not _OWN.fullmatch(key)} | own

@@ -143,9 +143,5 @@ _RULES = {
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 USUAL = ", ".join(names.split()[0] for names in list(_RULES)[:8])
-STRIP_BEFORE_MASK = (
-    "jina-v2-de",
-    "jina-v2-es",
-    "jina-v2-code",
-    "mmbert",
-)  # there <mask> has lstrip
+# There <mask> has lstrip.
+STRIP_BEFORE_MASK = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")

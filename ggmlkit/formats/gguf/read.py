@@ -88,13 +88,13 @@ def _read_shards(path: Path, count: int) -> tuple[Contents, tuple[Path, ...]]:
             or tensors.keys() & shards[-1].tensors.keys()
         ):
             raise DamagedError(
-                f"{paths[-1]} is not shard {number + 1} of this model. Download it again."
+                f"{paths[-1]} is not shard {number + 1} of this model. Take a sound copy."
             )
         tensors |= shards[-1].tensors
     expected = _split_key(shards[0], "split.tensors.count", paths[0])
     if expected not in (0, len(tensors)):
         raise DamagedError(
             f"the shards of {paths[0]} hold {len(tensors)} tensors, not {expected}. "
-            "Take all from one download."
+            "Take all from one save of the model."
         )
     return shards[0]._replace(tensors=tensors), tuple(paths)

@@ -95,9 +95,8 @@ def _name_of(vocabulary: Vocabulary) -> str | None:
     """The name that it came with, if that still fits, or else the first that does."""
     splits = tuple(map(canonical, vocabulary.splits))
     normalisers = set(vocabulary.normalisers)
-    if (
-        vocabulary.drops_spaces
-    ):  # that model has a key for lower case, and no use for a pattern that finds spaces
+    # That model has a key for lower case, and no use for a pattern that finds spaces.
+    if vocabulary.drops_spaces:
         normalisers.discard(LOWERCASE)
         splits = splits or RULES[WHITESPACE].splits
     own = (_kind(vocabulary), splits, vocabulary.whole_words, normalisers)

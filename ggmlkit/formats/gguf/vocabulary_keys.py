@@ -11,6 +11,7 @@ from ...errors import DamagedError, listing
 from ..reading.documents import Document
 from ..writing.target import Request
 from .faults import repeated_tokens
+from .model_card import NAME, PHI3
 from .pretokenizers import DEFAULT, GEMMA4, RULES, STRIP_BEFORE_MASK
 from .split_keys import MODEL, MODELS, PRE, rule_name, split_keys, with_rule
 
@@ -40,9 +41,8 @@ _SHOWN = (
     '<|"|>',
 )
 _IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_OLLAMAS_STOPS = "tokenizer.ggml.eos_token_ids"
 _STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-NAME = "general.name"
-_PHI3 = re.compile("(?i)phi-?3")
 _BOS_IS_FORCED = (
     "llama.cpp starts every text with BOS under Gemma 4's split rule, although this tokenizer "
     "does not."
@@ -61,7 +61,7 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
         or not set(types) <= set(range(7))
     ):
         raise DamagedError(
-            f"{keys.origin} is damaged: its tokens, scores and types disagree. Download it again."
+            f"{keys.origin} is damaged: its tokens, scores and types disagree. Take a sound copy."
         )
     model = keys.get(MODEL, "")
     defaults = {"bos": 1, "eos": 2, "unk": 0} if model == "llama" else {}
@@ -70,7 +70,9 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
         for role, key in _IDS.items()
     }
     roles: dict[str, Any] = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
-    stops = dict.fromkeys(index for key in (*_STOP_KEYS, STOPS) for index in keys.items(key, int))
+    stops = dict.fromkeys(
+        index for key in (*_STOP_KEYS, STOPS, _OLLAMAS_STOPS) for index in keys.items(key, int)
+    )
     named = [key for key in keys.values if key.startswith(f"{TEMPLATE}.")]
     usually_bos = model == "llama" or RULES.get(rule_name(keys), DEFAULT).add_bos
     vocabulary = Vocabulary(
@@ -139,7 +141,7 @@ def _stripping_in_phi3(vocabulary: Vocabulary) -> tuple[int, ...]:
 
 
 def _with_strips(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
-    is_implied = RSTRIP not in keys and _PHI3.search(str(keys.values.get(NAME, "")))
+    is_implied = RSTRIP not in keys and PHI3.search(str(keys.values.get(NAME, "")))
     rstrip = _stripping_in_phi3(vocabulary) if is_implied else tuple(keys.items(RSTRIP, int))
     mask = None
     if LSTRIP not in keys and keys.get(PRE, "") in STRIP_BEFORE_MASK:
@@ -152,7 +154,7 @@ def _with_strips(vocabulary: Vocabulary, keys: Document) -> Vocabulary:
 
 
 def _strip_keys(vocabulary: Vocabulary, name: str, request: Request) -> dict[str, Any]:
-    is_named = bool(_PHI3.search(name))
+    is_named = bool(PHI3.search(name))
     implied = _stripping_in_phi3(vocabulary)
     has_all = {
         "<unk>",
@@ -174,7 +176,7 @@ def _strip_keys(vocabulary: Vocabulary, name: str, request: Request) -> dict[str
         LSTRIP: np.array(vocabulary.lstrip, np.uint32),
         RSTRIP: np.array(vocabulary.rstrip, np.uint32),
     }
-    return keys | ({NAME: _PHI3.sub("Phi 3", name)} if is_named else {})
+    return keys | ({NAME: PHI3.sub("Phi 3", name)} if is_named else {})
 
 
 def _distinct(vocabulary: Vocabulary, request: Request) -> Vocabulary:

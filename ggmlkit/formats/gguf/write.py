@@ -18,10 +18,10 @@ from ..writing.target import Request, Target
 from .container import typed, write_contents
 from .editing import edited, removed
 from .faults import is_well_aligned, missing_bytes, repeated_tokens
-from .model_card import card_keys
+from .model_card import NAME, as_fine_tune, card_keys
 from .model_keys import ARCHITECTURE, other_sampler_keys, own_keys, sampling_keys
 from .read import describe, shard_path
-from .vocabulary_keys import NAME, PREFIXES, vocabulary_keys
+from .vocabulary_keys import PREFIXES, vocabulary_keys
 
 VOCABULARY_ALONE = "llama"  # llama.cpp asks for an architecture even of a file without tensors
 Keys = Mapping[str, Any]
@@ -60,6 +60,8 @@ def _metadata(
         keys = dict(source.metadata)
     elif checkpoint.tensors:
         keys |= _of_folder(checkpoint, request)
+    if checkpoint.lineage and checkpoint.tensors:
+        keys = as_fine_tune(keys, checkpoint.lineage)
     keys |= model_keys
     if source is None or source.sampling != checkpoint.sampling:
         keys |= dict.fromkeys(sampling_keys(source.sampling if source else {}))

@@ -4,6 +4,8 @@ from .read import (
     CONFIG,
     GENERATION_CONFIG,
     INDEXES,
+    QUANTISER_FILES,
+    ROTATION,
     WEIGHTS,
     has_model,
     read_folder,
@@ -12,6 +14,6 @@ from .read import (
 from .write import TARGET, sampling_keys, write_folder
 
 __all__ = [
-    "CONFIG", "GENERATION_CONFIG", "INDEXES", "TARGET", "WEIGHTS", "has_model", "read_folder",
-    "read_weight_file", "sampling_keys", "write_folder",
+    "CONFIG", "GENERATION_CONFIG", "INDEXES", "QUANTISER_FILES", "ROTATION", "TARGET", "WEIGHTS",
+    "has_model", "read_folder", "read_weight_file", "sampling_keys", "write_folder",
 ]  # fmt: skip

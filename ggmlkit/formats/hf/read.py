@@ -12,6 +12,10 @@ from ..reading.opening import open_part
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+ROTATION = "hadamard_packing.json"
+QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# They say how the weights are stored, and so hold only for those very bytes.
+STORAGE_FILES = (ROTATION, *QUANTISER_FILES)
 # In transformers' order of preference.
 WEIGHTS = (
     "model.safetensors",
@@ -92,7 +96,7 @@ def _read_shards(path: Path) -> Checkpoint:
     homes = {name: index.need(name, str) for name in index.values}
     names = sorted(set(homes.values()))
     if not names:
-        raise DamagedError(f"{path} lists no tensors. Download it again.")
+        raise DamagedError(f"{path} lists no tensors. Take a sound copy.")
     for name in names:
         parsed = PureWindowsPath(name)  # which knows both kinds of slash
         if parsed.anchor or ".." in parsed.parts or not name.isprintable() or len(name) > 255:
@@ -106,13 +110,12 @@ def _read_shards(path: Path) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for name, home in homes.items():
         if name not in shards[home].tensors:
-            if name.endswith(
-                _MAY_BE_TIED
-            ):  # saved once and listed twice. If it is needed, its family says so
+            # Saved once and listed twice. If it is needed, its family says so.
+            if name.endswith(_MAY_BE_TIED):
                 continue
             raise DamagedError(
                 f"{path.parent / home} lacks {name}, which the index puts there. "
-                "Download both again."
+                "Take both from one save of the model."
             )
         tensors[name] = shards[home].tensors[name]
     for shard in shards.values():  # transformers loads these too, so they are part of the model
@@ -139,6 +142,9 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         sampling["temperature"] = 0.0
     if path.with_name(adapter_files.CONFIG).exists():
         source = source.noting(adapter_files.BESIDE)
+    documents = {CONFIG: config.values, GENERATION_CONFIG: generation.values}
+    for beside in filter(Path.exists, map(path.with_name, STORAGE_FILES)):
+        documents[beside.name] = Document.read(beside).values
     return replace(
         source,
         format="hf",
@@ -146,8 +152,7 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         config=config.scalars(),
         files=(*source.files, path),
         description=f"Hugging Face folder ({source.description})",
-        metadata={CONFIG: config.values, GENERATION_CONFIG: generation.values}
-        | state_dicts.header_of(source),
+        metadata=documents | state_dicts.header_of(source),
         sampling=sampling,
         programs=("transformers",),
     )

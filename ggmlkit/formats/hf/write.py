@@ -8,6 +8,7 @@ from typing import Any
 from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, listing
 from ...quant import PLAIN
+from ..cards import CARD, fine_tune_card
 from ..reading.documents import Document, to_json
 from ..safetensors import METADATA, write_tensors
 from ..state_dicts import as_named, header_of
@@ -16,8 +17,8 @@ from ..vocabularies import write as vocabularies
 from ..writing.file_types import main_type
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
-from .read import CONFIG, GENERATION_CONFIG, INDEXES, SAMPLING_KEYS, SHARD, WEIGHTS
-from .side_files import side_files
+from .read import CONFIG, GENERATION_CONFIG, INDEXES, SAMPLING_KEYS, SHARD, STORAGE_FILES, WEIGHTS
+from .side_files import embedding_modules, side_files
 
 SHARD_BYTES = 5 * 10**9
 
@@ -75,6 +76,10 @@ def write_folder(
         documents[CONFIG] = {**documents[CONFIG], "dtype": dtype, "torch_dtype": dtype}
         if "dtype" in (text := documents[CONFIG].get("text_config") or {}):
             documents[CONFIG] = {**documents[CONFIG], "text_config": {**text, "dtype": dtype}}
+    if source.lineage:
+        documents[CONFIG] = {
+            key: value for key, value in documents[CONFIG].items() if key != "_name_or_path"
+        }
     files = _weights(folder, tensors, source, request)
     files[0].supersedes = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
     files += [
@@ -82,20 +87,25 @@ def write_folder(
     ]
     if source.vocabulary:
         files += _tokenizer(folder, source.vocabulary, request)
+    if source.lineage:
+        files.append(OutputFile(folder / CARD, fine_tune_card(source.lineage), shared=True))
     return files + _carried(source, folder, {file.path.name for file in files})
 
 
 def _carried(source: Checkpoint, folder: Path, written: set[str]) -> list[OutputFile]:
-    """A whole folder's other files.
-
-    A tokenizer's go only where ggmlkit found none in them to write.
-    """
+    """A whole folder's other files. A tokenizer's go only if ggmlkit found none in them."""
     if source.format != "hf" or not source.metadata.get(CONFIG):
         return []
-    paths = [path for path in side_files(source.files[0].parent) if path.name not in written]
+    home = source.files[0].parent
+    outdated = STORAGE_FILES if source.canonical else ()
+    paths = [path for path in side_files(home) if path.name not in (*written, *outdated)]
     if source.vocabulary:
         paths = [path for path in paths if not re.fullmatch(vocabularies.FILE_NAMES, path.name)]
-    return [OutputFile(folder / path.name, path.read_bytes(), shared=True) for path in paths]
+    paths += [path for module in embedding_modules(source) for path in module.files]
+    return [
+        OutputFile(folder / path.relative_to(home), path.read_bytes(), shared=True)
+        for path in paths
+    ]
 
 
 def _copy(checkpoint: Checkpoint, request: Request) -> list[OutputFile]:

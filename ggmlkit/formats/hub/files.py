@@ -12,7 +12,9 @@ from ..vocabularies.write import FILE_NAMES
 
 _COMPANIONS = re.compile(
     rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md|\w*processor_config\.json|LICENSE"
+    r"|modules\.json|\w*sentence_\w+\.json|hadamard_packing\.json|quant(ize)?_config\.json"
 )
+_EMBEDDING_MODULE = re.compile(r"\d+_[A-Z]\w+")
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
 _PART_MARK = re.compile(
     r"-\d{5}-of-\d{5}|(?<=consolidated)\.\d\d|\.\d+$|\.part\d+of\d+$|^(model|meta)_(?=\d)"
@@ -75,6 +77,7 @@ def needed(files: list[str], entry: str) -> list[str]:
         if (path.parent in (folder, folder.parent) and _COMPANIONS.fullmatch(path.name))
         or (path.parent == folder and path.name in INDEXES)
         or path.parent == folder / side_files.TEMPLATES
+        or (path.parent.parent == folder and _EMBEDDING_MODULE.fullmatch(path.parent.name))
     ]
     if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
         companions = [

@@ -130,9 +130,8 @@ def _parse(file: File, container: Container, header: Header) -> Preamble:
     score_bytes = 4 if header.scored or container.version else 0
     cursor.limited(count, MAX_TOKENS, "tokens")
     entries, scores = cursor.strings(max(0, count - 1), after=score_bytes, longest=LONGEST_TOKEN)
-    if count and not _record_begins(
-        cursor, header.first_tensor
-    ):  # GPT4All counts a token that it does not store
+    # GPT4All counts a token that it does not store.
+    if count and not _record_begins(cursor, header.first_tensor):
         last, score = cursor.strings(1, after=score_bytes, longest=LONGEST_TOKEN)
         entries = entries + last
         scores = scores + score

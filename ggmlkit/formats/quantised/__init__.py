@@ -3,14 +3,14 @@
 The several tensors of each matrix become one, of a storage type.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ...checkpoint import Tensor
 from ..reading.documents import Document
 from . import bitsandbytes, compressed, gptq, mlx
 from .parts import NotRead, Parts
 
-KEYS = ("quantization_config", "quantization")  # of config.json. The second is MLX's
+KEYS = ("quantization", "quantization_config")  # of config.json. The first is MLX's
 _READERS: dict[str, Callable[[Parts, Document], None]] = {
     "fp8": compressed.read_fp8,
     "fbgemm_fp8": compressed.read_fp8,
@@ -39,11 +39,11 @@ def method_of(settings: Document) -> str:
     return settings.get("quant_method", unnamed).lower()
 
 
-def read(tensors: Mapping[str, Tensor], settings: Document) -> dict[str, Tensor]:
+def read(tensors: Mapping[str, Tensor], settings: Document, readings: Sequence[str]) -> Parts:
     """Raises `NotRead` for a method or a variant of one that ggmlkit does not know."""
     method = method_of(settings)
-    parts = Parts(tensors)
     if method not in _READERS:
         raise NotRead(f"by {method:.40}, and ggmlkit reads {', '.join(_READERS)}")
+    parts = Parts(tensors, readings)
     _READERS[method](parts, settings)
-    return parts.tensors
+    return parts

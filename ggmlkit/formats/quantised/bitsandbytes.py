@@ -60,9 +60,8 @@ def _four_bits(parts: Parts, name: str, kind: str) -> Tensor:
         first = start * shape[-1]
         end = stop * shape[-1]
         data = packed.raw(0, packed.source.count).reshape(-1)[first // 2 : (end + 1) // 2]
-        units = pairs[data].ravel()[first % 2 :][
-            : end - first
-        ]  # the high half of a byte comes first
+        # The high half of a byte comes first.
+        units = pairs[data].ravel()[first % 2 :][: end - first]
         scales = peaks(first // size, -(-end // size))[
             np.arange(first, end) // size - first // size
         ]

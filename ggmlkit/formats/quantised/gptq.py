@@ -12,10 +12,13 @@ GPTQ's g_idx gives each input's group. AWQ shuffles the codes of a word.
 import numpy as np
 
 from ...checkpoint import Tensor
+from ...checkpoint.readings import GPTQ_1, GPTQ_2
 from ...quant import Array
 from ..reading.documents import Document
 from .parts import NotRead, Parts, Rows, floats, integers, unpack_bits
 
+_ZERO_OFFSETS = {GPTQ_1: 1, GPTQ_2: 0}
+SAMPLE_ROWS = 256
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in its word each of eight codes lies
 
 
@@ -96,13 +99,50 @@ def _gptq(parts: Parts, stem: str, settings: Document, zero_offset: int) -> Tens
     )
 
 
+def _evident_version(parts: Parts, settings: Document, stem: str) -> str | None:
+    """The version by which the weights of one matrix lie around zero, if they clearly do."""
+    means = {}
+    for version, offset in _ZERO_OFFSETS.items():
+        trial = Parts(parts.tensors, ())
+        packed, stored_zeros, scales = _take(trial, stem)
+        bits = 32 * stored_zeros.width // scales.width
+        if settings.get("sym", False) and 2 <= bits <= 8:
+            if (unpack_bits(_words(stored_zeros)[:1], bits) + offset == 1 << bits - 1).all():
+                return version
+            continue
+        matrix = _gptq(Parts(parts.tensors, ()), stem, settings, offset)
+        count = min(SAMPLE_ROWS, packed.width)
+        steps = np.abs(_columns(scales)(0, count)).mean()
+        means[version] = abs(matrix.rows(0, count).mean() / (steps or 1))
+    near = [version for version, mean in means.items() if mean < 0.25]
+    return near[0] if len(near) == 1 else None
+
+
+def _version(parts: Parts, settings: Document, stated: str) -> str:
+    """Tools have written one version under the other's name."""
+    chosen = [reading for reading in parts.readings if reading in _ZERO_OFFSETS]
+    stems = parts.stems(".qweight")
+    if chosen or not stems:
+        return chosen[0] if chosen else stated
+    evident = _evident_version(parts, settings, stems[0])
+    version = evident or stated
+    if version != stated:
+        parts.notes.append(
+            f"its config says {stated}, but its zero points are those of {version}, and are read "
+            "so. --reading chooses."
+        )
+    if evident != stated:
+        parts.doubts += _ZERO_OFFSETS.keys() - {version}
+    return version
+
+
 def read_gptq(parts: Parts, settings: Document) -> None:
-    """The first version stores each zero less one."""
-    layout = settings.get("checkpoint_format", settings.get("format", "gptq"))
-    if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format", False):
+    stated = settings.get("checkpoint_format", settings.get("format", GPTQ_1))
+    if stated not in _ZERO_OFFSETS or settings.get("is_marlin_format", False):
         raise NotRead("by GPTQ, in the layout of a GPU kernel such as Marlin")
+    offset = _ZERO_OFFSETS[_version(parts, settings, stated)]
     for stem in parts.stems(".qweight"):
-        parts.put(f"{stem}.weight", _gptq(parts, stem, settings, zero_offset=int(layout == "gptq")))
+        parts.put(f"{stem}.weight", _gptq(parts, stem, settings, offset))
 
 
 def _awq_rows(tensor: Tensor) -> Rows:
@@ -116,7 +156,7 @@ def _awq_rows(tensor: Tensor) -> Rows:
 
 def read_awq(parts: Parts, settings: Document) -> None:
     layout = settings.get("version", settings.get("format", "gemm")).lower()
-    if layout != "gemm" or settings.get("bits", 4) != 4:
+    if layout != "gemm" or settings.get("bits", settings.get("w_bit", 4)) != 4:
         raise NotRead(f"by AWQ in its {layout:.20} layout, and ggmlkit reads 4 bits in gemm")
     for stem in parts.stems(".qweight"):
         packed, zeros, scales = _take(parts, stem)

@@ -1,15 +1,28 @@
 """MLX's affine quantisation: value = scale * code + bias, for groups of each row."""
 
 from ...checkpoint import Tensor
-from ...quant import Array
+from ...checkpoint.sources import Planes
+from ...quant import HF_MXFP4, Array
 from ..reading.documents import Document
 from .parts import NotRead, Parts, integers, unpack_bits
 
 
+def _mxfp4(parts: Parts, stem: str) -> Tensor:
+    """Its bytes are those of a gpt-oss folder."""
+    packed = parts.take(f"{stem}.weight", "u32", dimensions=(2, 3))
+    scales = parts.take(f"{stem}.scales", "u8")
+    shape = (*packed.shape[:-1], 8 * packed.width)
+    parts.require(scales.shape == (*shape[:-1], shape[-1] / HF_MXFP4.block), stem)
+    areas = {"d": scales.source, "q": packed.source}
+    return Tensor(shape, HF_MXFP4, Planes(areas, packed.source.count, scales.width))
+
+
 def _matrix(parts: Parts, stem: str, settings: Document) -> Tensor:
     mode = settings.get("mode", "affine")
+    if mode == "mxfp4":
+        return _mxfp4(parts, stem)
     if mode != "affine":
-        raise NotRead(f"by MLX in its {mode:.20} mode, and ggmlkit reads affine")
+        raise NotRead(f"by MLX in its {mode:.20} mode, and ggmlkit reads affine and mxfp4")
     packed = parts.take(f"{stem}.weight", "u32", dimensions=(2, 3))
     bits = settings.size("bits")
     scales = parts.take(f"{stem}.scales")

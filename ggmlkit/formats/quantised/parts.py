@@ -1,7 +1,7 @@
 """A folder's tensors while a reader puts its matrices together."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -76,7 +76,10 @@ def integers(
 
 
 class Parts:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], readings: Sequence[str]) -> None:
+        self.readings = readings
+        self.notes: list[str] = []
+        self.doubts: list[str] = []
         self.tensors = dict(tensors)
         self._taken = 0
 

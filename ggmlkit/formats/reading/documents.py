@@ -36,13 +36,12 @@ def to_json(value: object) -> bytes:
 def _parsed(text: str, origin: object) -> Any:
     try:
         values = json.loads(text)
-        if (
-            "\\ud" in text or "\\uD" in text
-        ):  # half a surrogate pair is no text, and cannot be written again
+        # Half a surrogate pair is no text, and cannot be written again.
+        if "\\ud" in text or "\\uD" in text:
             json.dumps(values, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise DamagedError(
-            f"{origin} is not valid JSON: {error}. Repair it or download it again."
+            f"{origin} is not valid JSON: {error}. Repair it, or take a sound copy."
         ) from None
     return values
 
@@ -62,7 +61,7 @@ class Document:
     def parse(cls, text: str, origin: object) -> "Document":
         values = _parsed(text, origin)
         if not isinstance(values, dict):
-            raise DamagedError(f"{origin} holds no JSON object. Download it again.")
+            raise DamagedError(f"{origin} holds no JSON object. Take a sound copy.")
         return cls(values, origin)
 
     @classmethod

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...checkpoint import File
 from ...errors import DamagedError
+from ...host import allow_open_files
 from .impostors import refuse_impostor, zipped
 
 _SLICE = re.compile(r"(.*\.part)(\d+)(of(\d+))")
@@ -22,6 +23,7 @@ def open_file(path: Path, *, zip_expected: bool = False) -> File:
 
 
 def open_part(path: Path, number: int, count: int, *, zip_expected: bool = False) -> File:
+    allow_open_files(count)
     if not path.exists():
         raise DamagedError(
             f"{path} is missing: it is part {number} of {count}. Download it into that folder."

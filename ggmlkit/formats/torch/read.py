@@ -38,9 +38,8 @@ _HARMLESS = {
 class Saved:
     description: str
     root: Any
-    tensors: dict[
-        str, Tensor
-    ]  # nested keys are joined with "/"; one view under two keys shares its source
+    # Nested keys are joined with "/"; one view under two keys shares its source.
+    tensors: dict[str, Tensor]
     notes: tuple[str, ...]
     checks: tuple[Callable[[], None], ...]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...checkpoint import File, TokenType, Vocabulary
 from ...errors import Error, listing
-from .. import trainer
+from .. import cards
 from . import side_files
 from .read import kind_of, read_vocabulary
 
@@ -115,7 +115,7 @@ def find_near(weights: Path, needs: Needs) -> Vocabulary | None:
     ):
         for group in candidates(folder):
             is_own = (
-                distance <= bool(trainer.CHECKPOINT.fullmatch(own.name))
+                distance <= bool(cards.TRAINER_CHECKPOINT.fullmatch(own.name))
                 and group[0].stem == "tokenizer"
             )
             fitting = _fitting(group, needs, mismatches, own=is_own)
@@ -128,9 +128,8 @@ def find_near(weights: Path, needs: Needs) -> Vocabulary | None:
                 return next(iter(fitting.values()))
     if mismatches:
         raise mismatches[0]
-    for path in sorted(
-        own.glob("tok*")
-    ):  # one that is named as a tokenizer, and was passed over as unreadable
+    # One that is named as a tokenizer, and was passed over as unreadable.
+    for path in sorted(own.glob("tok*")):
         if path.suffix in (".bin", ".model") and path.is_file() and path != weights.absolute():
             read_vocabulary(path)
     return None

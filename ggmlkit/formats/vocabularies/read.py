@@ -1,22 +1,18 @@
 """Reading a tokenizer. Names such as tokenizer.model serve several formats, so content decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...checkpoint import File, Vocabulary
+from ...checkpoint import File, TokenType, Vocabulary
 from ...errors import Error
 from ..reading.documents import Document
 from ..reading.opening import open_file
 from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
 
-STANDARD_NAMES = (
-    "tokenizer.model",
-    "tokenizer.json",
-    "vocab.json",
-    "tekken.json",
-)  # side files speak only of these
+# Side files speak only of these.
+STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json", "tekken.json")
 _FROM_TWIN = (
     "add_bos",
     "add_eos",
@@ -52,6 +48,20 @@ def kind_of(file: File) -> Kind | None:
     return next((kind for kind in KINDS if kind.sniff(file)), None)
 
 
+def _is_outdated(ours: Vocabulary, theirs: Vocabulary, added: Container[int]) -> bool:
+    """A tokenizer.json that was trained further often lies beside its base's other files."""
+    if theirs.kind == "other":
+        return False
+    for index, (token, kind) in enumerate(zip(theirs.tokens, theirs.types)):
+        if kind != TokenType.NORMAL or index in added:
+            continue
+        if index >= len(ours) or (
+            ours.types[index] == TokenType.NORMAL and ours.tokens[index] != token
+        ):
+            return True
+    return False
+
+
 def read_vocabulary(path: Path) -> Vocabulary:
     """A tokenizer's file, with what the files beside it add."""
     file = open_file(path)
@@ -69,6 +79,11 @@ def read_vocabulary(path: Path) -> Vocabulary:
     exact = {}
     if twin != path and twin.exists():  # it is the one that transformers runs
         theirs, added = tokenizer_json.read_with_added_tokens(open_file(twin), merges=False)
+        if _is_outdated(vocabulary, theirs, added):
+            note = (
+                f"{path.name} has other tokens than {twin.name}. As in transformers, that is used."
+            )
+            return read_vocabulary(twin).noting(note)
         if vocabulary.kind == theirs.kind == "sentencepiece":
             settings = {key: getattr(theirs, key) for key in _FROM_TWIN}
             vocabulary = replace(

@@ -48,7 +48,7 @@ def read(document: Document) -> Vocabulary:
         ]
     except binascii.Error:
         raise DamagedError(
-            f"{document.origin} has token_bytes that are not base64. Download it again."
+            f"{document.origin} has token_bytes that are not base64. Take a sound copy."
         ) from None
     roles = {
         role: specials.index(token) if token in specials else None for role, token in _ROLES.items()

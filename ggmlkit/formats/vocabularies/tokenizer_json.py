@@ -48,7 +48,7 @@ def _parse(data: bytes, origin: object, *, merges: bool) -> Document:
                 model["merges"] = []
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise DamagedError(
-            f"{origin} is not a valid tokenizer: {error}. Repair it or download it again."
+            f"{origin} is not a valid tokenizer: {error}. Repair it, or take a sound copy."
         ) from None
     return Document(values | {"model": model} if has_model else values, origin)
 

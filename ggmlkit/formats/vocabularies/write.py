@@ -89,9 +89,8 @@ def _unchanged_files(vocabulary: Vocabulary) -> dict[str, bytes]:
         else as_utf8(path.read_bytes(), path)
         for path in paths
     }
-    if (
-        paths[0].with_name(side_files.TEMPLATES).exists()
-    ):  # an output is one folder, so the settings take them all
+    # An output is one folder, so the settings take them all.
+    if paths[0].with_name(side_files.TEMPLATES).exists():
         settings = Document.read(paths[0].with_name("tokenizer_config.json")).values
         contents["tokenizer_config.json"] = to_json(
             {**settings, **side_files.template_settings(vocabulary)}

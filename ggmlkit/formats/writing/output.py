@@ -12,6 +12,7 @@ import numpy as np
 
 from ...checkpoint import Tensor
 from ...quant import Bytes
+from ...quant.nan import holds_nan
 
 WEIGHTS_PER_WRITE = 1 << 20
 HUGE_PAGE = 1 << 21
@@ -23,16 +24,24 @@ class Stream:
     workers: Executor
     depth: int  # tiles that are computed ahead, which bounds the memory
     advance: Callable[[int], object]  # told the position in the file after each tile
+    with_nan: set[str]  # gains the names of the tensors that hold any
+
+    def _read(self, tensor: Tensor, piece: Callable[[], Bytes]) -> Bytes:
+        data = np.ascontiguousarray(piece())
+        if holds_nan(tensor.storage, data):
+            self.with_nan.add(tensor.source_name or "a tensor")
+        return data
 
     def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
         """A tensor's bytes in order."""
         pieces = tensor.pieces(WEIGHTS_PER_WRITE)
-        ahead = deque[Future[Bytes]]()
+        ahead: deque[Future[Bytes]] = deque()
         while True:
-            ahead.extend(map(self.workers.submit, islice(pieces, self.depth - len(ahead))))
+            for piece in islice(pieces, self.depth - len(ahead)):
+                ahead.append(self.workers.submit(self._read, tensor, piece))
             if not ahead:
                 return
-            yield np.ascontiguousarray(ahead.popleft().result())
+            yield ahead.popleft().result()
             self.advance(self.file.tell())
 
     def write(self, piece: "Piece") -> None:
@@ -82,6 +91,15 @@ class OutputFile:
         self.size += sum(
             len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces
         )
+
+    @property
+    def content(self) -> bytes:
+        """Of a file that holds no tensors."""
+        return b"".join(piece for piece in self.pieces if isinstance(piece, bytes))
+
+    @property
+    def has_tensors(self) -> bool:
+        return not all(isinstance(piece, bytes) for piece in self.pieces)
 
     def align(self, boundary: int) -> None:
         self.add(bytes(-self.size % boundary))

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, UsageError
 from ...quant import StorageType
 from .output import OutputFile, balanced
 
-StoredOutput = Literal[
-    "optional", "always", "never"
-]  # whether the output matrix stands apart from the embedding
+# Whether the output matrix stands apart from the embedding.
+StoredOutput = Literal["optional", "always", "never"]
 OPTIONS = ("parts", "group_size", "meta", "remove_meta", "quantisation_version")
 
 
@@ -31,6 +30,8 @@ class Request:
     quantisation_version: int | None = None
     chose_types: bool = False  # they were chosen one by one, so no --outtype names them
     remove_meta: tuple[str, ...] = ()  # globs
+    keeps_parts: bool = True  # such as a vision tower, where the format can
+    gguf_keys: Mapping[str, Any] = field(default_factory=dict)  # of our own. None removes one
 
     @property
     def edits_keys(self) -> bool:
@@ -82,18 +83,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Target:
-    write: Callable[
-        [Checkpoint, Request], list[OutputFile]
-    ]  # the file that makes the model visible comes first
+    # The file that makes the model visible comes first.
+    write: Callable[[Checkpoint, Request], list[OutputFile]]
     types: Callable[[Checkpoint, Request], Mapping[str, StorageType]]
     # The tensors, still under our names, as the format arranges them. It comes before any rounding.
     arrange: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
-    copies_from: frozenset[str] = (
-        frozenset()
-    )  # formats whose tensors it takes as they are, whatever the model
-    options: frozenset[str] = (
-        frozenset()
-    )  # the fields of `Request`, of those in OPTIONS, that it heeds
+    # Formats whose tensors it takes as they are, whatever the model.
+    copies_from: frozenset[str] = frozenset()
+    # The fields of `Request`, of those in OPTIONS, that it heeds.
+    options: frozenset[str] = frozenset()
     mixes: str | None = None  # the table by which a requested type varies from tensor to tensor
     one_type: bool = False  # all matrices have the same type
     f32_vectors: bool = True

@@ -15,7 +15,7 @@ from .activations import (
     SwiGlu,
 )
 from .attention import Attention
-from .basic import Bias, Embed, Gain, MatMul, Mix, Node, Outputs, Product, Scale, Slice
+from .basic import Bias, Embed, Gain, MatMul, Mix, Node, Outputs, Product, Rotate, Scale, Slice
 from .experts import Combine, ExpertBias, ExpertMatMul, Route, by_expert
 from .norms import LayerNorm, RmsNorm
 from .positions import AddPositions, Angles, Rope, Temperature
@@ -49,6 +49,7 @@ __all__ = [
     "ReluSquared",
     "RmsNorm",
     "Rope",
+    "Rotate",
     "Route",
     "Scale",
     "Slice",

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...checkpoint import Tensor
+from ...checkpoint.rotation import Rotation
 from ...quant import Array, Floats
 from ..batch import TOKENS, Batch
 
@@ -176,3 +177,18 @@ class Outputs(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return x[len(x) - batch.outputs :]
+
+
+@dataclass(eq=False)
+class Rotate(Node):
+    """The inputs of a matrix that is stored rotated. There may be several in a row."""
+
+    x: Node
+    rotation: Rotation
+
+    def _width(self) -> int:
+        assert self.x.width % len(self.rotation.signs) == 0
+        return self.x.width
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        return self.rotation.of_inputs(x.reshape(-1, len(self.rotation.signs))).reshape(x.shape)

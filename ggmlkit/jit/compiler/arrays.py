@@ -8,9 +8,8 @@ from .control import sweep
 from .isa import InstructionSet
 from .vectors import F32, I64, Value, Variable, zeros
 
-Float = NewType(
-    "Float", Value
-)  # an argument that is a float32, where a plain `Value` is an integer
+# An argument that is a float32, where a plain `Value` is an integer.
+Float = NewType("Float", Value)
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 

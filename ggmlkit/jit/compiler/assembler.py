@@ -3,6 +3,7 @@
 llvmlite takes one job at a time, so other processes run this file by its path.
 """
 
+import ctypes
 import os
 import pickle
 import subprocess
@@ -19,10 +20,25 @@ from llvmlite import binding
 WORTH_A_PROCESS = 100_000  # characters, which take about as long to compile as Python does to start
 
 
+AT_HWCAP = 16
+AT_HWCAP2 = 26
+_ARM_BITS = {"+dotprod": (AT_HWCAP, 20), "+i8mm": (AT_HWCAP2, 13)}
+
+
 class Processor(NamedTuple):
     triple: str
     name: str
     features: str
+
+
+def _arm_linux_features() -> list[str]:
+    """LLVM does not list these there, so the kernel's auxiliary vector is asked."""
+    if not (sys.platform == "linux" and binding.get_process_triple().startswith("aarch64")):
+        return []
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    getauxval.argtypes = [ctypes.c_ulong]
+    return [name for name, (entry, bit) in _ARM_BITS.items() if getauxval(entry) >> bit & 1]
 
 
 @cache
@@ -33,6 +49,7 @@ def processor() -> Processor:
     if features is None and name != "generic":
         with suppress(RuntimeError):  # not every system tells
             features = binding.get_host_cpu_features().flatten()
+        features = ",".join(filter(None, [features, *_arm_linux_features()]))
     return Processor(
         binding.get_process_triple(), name or binding.get_host_cpu_name(), features or ""
     )

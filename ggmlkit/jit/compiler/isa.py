@@ -70,9 +70,8 @@ class _Avx2(ByteSum):
         return values.call("llvm.x86.avx2.psign.b", weights)
 
     def add(self, weights: Value, x: Value) -> None:
-        if (
-            self._largest is None
-        ):  # the instruction wants one side unsigned, so the signs move to the other
+        # The instruction wants one side unsigned, so the signs move to the other.
+        if self._largest is None:
             weights, x = (self._with_signs_of(weights, side) for side in (weights, x))
         pairs = weights.call(self._BYTE_PAIRS, x, returns=ir.VectorType(I16, x.lanes // 2))
         self._pairs = _pinned(pairs if self._pairs is None else self._pairs + pairs)
@@ -107,9 +106,8 @@ class InstructionSet:
     byte_sum: type[ByteSum]
     offset_bytes: bool = False  # `byte_sum` takes no signed weights, so 8-bit codes get 128 added
     has_f16: bool = True  # it converts float16 itself
-    shuffles: Mapping[int, str] = field(
-        default_factory=dict, compare=False
-    )  # table look-ups, by their bytes
+    # Table look-ups, by their bytes.
+    shuffles: Mapping[int, str] = field(default_factory=dict, compare=False)
     permutes: bool = False  # one instruction picks any lanes of two vectors
     has_squares: bool = False  # one instruction multiplies two rows by two tokens, eight bytes deep
 
@@ -238,9 +236,8 @@ def relax(beside: Value) -> None:
         beside.builder.call(
             declared(beside, "llvm.x86.sse2.pause", ir.FunctionType(ir.VoidType(), [])), []
         )
-    elif triple.startswith(
-        ("aarch64", "arm64")
-    ):  # its `yield` takes no time, and this about as long as a pause
+    # Its `yield` takes no time, and this about as long as a pause.
+    elif triple.startswith(("aarch64", "arm64")):
         beside.builder.call(
             declared(beside, "llvm.aarch64.isb", ir.FunctionType(ir.VoidType(), [I32])), [I32(15)]
         )

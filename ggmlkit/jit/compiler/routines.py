@@ -45,9 +45,8 @@ _READERS: dict[object, Callable[[Iterator[Value]], object]] = {
 }
 _addresses: dict[str, int] = {}  # of the code that has been loaded
 _linking = threading.RLock()
-if hasattr(
-    os, "register_at_fork"
-):  # a child would inherit llvmlite's lock from a thread that it does not have
+# A child would inherit llvmlite's lock from a thread that it does not have.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
     )

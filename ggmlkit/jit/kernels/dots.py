@@ -115,9 +115,8 @@ def dot_float(
                     for start, values in span.floats()
                 ]
                 for token, total in zip(some_tokens, totals):
-                    terms = Variable(
-                        zeros(x, F32, isa.lanes)
-                    )  # apart, so that the next span need not wait for them
+                    # apart, so that the next span need not wait for them.
+                    terms = Variable(zeros(x, F32, isa.lanes))
                     for start, lanes, values in vectors:
                         activations = (x + token * x_stride + (column + start) * 4).load(F32, lanes)
                         terms.add_product(values, activations.padded(isa.lanes))

@@ -165,9 +165,8 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
         for name, (field, count) in layout.fields.items():
             for bits in field.parts:
                 for index, byte, shift in bits.by_shift(count):
-                    lanes = np.full(
-                        layout.areas[bits.area], count
-                    )  # the lane after the last holds zero
+                    # The lane after the last holds zero.
+                    lanes = np.full(layout.areas[bits.area], count)
                     lanes[byte] = index
                     moved = (numbers[name][block] + field.bias).pick(lanes) >> bits.low & bits.mask
                     areas.setdefault(bits.area, []).append(moved << shift)

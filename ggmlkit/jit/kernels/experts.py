@@ -34,9 +34,8 @@ def route(work: Work, out: Matrix, logits: Matrix, normalised: bool, gains: Vect
         scores = logits.row(token)
         chosen = out.row(token)
         shares = out.row(token).part(used, used)
-        for n in work.across(
-            logits.width
-        ):  # NaN counts as least, so the choice is sound whatever comes
+        # NaN counts as least, so the choice is sound whatever comes.
+        for n in work.across(logits.width):
             left[n] = (scores[n] > LOWEST).select(scores[n], LOWEST)
         largest = peak(work.isa, left, left[0])
         for slot in loop(used):

@@ -22,13 +22,11 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """e^x as 2^n e^r."""
     bounded = x.at_least(-87).at_most(88)
-    shifted = bounded.apply(
-        "fmuladd", 1.442695041, 12582912.0
-    )  # 1.5 * 2^23: adding it leaves n in the low bits
+    # 1.5 * 2^23: adding it leaves n in the low bits.
+    shifted = bounded.apply("fmuladd", 1.442695041, 12582912.0)
     n = shifted - 12582912.0
-    r = n.apply(
-        "fmuladd", 2.12194440e-4, n.apply("fmuladd", -0.693359375, bounded)
-    )  # ln 2 in two parts
+    # Ln 2 in two parts.
+    r = n.apply("fmuladd", 2.12194440e-4, n.apply("fmuladd", -0.693359375, bounded))
     power = ((shifted.view(I32) + 127) << 23).view(F32)
     return (x < -87).select(x.like(0), _polynomial(r, _EXP_SERIES) * power)
 

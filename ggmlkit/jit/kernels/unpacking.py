@@ -156,9 +156,8 @@ class Span:
         start, offset, stride = self._place(bits.area)
         holders, byte, shift = bits.locate(per_block)
         block, number = np.divmod(wanted, per_block)
-        entry = np.clip(
-            number - holders[0], 0, len(holders) - 1
-        )  # any entry will do for a number that is masked
+        # Any entry will do for a number that is masked.
+        entry = np.clip(number - holders[0], 0, len(holders) - 1)
         masks: list[int] = np.where(holders[entry] == number, bits.mask, 0).tolist()
         shifts: list[int] = shift[entry].tolist()
         places: list[int] = (block * stride + offset + byte[entry]).tolist()
@@ -223,9 +222,8 @@ class Span:
 
     def _scales_and_mins(self, scales: Field, mins: Field) -> list[Value]:
         """Both factors of a block's eight groups in one pass."""
-        units = self.isa.widen(
-            (self.starts[""] + self.layout.offsets["d"]).load(I16, 2)
-        )  # d, then m
+        # d, then m.
+        units = self.isa.widen((self.starts[""] + self.layout.offsets["d"]).load(I16, 2))
         return (self._by_words([scales, mins]).to(F32) * units.pick([0] * 8 + [1] * 8)).split(8)
 
     def codes_at(self, wanted: Sequence[int], flip: int) -> Value:

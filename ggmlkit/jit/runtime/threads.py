@@ -96,9 +96,8 @@ def _run_phase(job: Job, index: Value, thread: Value, threads: Value, yield_core
     tasks = phase.pieces * slices
     done = Variable(index.like(0))
     finished = job.counters + index * (threads + 1) * LINE_BYTES
-    lone_shares = thread.equals(0).select(
-        thread.like(1), 0
-    )  # a lone task is the caller's, so its data stay on one core
+    # A lone task is the caller's, so its data stay on one core.
+    lone_shares = thread.equals(0).select(thread.like(1), 0)
     shares = (tasks > 1).select(threads, lone_shares)
     for turn in loop(shares):
         owner = (thread + turn) % threads
@@ -178,9 +177,8 @@ class ThreadPool:
         self._helpers = Workers(self._threads - 1)
         self._board = aligned_zeros((self._threads, LINE), np.int64)
         self._shifts: dict[int, Future[None]] = {}  # of each helper, from waking to sleeping
-        self._jobs: deque[tuple[int, object]] = (
-            deque()
-        )  # that a helper may still look at, with their memory
+        # That a helper may still look at, with their memory.
+        self._jobs: deque[tuple[int, object]] = deque()
 
     def _arguments(self, job: int, thread: int) -> Array:
         return words(

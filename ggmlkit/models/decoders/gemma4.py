@@ -16,6 +16,7 @@ from ...nn import (
     IDENTITY,
     Block,
     Embedding,
+    Gap,
     Keys,
     Mixture,
     Module,
@@ -79,7 +80,7 @@ def _rope_of(kind: str, keys: Keys) -> Keys:
 class Gemma4(Gemma, Mixture):
     name = "gemma4"
     hf = Gemma.hf.extend(
-        model_types=("gemma4_text", "gemma4"),
+        model_types=("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified"),
         class_name="Gemma4ForCausalLM",
         defaults={
             "num_hidden_layers": 30,
@@ -100,7 +101,7 @@ class Gemma4(Gemma, Mixture):
     )
     tokenizer = TokenizerRules(merged_pieces=True)
     parts = (
-        Part("vision", ("vision_tower", "embed_vision")),
+        Part("vision", ("vision_tower", "embed_vision", "vision_embedder")),
         Part("audio", ("audio_tower", "embed_audio")),
     )
     window_period = 6
@@ -282,6 +283,8 @@ class Gemma4(Gemma, Mixture):
         share = 1.0
         if section.get("rope_type", "") == "proportional":
             share = rope_keys.share_from_hf(section, keys)
+        if keys.get("model_type", "").startswith("gemma4_unified"):
+            values["layer_input_length"] = 0
         keys.expect("use_bidirectional_attention", "vision")  # which leaves text causal
         if not keys.get("enable_moe_block", False):
             values |= {"expert_count": 0, "expert_used_count": 0}
@@ -371,13 +374,9 @@ class Gemma4(Gemma, Mixture):
     def gguf_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {ROPE_DIVISORS: Tensor.of(np.where(self._turning(), 1.0, STILL), ROPE_DIVISORS)}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        if (
-            to == "gguf"
-            and self.shared_kv_layers
-            and self.windowed()[: self.first_sharing][-2:] != (True, False)
-        ):
-            yield (
-                "llama.cpp shares the keys of the last two layers that have any, and will compute "
-                "other logits."
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        last_with_keys = self.windowed()[: self.first_sharing][-2:]
+        if to == "gguf" and self.shared_kv_layers and last_with_keys != (True, False):
+            yield Gap(
+                "llama.cpp shares the keys of the last two layers that have any, of whichever kind"
             )

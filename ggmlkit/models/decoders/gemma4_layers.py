@@ -88,6 +88,9 @@ class DenseBesideExperts(Module):
         """transformers takes only the stacked form."""
         return self.experts.packings()[::-1]
 
+    def other_gguf_forms(self) -> list[Packing]:
+        return self.experts.other_gguf_forms()
+
     def __call__(self, x: Node, w: Weights) -> Node:
         before_router, before_experts, after_dense, after_experts = self._norms()
         dense = self.dense(self.norm(x, w), w)

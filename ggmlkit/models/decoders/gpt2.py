@@ -22,6 +22,7 @@ from ...nn import (
 )
 from ...nn.gpt import gelu_from_hf
 
+_OF_MLX = re.compile(r"model\.h\.\d+\.(attn|mlp)\.c_\w+\.weight")
 GGML_FIELDS = ("vocab_size", "context_length", "embedding_length", "head_count", "layer_count")
 
 
@@ -78,6 +79,9 @@ class Gpt2(OpenAiKeys):
     hf = OpenAiKeys.hf.extend(
         model_types=("gpt2",),
         class_name="GPT2LMHeadModel",
+        renames={
+            f"model.{name}": f"transformer.{name}" for name in ("h.", "wte", "wpe", "ln_f")
+        },  # mlx-lm's
         defaults={"n_embd": 768, "n_layer": 12, "n_head": 12, "tie_word_embeddings": True},
     )
     ggml = GgmlFile(
@@ -85,6 +89,14 @@ class Gpt2(OpenAiKeys):
     )
 
     context_length: int = setting(measured=("position_embd.weight", 0))
+
+    @classmethod
+    def plain_folder_tensors(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Under its own names, mlx-lm has each matrix as [out, in]."""
+        for name in filter(_OF_MLX.fullmatch, tensors):
+            if len(tensors[name].shape) == 2:
+                tensors[name] = TRANSPOSED.undo(tensors[name])
+        return tensors
 
     def embedding(self) -> Embedding:
         shape = (self.context_length, self.embedding_length)

@@ -116,9 +116,15 @@ class InterleavedExperts(Experts):
         count = self.count
         hidden = self.hidden
         width = self.width
+        biases = {
+            f"{self.mlx_experts}.{role}_proj.bias": (count, shape[0])
+            for role, shape in self.shapes.items()
+        }
         return [
             *_packings("mlp.experts.gate_up_proj", ("gate", "up"), count, hidden, width),
             *_packings("mlp.experts.down_proj", ("down",), count, width, hidden),
+            self.as_in_mlx(),
+            Packing(tuple(f"ffn_{role}_exps.bias" for role in self.shapes), biases, list),
         ]
 
 
@@ -166,7 +172,13 @@ class GptOss(Mixture):
     def feed_forward(self, index: int) -> Experts:
         activation = partial(ClampedSwiGlu, slope=self.swiglu_slope, limit=self.swiglu_limit)
         experts = InterleavedExperts(**vars(self.experts()))
-        return replace(experts, bias=True, activation=activation, hf_router="mlp.router")
+        return replace(
+            experts,
+            bias=True,
+            activation=activation,
+            hf_router="mlp.router",
+            mlx_experts="mlp.experts",
+        )
 
     def hf_rope(self, keys: Keys) -> Keys:
         stated: list[Values] = [keys.get(name, {}) for name in ("rope_parameters", "rope_scaling")]

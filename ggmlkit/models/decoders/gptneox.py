@@ -39,6 +39,12 @@ class GptNeoX(Gpt, Rotary):
         class_name="GPTNeoXForCausalLM",
         prefix="gpt_neox.",
         layers="gpt_neox.layers.",
+        renames={  # mlx-lm's
+            "model.h.": "gpt_neox.layers.",
+            "model.embed_in": "gpt_neox.embed_in",
+            "model.embed_out": "embed_out",
+            "model.final_layer_norm": "gpt_neox.final_layer_norm",
+        },
         buffers=("*.attention.bias", "*.attention.masked_bias"),
         defaults={"rotary_pct": 0.25},
         fixed={"attention_bias": (True,)},

@@ -10,6 +10,7 @@ from ...nn import (
     Block,
     Embedding,
     FolderRules,
+    Gap,
     GgmlFile,
     Gpt,
     Keys,
@@ -113,9 +114,6 @@ class Mpt(Gpt):
         bias = self.alibi_bias_max
         return {"attn_config.alibi_bias_max": int(bias) if bias.is_integer() else bias}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
         if to == "hf" and self.alibi_bias_max != USUAL_BIAS:
-            yield (
-                "alibi_bias_max is stored, but transformers' own MPT always uses 8. "
-                "MosaicML's code applies it."
-            )
+            yield Gap("transformers takes 8 for MPT's alibi_bias_max, whatever a folder says")

@@ -15,6 +15,7 @@ from ...nn import (
     Embedding,
     FeedForward,
     FolderRules,
+    Gap,
     GgufRules,
     Keys,
     LanguageHead,
@@ -77,17 +78,15 @@ class Nanochat(Transformer):
     context_length: int = setting(default=REQUIRED)
     norm_eps: float = setting(default=REQUIRED)
     rope_base: float = setting(gguf="rope.freq_base")
-    padded_vocab_size: int = _stored(
-        hf="vocab_size"
-    )  # rows of the embeddings, of which `vocab_size` are tokens
+    # Rows of the embeddings, of which `vocab_size` are tokens.
+    padded_vocab_size: int = _stored(hf="vocab_size")
     training_length: int = _stored(hf="max_position_embeddings")
     rope_bf16: bool = _stored()  # the rotary tables are rounded to bf16
     qk_multiplier: float = _stored()
     logit_cap: float = _stored()
     window_pattern: str = _stored()  # S or L for each layer, repeating; the last layer is always L
-    short_window: int = _stored(
-        may_be_zero=True
-    )  # earlier positions that a position sees, or 0 for all
+    # Earlier positions that a position sees, or 0 for all.
+    short_window: int = _stored(may_be_zero=True)
     long_window: int = _stored(may_be_zero=True)
     residual_scalars: bool = _stored()
     value_gate_channels: int = _stored(may_be_zero=True)  # 0 without value embeddings
@@ -207,9 +206,9 @@ class Nanochat(Transformer):
     def to_gguf(self) -> Values:
         return {"format_version": FORMAT_VERSION}
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
         if to == "gguf":
-            yield (
-                "llama.cpp does not run the nanochat architecture. "
-                "This file runs with ggmlkit eval."
+            cause = (
+                "llama.cpp does not run the nanochat architecture. This file runs with ggmlkit eval"
             )
+            yield Gap(cause, is_minor=True)

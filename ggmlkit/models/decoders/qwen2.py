@@ -10,7 +10,10 @@ from ...nn import Decoder, Keys, SelfAttention, Values, setting
 class Qwen(Decoder):
     """What the generations share. If they use a window at all, it begins at some layer."""
 
-    hf = Decoder.hf.extend(defaults={"max_position_embeddings": 32768, "sliding_window": 4096})
+    hf = Decoder.hf.extend(
+        defaults={"max_position_embeddings": 32768, "sliding_window": 4096},
+        harmless=("dual_chunk_attention_config",),  # which only vLLM applies, and only if asked
+    )
     rope_halves = True
 
     def has_window(self, index: int, max_window_layers: int) -> bool:

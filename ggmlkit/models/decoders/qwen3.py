@@ -9,7 +9,10 @@ from .qwen2 import Qwen
 class Qwen3(Qwen):
     name = "qwen3"
     hf = Qwen.hf.extend(
-        model_types=("qwen3",), class_name="Qwen3ForCausalLM", defaults={"head_dim": 128}
+        model_types=("qwen3",),
+        class_name="Qwen3ForCausalLM",
+        defaults={"head_dim": 128},
+        harmless=("use_qk_norm",),
     )
 
     def attention(self, index: int) -> SelfAttention:

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 from ...checkpoint import Tensor
 from ...checkpoint.names import layer_of, layer_prefix
+from ...checkpoint.stacks import reshaped
 from ...checkpoint.views import PLUS_ONE
 from ...nn import (
     Block,
     Decoder,
+    Gap,
     Keys,
     Mixture,
     Order,
@@ -34,6 +36,7 @@ PERIOD = 4
 RECURRENT = "attention.recurrent_layers"
 PREDICTING = "nextn_predict_layers"
 MAX_LINEAR_WIDTH = 1 << 16
+_SHIFTED_BY_MLX = re.compile(r"(_layernorm|model\.norm|\.[qk]_norm)\.weight$")
 _PREDICTION_LAYER = re.compile(r"mtp\.layers\.(\d+)\.")
 
 
@@ -52,7 +55,10 @@ class Qwen35(Decoder):
         harmless=("rope_parameters.mrope_interleaved", "mtp_num_hidden_layers"),
         renames={"model.mtp.": "mtp."},
     )
-    gguf = Decoder.gguf.extend(required=(SECTIONS, "ssm.*"))
+    gguf = Decoder.gguf.extend(
+        required=(SECTIONS, "ssm.*"),
+        fixed={"ssm.v_head_reordered": (True,), "norm_top_k_prob": (True,)},
+    )
     parts = (VISION,)
     rope_halves = True
     norm_view = PLUS_ONE  # a folder has each gain less one, but for a recurrent layer's own
@@ -74,8 +80,8 @@ class Qwen35(Decoder):
     linear_value_heads: int = setting(
         gguf="ssm.time_step_rank", hf="linear_num_value_heads", default=32
     )
-    # Whether a recurrent layer's four input matrices are two.
-    fused_inputs: bool = setting(default=True, by_tensors=True)
+    # Whether a recurrent layer's four input matrices are two, which Ollama 0.24 cannot load.
+    fused_inputs: bool = setting(default=False, by_tensors=True)
     # Layers that guess a further token, for speculative decoding. They are converted, and not run.
     prediction_layers: int = setting(default=0, may_be_zero=True, by_tensors=True)
 
@@ -147,6 +153,22 @@ class Qwen35(Decoder):
 
     # What is not stored key for key.
 
+    @classmethod
+    def plain_folder_tensors(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """mlx-lm turns each convolution, and then has added the one to each gain too."""
+        convolutions = [name for name in tensors if name.endswith("linear_attn.conv1d.weight")]
+        turned = [
+            name
+            for name in convolutions
+            if tensors[name].width == 1 and tensors[name].shape[1:] != (1, 1)
+        ]
+        for name in turned:
+            channels = tensors[name].shape[0]
+            tensors[name] = reshaped(tensors[name], (channels, 1, tensors[name].size // channels))
+        for name in filter(_SHIFTED_BY_MLX.search, tensors if turned else ()):
+            tensors[name] = PLUS_ONE.undo(tensors[name])
+        return tensors
+
     def rope_from_hf(self, section: Keys, keys: Keys) -> Values:
         return super().rope_from_hf(section, keys) | sections_from_hf(section)
 
@@ -186,6 +208,10 @@ class Qwen35(Decoder):
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         usual = self.periodic(keys.size("full_attention_interval", PERIOD))
+        # A fine-tune has mostly lost them, though the keys still count them.
+        predicting = keys.get(PREDICTING, 0)
+        if not any(".nextn." in name for name in tensors):
+            predicting = 0
         value_size, uneven = divmod(keys.size("ssm.inner_size"), self.linear_value_heads)
         if uneven:
             raise keys.wrong("ssm.inner_size", "a multiple of ssm.time_step_rank")
@@ -193,7 +219,7 @@ class Qwen35(Decoder):
             "recurrent_layers": tuple(keys.items(RECURRENT, bool)[: self.layer_count]) or usual,
             "linear_value_size": value_size,
             "fused_inputs": not any(name.endswith("attn_qkv.weight") for name in tensors),
-            "prediction_layers": keys.get(PREDICTING, 0),
+            "prediction_layers": predicting,
         }
 
     def to_gguf(self) -> Values:
@@ -206,13 +232,10 @@ class Qwen35(Decoder):
             "ssm.inner_size": self.linear_value_heads * self.linear_value_size,
         }
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        yield from super().runtime_warnings(to)
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        yield from super().runtime_gaps(to)
         if to == "gguf" and self.linear_key_size != self.linear_value_size:
-            yield (
-                "its recurrent layers' keys and values differ in size. "
-                "That is stored, but llama.cpp cannot run it."
-            )
+            yield Gap("llama.cpp takes a recurrent layer's keys and values to be of one size")
 
 
 class Qwen35Moe(Mixture, Qwen35):
@@ -234,7 +257,6 @@ class Qwen35Moe(Mixture, Qwen35):
     gguf = Qwen35.gguf.extend(harmless=("feed_forward_length",))
 
     feed_forward_length: int = setting(gguf=False, hf=None, default=1)
-    fused_inputs: bool = setting(default=False)
     expert_shared_feed_forward_length: int = setting(
         gguf=True,
         hf="shared_expert_intermediate_size",

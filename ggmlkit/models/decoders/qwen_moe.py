@@ -94,6 +94,7 @@ class Qwen3Moe(QwenMoe):
     hf = QwenMoe.hf.extend(
         model_types=("qwen3_moe",),
         class_name="Qwen3MoeForCausalLM",
+        harmless=("use_qk_norm",),  # it always has those norms
         defaults={
             "num_key_value_heads": 4,
             "num_experts": 128,

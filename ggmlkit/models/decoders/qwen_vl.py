@@ -8,12 +8,12 @@ own. GGUF keeps the sections, which llama.cpp needs beside a vision projector.
 from collections.abc import Iterator, Mapping
 
 from ...checkpoint import Tensor
-from ...nn import Keys, Part, Values, setting
+from ...nn import Gap, Keys, Part, Values, setting
 from ...nn.rope_keys import RopeKeys
 from .qwen2 import Qwen, Qwen2
 from .qwen3 import Qwen3
 
-VISION = Part("vision", ("visual",))
+VISION = Part("vision", ("visual", "vision_tower"))
 SECTIONS = "rope.dimension_sections"
 _HARMLESS = ("vision_*", "rope_parameters.mrope_interleaved")
 
@@ -36,10 +36,12 @@ class QwenVl(Qwen):
     def rope_from_hf(self, section: Keys, keys: Keys) -> Values:
         return super().rope_from_hf(section, keys) | sections_from_hf(section)
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        yield from super().runtime_warnings(to)
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        yield from super().runtime_gaps(to)
         if to == "hf":
-            yield f"the folder holds the language model alone, as {self.hf.class_name}."
+            yield Gap(
+                f"the folder holds the language model alone, as {self.hf.class_name}", is_minor=True
+            )
 
 
 class Qwen2Vl(QwenVl, Qwen2):

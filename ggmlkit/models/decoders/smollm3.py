@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...checkpoint import Tensor
-from ...nn import Decoder, Keys, Rope, Values, setting
+from ...nn import Decoder, Gap, Keys, Rope, Values, setting
 
 PERIOD = 4
 
@@ -48,10 +48,7 @@ class SmolLm3(Decoder):
         values["use_sliding_window"] = bool(self.sliding_window)
         return values
 
-    def runtime_warnings(self, to: str) -> Iterator[str]:
-        yield from super().runtime_warnings(to)
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        yield from super().runtime_gaps(to)
         if to == "gguf" and self.rope_layers != self.periodic(PERIOD):
-            yield (
-                "the layers without rope are stored, but llama.cpp takes every fourth, and will "
-                "compute other logits."
-            )
+            yield Gap("llama.cpp takes every fourth layer to be without rope, whatever a file says")

@@ -3,7 +3,15 @@
 from .config import family_of
 from .parts import part_tensors
 from .reading import read
-from .weights import is_buffer, is_quantised_folder
+from .weights import is_buffer, is_from_mlx, is_quantised_folder
 from .writing import target
 
-__all__ = ["family_of", "is_buffer", "is_quantised_folder", "part_tensors", "read", "target"]
+__all__ = [
+    "family_of",
+    "is_buffer",
+    "is_from_mlx",
+    "is_quantised_folder",
+    "part_tensors",
+    "read",
+    "target",
+]

@@ -45,9 +45,9 @@ def part_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if family is None or not family.parts:
         return {}
     tensors = state_dicts.unwrapped(stored.tensors)
-    settings = quantised.settings_of(Document(stored.metadata[CONFIG], CONFIG))
+    settings = quantised.settings_of(Document(checkpoint.metadata[CONFIG], CONFIG))
     if settings:
-        tensors = quantised.read(tensors, settings)
+        tensors = quantised.read(tensors, settings, stored.readings).tensors
     return {name: tensor for name, tensor in tensors.items() if part_of(family, name)}
 
 

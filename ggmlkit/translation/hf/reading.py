@@ -7,12 +7,16 @@ from ...checkpoint import Checkpoint
 from ...checkpoint.names import EMBEDDING
 from ...errors import DamagedError
 from ...formats import hf
+from ...formats.reading.documents import Document
 from ...models import Family
+from ...nn import Architecture, Keys, Values
+from .. import hadamard
 from ..config import measure, our_overrides, their_overrides
 from ..outcome import accepted, refused
 from ..tensors import unpacked, viewed
 from . import weights
 from .config import config_of, judge, language_keys, locate
+from .parts import language_name
 
 
 def _anchor(family: Family) -> str:
@@ -21,8 +25,30 @@ def _anchor(family: Family) -> str:
     return next(measured, (EMBEDDING, 0))[0]
 
 
+def _with_side_settings(stored: Checkpoint) -> Values:
+    """GPTQ's and AWQ's tools have kept some of their settings, or all, in a file of their own."""
+    whole = dict(stored.metadata[hf.CONFIG])
+    for name, method in hf.QUANTISER_FILES.items():
+        if name in stored.metadata and any(key.endswith(".qweight") for key in stored.tensors):
+            stated = Document(whole, hf.CONFIG).section("quantization_config").values
+            whole["quantization_config"] = {
+                "quant_method": method,
+                **stored.metadata[name],
+                **stated,
+            }
+    return whole
+
+
+def _folding(config: Architecture, stored: Checkpoint, keys: Keys) -> hadamard.Folding:
+    manifest = Keys(stored.metadata[hf.ROTATION], hf.ROTATION)
+    ours = {name: language_name(type(config), name) for name in hadamard.manifest_names(manifest)}
+    folding = hadamard.from_folder(manifest, ours, config)
+    keys.unsupported += [f"in {hf.ROTATION}, {cause}" for cause in manifest.unsupported]
+    return folding
+
+
 def read(family: Family, stored: Checkpoint) -> Checkpoint:
-    whole = {**stored.metadata[hf.CONFIG], **their_overrides(family, stored)}
+    whole = _with_side_settings(stored) | their_overrides(family, stored)
     keys = language_keys(family, whole, stored.files[0].with_name(hf.CONFIG))
     overrides = our_overrides(family, stored)
 
@@ -52,8 +78,17 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
     if mismatch:
         raise DamagedError(
             f"{stored.name} does not match its config.json: {mismatch}. "
-            "Take both from one download."
+            "Take both from one save of the model."
         )
 
-    edited = replace(stored, metadata={**stored.metadata, hf.CONFIG: whole})
-    return accepted(edited, config, viewed(config, tensors), keys.notes)
+    tensors = viewed(config, tensors)
+    if hf.ROTATION in stored.metadata:
+        folding = _folding(config, stored, keys)
+        fault = hadamard.fault(folding, tensors)
+        if keys.unsupported or fault:
+            return refused(stored, *keys.unsupported, fault)
+        tensors = hadamard.unrotated(folding, config, tensors, from_folder=True)
+    edited = replace(
+        stored, metadata={**stored.metadata, hf.CONFIG: whole}, doubts=tuple(keys.doubts)
+    )
+    return accepted(edited, config, tensors, keys.notes)

@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import EMBEDDING, OUTPUT
-from ...errors import DamagedError, listing
-from ...formats import hf, quantised, state_dicts
+from ...errors import DamagedError
+from ...formats import hf, quantised, safetensors, state_dicts
 from ...models import Family
 from ...nn import Architecture, Keys
+from ..outcome import left_out_note
 from ..tensors import Tensors, renamed
 from .config import TIED
 from .parts import language_name, module_of, part_of
@@ -33,23 +34,25 @@ def whole_matrices(family: Family, stored: Checkpoint, keys: Keys) -> dict[str, 
     if settings is None or quantised.method_of(settings) in family.hf.quantised:
         return tensors
     try:
-        found = quantised.read(tensors, settings)
+        parts = quantised.read(tensors, settings, stored.readings)
     except quantised.NotRead as how:
         keys.unsupported.append(f"its quantization_config says that it was quantised {how}")
         return tensors
+    found = parts.tensors
+    keys.notes += parts.notes
+    keys.doubts += parts.doubts
     if any(tensor.storage.quantised for tensor in found.values()):
         keys.notes.append(
             f"its weights were already quantised, by {quantised.method_of(settings)}, and are "
             "taken as they are. Activations are not quantised with them."
         )
     else:
-        keys.notes.append(
-            "its quantization_config is left over from another model: the weights are plain floats."
-        )
+        keys.notes.append("its quantization_config is left over: the weights are plain floats.")
     return found
 
 
 def of_language_model(family: Family, tensors: Tensors, keys: Keys) -> dict[str, Tensor]:
+    tensors = family.plain_folder_tensors(dict(tensors))
     own = {}
     others = []
     for name, tensor in tensors.items():
@@ -58,11 +61,7 @@ def of_language_model(family: Family, tensors: Tensors, keys: Keys) -> dict[str,
         elif not is_buffer(family, name):
             own[language_name(family, name)] = tensor
     if others:
-        keys.notes.append(
-            "only the language model runs, and goes into other formats than a folder. That "
-            f"leaves out {len(others):,} tensors of {listing(dict.fromkeys(others))}, so it takes "
-            "only text."
-        )
+        keys.notes.append(left_out_note(len(others), others))
     return own
 
 
@@ -115,6 +114,11 @@ def with_output(
     if not (was_repeated or keys.get(TIED, False)):
         raise DamagedError(
             f"the weights lack {row.hf}, and {keys.origin} does not tie it to the embedding. "
-            f"Download them again, or set {TIED}."
+            f"Take a whole copy, or set {TIED}."
         )
     return dict(tensors) if row.optional else {**tensors, OUTPUT: replace(tensors[EMBEDDING])}
+
+
+def is_from_mlx(checkpoint: Checkpoint) -> bool:
+    header = checkpoint.metadata.get(safetensors.METADATA, {}) if checkpoint.format == "hf" else {}
+    return bool(header.get("format") == "mlx")

@@ -9,6 +9,7 @@ from typing import Any
 from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import OUTPUT
 from ...checkpoint.stacks import as_floats
+from ...errors import listing
 from ...formats import hf, quantised
 from ...formats.reading.documents import to_json
 from ...formats.vocabularies.side_files import suppression
@@ -19,6 +20,7 @@ from ...nn import Architecture, Transformer, Values
 from ...quant import PLAIN
 from ..config import refuse_losses
 from ..divisors import without_divisors
+from ..gaps import context_to_declare
 from ..tensors import as_hf, packed
 from .config import TEXT, TIED, config_of, family_named_in, language_keys, stored_keys
 from .parts import in_whole_model, part_tensors
@@ -92,14 +94,17 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     documents = _documents(config, alone, request)
     tensors = packed(config, checkpoint.tensors)
 
-    others = _other_parts(checkpoint)
+    others = _other_parts(checkpoint) if request.keeps_parts else {}
+    if others and checkpoint.lineage and checkpoint.lineage.left_out:
+        changes = listing(checkpoint.lineage.left_out, 2)
+        remedy = "Merge it with PEFT, or give --no-mmproj for the language model alone"
+        request.cannot_store(f"the adapter's changes to a tower ({changes})", remedy)
     if others and checkpoint.origin:
         documents[hf.CONFIG] = _whole_config(family, whole, documents[hf.CONFIG])
         tensors = in_whole_model(family, tensors, checkpoint.origin.stored.tensors) | others
     else:
         checkpoint = alone
-        for warning in config.runtime_warnings("hf"):
-            request.warn(warning)
+        context_to_declare(config, request)
     _refuse_losses(config, documents[hf.CONFIG], request)
     return hf.write_folder(tensors, documents, checkpoint, request)
 

@@ -151,7 +151,7 @@ def _all_parts(preamble: Preamble) -> list[Preamble]:
         ):
             raise DamagedError(
                 f"{other.file.path} and {path} have different headers, so they are parts of "
-                "different models. Take all parts from one download."
+                "different models. Take all parts from one of them."
             )
     return preambles
 
@@ -168,7 +168,7 @@ def _whole_part(preamble: Preamble) -> dict[str, Tensor]:
         raise DamagedError(
             f"{preamble.file.path} is cut short: it ends after {preamble.file.size:,} bytes, with "
             f"{len(tensors)} of {len(order)} tensors. The first that is missing is "
-            f"{META.theirs(missing[0])}. Download it again."
+            f"{META.theirs(missing[0])}. Take a sound copy."
         )
     return tensors
 

@@ -112,7 +112,7 @@ def _model(source: Checkpoint, shards: list[Checkpoint], params: Document) -> Ch
         and not is_tied
         and META.theirs(OUTPUT) not in unwrapped(shards[0].tensors, ANCHOR)
     ):
-        raise DamagedError(f"{source.name} lacks {META.theirs(OUTPUT)}. Download or save it again.")
+        raise DamagedError(f"{source.name} lacks {META.theirs(OUTPUT)}. Take a whole copy.")
     metadata = source.metadata if "model_args" in source.metadata else params.values
     found = replace(
         source,

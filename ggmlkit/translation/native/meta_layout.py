@@ -57,7 +57,7 @@ def join_shards(
         for shard, path in zip(shards, paths):
             if name not in shard:
                 raise DamagedError(
-                    f"{path} lacks {META.theirs(name)}, which another part has. Download it again."
+                    f"{path} lacks {META.theirs(name)}, which another part has. Take a sound copy."
                 )
         parts = [shard[name] for shard in shards]
         axis = 0 if name == EMBEDDING and parts[0].width == width else _AXES.get(role(name))
@@ -90,7 +90,7 @@ def sizes_from(tensors: Mapping[str, Tensor], heads: int, origin: object) -> dic
 
     def rows(name: str) -> int:
         if name not in tensors or len(tensors[name].shape) != 2:
-            raise DamagedError(f"{origin} lacks the matrix {META.theirs(name)}. Download it again.")
+            raise DamagedError(f"{origin} lacks the matrix {META.theirs(name)}. Take a sound copy.")
         return tensors[name].shape[0]
 
     head_size = rows("blk.0.attn_q.weight") // heads

@@ -57,9 +57,8 @@ def test_a_cut_file_is_named_with_its_size_and_nothing_is_written(to, share, out
         error = cli(*arguments, status=1).err
         assert victim.name in error
         assert f"{size:,}" in error
-        assert (
-            ".weight needs bytes up to" in error or share < 0.5 or to == "torch"
-        )  # a zip's table is at its end
+        # A zip's table is at its end.
+        assert ".weight needs bytes up to" in error or share < 0.5 or to == "torch"
     assert not out.with_suffix(".gguf").exists()
 
 
@@ -109,7 +108,7 @@ def test_half_a_surrogate_pair_in_json_is_refused(name, tmp_path):
 
 def test_a_signalling_nan_is_handled_like_any_other(out):
     values = np.full(64, 0x7F800001, np.uint32).view(np.float32)
-    written(llama().replace(tensors={"output_norm.weight": values}), out, "gguf")
+    written(llama().replace(tensors={"output_norm.weight": values}), out, "gguf", lossy=True)
     assert ggmlkit.inspect(out, stats=True)["tensors"][-2]["nan"] == 64
     assert not any(entry["error"] for entry in ggmlkit.diff(out, out)["tensors"])
     with pytest.raises(ggmlkit.DamagedError, match="64 NaN"):

@@ -150,7 +150,7 @@ def test_force_removes_only_the_earlier_outputs_parts_and_says_so(to, name, out)
     ggmlkit.convert(llama(kv_head_count=4), path, to=to, parts=4)
     result = ggmlkit.convert(llama(kv_head_count=4), path, to=to, parts=2, force=True)
     assert set(out.parent.iterdir()) == {*result.files, path.with_name(f"{name}.4")}
-    assert "goes too" in result.warnings[-1]
+    assert "went too" in result.warnings[-1]
 
 
 def test_when_even_undoing_fails_the_earlier_files_are_kept(out, monkeypatch):

@@ -1,0 +1,108 @@
+"""Whether a model still predicts plain text. Almost any misreading of a model ends that."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ..adapters.adapted import Adapted
+from ..checkpoint import Checkpoint, Vocabulary
+from ..checkpoint.rotation import Unrotated
+from ..checkpoint.sources import Joined, Planes, Reordered, Source, Stored, Window
+from ..errors import UnsupportedError
+from ..graph import Graph
+from ..graph.ops import Product
+from ..host import is_worth_compiling
+from ..text.excerpt import encode_excerpt
+from ..text.sampling import log_softmax
+from ..translation import build_graph
+from .context import Context
+from .runner import NotFiniteError, Runner
+
+TOKENS = 64
+FEWEST_TOKENS = 16
+MOST_LOGITS = 1 << 23  # so that a large vocabulary has fewer of the tokens scored
+# A model that knows only how common each token is has about this share of a uniform guess's loss.
+CHANCE_SHARE = 0.75
+# A vocabulary that is made for a language needs at most so many tokens for each one of English.
+MOST_TOKENS_FOR_ONE = 1.3
+
+
+@dataclass(frozen=True)
+class Sanity:
+    """In nats for each token."""
+
+    loss: float
+    chance: float
+
+    @property
+    def predicts_text(self) -> bool:
+        return self.loss < self.chance
+
+
+@cache
+def _texts() -> list[str]:
+    """One passage in English; and in other languages, or code, of about that length."""
+    return Path(__file__).with_name("plain_texts.txt").read_text("utf-8").strip().split("\n---\n")
+
+
+def _passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
+    """English, and then the other text that the vocabulary suits best, if it suits any."""
+    english = encode_excerpt(vocabulary, _texts()[0])
+    if len(english) < FEWEST_TOKENS:
+        raise UnsupportedError("its vocabulary cannot spell plain text.")
+    yield english
+    others = [encode_excerpt(vocabulary, text) for text in _texts()[1:]]
+    known = [ids for ids in others if vocabulary.unk not in ids[1:]]
+    best = min(known, key=len, default=[])
+    if FEWEST_TOKENS <= len(best) <= MOST_TOKENS_FOR_ONE * len(english):
+        yield best
+
+
+def _lies_in_file(source: Source) -> bool:
+    match source:
+        case Window():
+            return _lies_in_file(source.whole)
+        case Reordered():
+            return _lies_in_file(source.original)
+        case Joined():
+            return all(map(_lies_in_file, source.parts))
+        case Planes():
+            return all(map(_lies_in_file, source.areas.values()))
+        case Adapted() | Unrotated():
+            return _lies_in_file(source.base.source)
+    return isinstance(source, Stored)
+
+
+def frugal_backend(graph: Graph) -> str:
+    """Kernels would keep a copy of each matrix that they cannot read in place."""
+    matrices = [node.weight for node in graph.nodes if isinstance(node, Product)]
+    is_large = is_worth_compiling(sum(matrix.size for matrix in matrices))
+    return "auto" if is_large and all(_lies_in_file(each.source) for each in matrices) else "numpy"
+
+
+def _loss(runner: Runner, ids: list[int]) -> float:
+    ids = ids[: min(TOKENS, runner.context_length) + 1]
+    scored = min(len(ids) - 1, max(1, MOST_LOGITS // runner.width))
+    try:
+        rows = Context(runner).rows(ids[:-1], skip=len(ids) - 1 - scored)
+        losses = [-log_softmax(row)[token] for row, token in zip(rows, ids[-scored:])]
+    except NotFiniteError:
+        return math.inf
+    return float(np.mean(losses))
+
+
+def measure(model: Checkpoint, threads: int) -> Sanity:
+    """Of a canonical checkpoint that runs, and has a tokenizer."""
+    graph = build_graph(model)
+    runner = Runner(model, graph, frugal_backend(graph), threads, TOKENS)
+    chance = CHANCE_SHARE * math.log(runner.width)
+    losses = []
+    for ids in _passages(model.require_vocabulary()):
+        losses.append(_loss(runner, ids))
+        if losses[-1] < chance:
+            return Sanity(losses[-1], chance)
+    return Sanity(losses[0], chance)

@@ -1,0 +1,34 @@
+"""What a format stores, and the program that runs it computes otherwise."""
+
+from ..errors import UnsupportedError
+from ..formats.writing.target import Request
+from ..nn import Architecture
+
+
+def context_to_declare(config: Architecture, request: Request) -> int | None:
+    """The context within which that program is right, if it is shorter than the model's.
+
+    A gap that no context avoids is refused.
+    """
+    true = config.as_config().get("context_length", 0)
+    limits = []
+    for gap in config.runtime_gaps(request.to):
+        if gap.within is not None and gap.within >= true:
+            continue
+        if gap.is_minor:
+            request.warn(f"{gap.cause}.")
+        elif request.lossy:
+            request.warn(f"{gap.cause}, so it will compute other logits.")
+        elif gap.within is None:
+            raise UnsupportedError(
+                f"{gap.cause}, so it would compute other logits. Keep the model in another "
+                "format, or pass --lossy for a file that only ggmlkit runs rightly."
+            )
+        else:
+            limits.append(gap.within)
+            request.warn(
+                f"{gap.cause}. So the file declares a context of {gap.within:,}, within which "
+                f"that changes nothing, and keeps the true {true:,} for ggmlkit. "
+                "--lossy declares it all."
+            )
+    return min(limits, default=None)
