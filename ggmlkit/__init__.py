@@ -16,6 +16,8 @@ __all__ = [
     "Conversion",
     "DamagedError",
     "Error",
+    "Explanation",
+    "Finding",
     "Generation",
     "Model",
     "Perplexity",
@@ -26,6 +28,7 @@ __all__ = [
     "UsageError",
     "convert",
     "diff",
+    "explain",
     "inspect",
     "load",
     "perplexity",
@@ -36,6 +39,8 @@ __all__ = [
 _HOMES = {
     "Chat": ".inference.chat",
     "Conversion": ".conversion",
+    "Explanation": ".comparison.explaining",
+    "Finding": ".comparison.explaining",
     "Generation": ".inference",
     "Model": ".inference",
     "Perplexity": ".comparison.perplexity",
@@ -43,11 +48,13 @@ _HOMES = {
     "Tokenizer": ".text.tokenizer",
     "convert": ".conversion",
     "diff": ".comparison.diff",
+    "explain": ".comparison.explaining",
     "perplexity": ".comparison.perplexity",
 }
 
 if TYPE_CHECKING:
     from .comparison.diff import diff
+    from .comparison.explaining import Explanation, Finding, explain
     from .comparison.perplexity import Perplexity, perplexity
     from .conversion import Conversion, convert
     from .inference import Generation, Model, State

@@ -114,6 +114,22 @@ def as_checkpoint(
     return _with_adapters(checkpoint, scaled, None) if scaled else checkpoint
 
 
+def load_whole(location: Location, base: Location | None) -> tuple[Checkpoint, str | None]:
+    """A model; or else an adapter on that base or on its own, and where the base is."""
+    from .adapters import base_location
+
+    model = load(location) if base is None else as_adapter(location)
+    if not adapter_files.is_adapter(model):
+        if base is not None:
+            raise UsageError(f"{location} is no adapter, so it has no base. Leave out --base.")
+        return model, None
+    found = str(base or base_location(model) or "")
+    if base is None and not (found.startswith(hub.PREFIX) or (found and Path(found).exists())):
+        named = f", {found}, is not here" if found else " is not named in it"
+        raise Error(f"{location} is an adapter, and its base{named}. Give that with --base.")
+    return load(found, lora=location), found
+
+
 def as_adapter(adapter: Location | Checkpoint) -> Checkpoint:
     """Of a folder that holds a model too, the adapter."""
     if isinstance(adapter, Checkpoint):

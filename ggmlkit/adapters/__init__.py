@@ -8,9 +8,9 @@ unmerged                the same model as a graph that keeps base and adapter ap
 export                  llama.cpp's adapter
 """
 
-from .alone import refuse_alone
+from .alone import base_location, refuse_alone
 from .export import as_gguf
 from .merging import merged
 from .unmerged import unmerged
 
-__all__ = ["as_gguf", "merged", "refuse_alone", "unmerged"]
+__all__ = ["as_gguf", "base_location", "merged", "refuse_alone", "unmerged"]

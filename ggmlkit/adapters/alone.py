@@ -9,8 +9,11 @@ from ..formats import adapter_files, hub
 from ..formats.cards import HUB_NAME
 
 
-def _base(stored: Checkpoint) -> str:
-    name = adapter_files.base_name(stored) or "BASE"
+def base_location(stored: Checkpoint) -> str | None:
+    """Of the model that an adapter names as its base."""
+    name = adapter_files.base_name(stored)
+    if name is None:
+        return None
     revision = stored.metadata.get(adapter_files.CONFIG, {}).get("revision")
     if HUB_NAME.fullmatch(name) and not Path(name).exists():
         return hub.PREFIX + name + (f"@{revision}" if revision else "")
@@ -21,7 +24,7 @@ def refuse_alone(stored: Checkpoint, out: Path | None = None) -> None:
     """`out` is where a conversion was to go. Without it, the adapter was to be run."""
     if adapter_files.is_adapter(stored):
         file = stored.files[0]
-        base = _base(stored)
+        base = base_location(stored) or "BASE"
         adapter = str(file.parent if adapter_files.weights_in(file.parent) == file else file)
         merging = shlex.join(
             [

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Slice(Protocol):
 
 
 _stand_ins: dict[Path, Slice] = {}
+_mappings: WeakSet[mmap.mmap] = WeakSet()
 
 
 @contextmanager
@@ -90,7 +92,16 @@ class File:
 def map_stream(stream: IO[bytes]) -> Bytes:
     if os.fstat(stream.fileno()).st_size == 0:
         return np.empty(0, np.uint8)
-    return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings.add(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def drop_mapped_pages() -> None:
+    """What was read of any file leaves this process's memory, and is read again when needed."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in _mappings.copy():
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def prefer_huge_pages(array: Bytes) -> None:

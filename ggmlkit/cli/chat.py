@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import Error, UsageError, printable
+from ..formats.conversations import read_conversation
 from ..formats.reading.documents import read_json
 from ..inference import Model
 from ..inference.chat import Chat
+from ..text.conversation import Conversation
 from .console import Console
 from .generating import limits, result_of, sampling, stream
 
@@ -72,17 +74,23 @@ def _typed_turns(conversation: Chat, console: Console) -> Iterator[str]:
             yield line.removeprefix("/") if line.startswith("//") else line
 
 
-def _turns(first: str | None, conversation: Chat, console: Console) -> Iterator[str]:
-    if first is not None:
+def _awaits_reply(conversation: Chat) -> bool:
+    return any(each["role"] not in ("assistant", "system") for each in conversation.messages[-1:])
+
+
+def _turns(first: str | None, conversation: Chat, console: Console) -> Iterator[str | None]:
+    """None stands for the earlier turns as they are."""
+    has_first = first is not None or _awaits_reply(conversation)
+    if has_first:
         yield first
     if sys.stdin.isatty():
         yield from _typed_turns(conversation, console)
-    elif first is None:
+    elif not has_first:
         yield from filter(str.strip, (line.lstrip("\ufeff").rstrip("\r\n") for line in sys.stdin))
 
 
 def _show_prompt(conversation: Chat, options: argparse.Namespace) -> dict[str, Any]:
-    if options.prompt is None:
+    if options.prompt is None and not _awaits_reply(conversation):
         raise UsageError("--show-prompt needs a message to render. Give one with --prompt.")
     text, ids = conversation.prompt(options.prompt)
     if not options.json:
@@ -90,18 +98,26 @@ def _show_prompt(conversation: Chat, options: argparse.Namespace) -> dict[str, A
     return {"prompt": text, "prompt_tokens": ids}
 
 
-def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
-    if options.tokens:
-        raise UsageError("a chat takes text. Use --prompt in place of --tokens.")
-    variables = {name: _value(text) for name, text in options.variable}
+def _begun(model: Model, options: argparse.Namespace) -> Chat:
+    earlier = read_conversation(options.messages) if options.messages else Conversation("", [], {})
+    if options.system and any(each["role"] == "system" for each in earlier.messages):
+        raise UsageError(f"{options.messages} has a system turn of its own. Leave out --system.")
     conversation = Chat(
         model,
         options.system,
         template=options.template,
-        variables=variables,
+        variables={**earlier.variables, **{name: _value(text) for name, text in options.variable}},
         tools=_tools(options),
         **sampling(options),
     )
+    conversation.messages.extend(earlier.messages)
+    return conversation
+
+
+def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
+    if options.tokens:
+        raise UsageError("a chat takes text. Use --prompt in place of --tokens.")
+    conversation = _begun(model, options)
     if not (options.template or model.checkpoint.require_vocabulary().chat_template):
         console.tell(
             "note", ["the model has no chat template, so Llama 2's [INST] form is assumed."]

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..calibration.procedure import DEFAULT_TOKENS, in_words
 from ..checkpoint import Checkpoint
+from ..comparison.taking import PARTS
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
 from ..errors import Error, UsageError, listing, printable
@@ -87,7 +88,23 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--base",
         metavar="MODEL",
-        help="with an adapter in place of the model: write llama.cpp's adapter for this base",
+        help=(
+            "with an adapter in place of the model: write llama.cpp's adapter for this base. "
+            "With --from ADAPTER, that one's base"
+        ),
+    )
+    add(
+        "--from",
+        dest="take_from",
+        metavar="MODEL",
+        help="the model, or adapter, that --take takes from",
+    )
+    add(
+        "--take",
+        action="append",
+        default=[],
+        metavar="PART",
+        help=f"{', '.join(PARTS)}, a config key or a glob of tensors; it can be repeated",
     )
     add("--modelfile", action="store_true", help="write an Ollama Modelfile beside the GGUF")
     add(
@@ -142,7 +159,7 @@ def _keywords(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _source(options: argparse.Namespace) -> Checkpoint:
-    if not options.base:
+    if options.take_from or not options.base:
         return open_model(options, for_keys=bool(options.meta))
     if options.lora or options.tokenizer or options.set:
         raise UsageError(

@@ -29,10 +29,14 @@ CRLF_NOTE = (
 EXAMPLES = """\
 ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20 --logprobs 3
 ggmlkit eval model.gguf --chat --variable enable_thinking=false
-ggmlkit eval small.gguf --perplexity text.txt --against original.gguf"""
+ggmlkit eval small.gguf --perplexity text.txt --against original.gguf
+ggmlkit eval tuned.gguf --against my-fine-tune --explain"""
 # The flags that only some tasks heed.
 _GOES_WITH = {
-    **dict.fromkeys(("against", "chunks"), ({"perplexity"}, "--perplexity TEXTFILE. Add that")),
+    "against": ({"perplexity", "explain"}, "--explain or --perplexity TEXTFILE. Add one"),
+    "chunks": ({"perplexity"}, "--perplexity TEXTFILE. Add that"),
+    **dict.fromkeys(("runtime", "plot", "base"), ({"explain"}, "--explain. Add that")),
+    "messages": ({"chat", "explain"}, "--chat or --explain. Add one"),
     "ctx": (
         {"perplexity"},
         "--perplexity TEXTFILE. To change the context, use --set context_length=N",
@@ -110,6 +114,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a list of the schemas of tools, for the template",
     )
     add(
+        "--messages",
+        type=Path,
+        metavar="FILE",
+        help="earlier turns, in JSON; with --explain, conversations to score, in JSONL",
+    )
+    add(
         "--show-prompt",
         action="store_true",
         help="print the rendered template and its ids, and stop",
@@ -149,7 +159,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--against",
         metavar="REFERENCE",
-        help="add KL divergence from this model, and top-token agreement",
+        help="the model to compare with; --perplexity adds the KL divergence from it",
     )
     add(
         "--save-logits",
@@ -158,6 +168,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="save float32 [tokens, vocabulary] for --tokens or the prompt",
     )
     add("--bench", action="store_true", help="time a 256-token prompt and 64 decode steps")
+    add = parser.add_argument_group("explaining").add_argument
+    add(
+        "--explain",
+        action="store_true",
+        help="say why it behaves otherwise than --against, and what mends it",
+    )
+    add(
+        "--base",
+        metavar="MODEL",
+        help="the base of a reference that is an adapter, if not the one that it names",
+    )
+    add("--runtime", metavar="URL", help="also try the llama-server or Ollama that holds the model")
+    add("--plot", type=Path, metavar="OUT.png", help="draw the error after each layer")
     add = parser.add_argument_group("running").add_argument
     add(
         "--backend",
@@ -258,7 +281,7 @@ def run(options: argparse.Namespace, console: Console) -> None:
         "save_logits": _save_logits,
         "chat": chat.chat,
     }
-    asked = [name for name in tasks if getattr(options, name)]
+    asked = [name for name in (*tasks, "explain") if getattr(options, name)]
     if len(asked) > 1:
         raise UsageError(
             f"--{asked[0]} and --{asked[1]} are different tasks. Give one of them.".replace(
@@ -266,6 +289,11 @@ def run(options: argparse.Namespace, console: Console) -> None:
             )
         )
     _refuse_stray_flags(options, asked[0] if asked else "generate")
+    if options.explain:
+        from . import explaining  # which generating does without
+
+        explaining.run(options, console)
+        return
     if options.temperature and options.temperature >= 2 and options.temperature.is_integer():
         console.tell(
             "warning",

@@ -80,6 +80,7 @@ def stream(
 def result_of(generation: Generation, options: argparse.Namespace) -> dict[str, Any]:
     keys = ["text", "prompt_tokens", "tokens", "stopped_by"]
     keys += ["thinking"] if generation.thinking else []
+    keys += ["tool_calls"] if options.chat else []
     keys += ["logprobs"] if options.logprobs is not None else []
     return {key: getattr(generation, key) for key in keys}
 

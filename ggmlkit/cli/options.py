@@ -80,6 +80,13 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
+def is_as_stored(options: argparse.Namespace) -> bool:
+    """Whether no flag changes how the model is opened."""
+    return not any(
+        (options.tokenizer, options.set, options.lora, options.ignore_key, options.reading)
+    )
+
+
 def open_model(
     options: argparse.Namespace,
     path: Location | None = None,

@@ -11,7 +11,7 @@ from ..inference import Model
 from ..text.tokenizer import Tokenizer
 from ..translation import canonical_if_sound, runs
 from .outputs import Gaps
-from .tensors import comparable
+from .tensors import arranged_like, comparable
 from .vocabulary import can_encode, give_same_ids
 
 # Long enough to show wrongly ordered Q and K rows, which look fine for the first twenty tokens.
@@ -79,6 +79,7 @@ def check_result(
     """
     source = canonical_if_sound(source)
     result = canonical_if_sound(result)
+    source = arranged_like(source, result)
     same_tokens = give_same_ids(source.vocabulary, result.vocabulary, TEXT, bos=True)
     if not (runs(source) and runs(result)):
         return Check(same_tokens, same_tokens)

@@ -19,7 +19,7 @@ def _under_common_names(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoi
     second = canonical_if_sound(second)
     if first.format == second.format and first.canonical != second.canonical:
         return first.stored or first, second.stored or second
-    return first, second
+    return first, tensors.arranged_like(second, first)
 
 
 def _differing_parts(found: dict[str, Any]) -> list[str]:

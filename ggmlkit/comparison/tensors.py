@@ -8,6 +8,7 @@ import numpy as np
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import EMBEDDING, OUTPUT
 from ..quant import Array
+from ..translation import family_of
 
 
 def _misses(ours: Array, theirs: Array) -> Array:
@@ -41,3 +42,24 @@ def comparable(ours: Checkpoint, theirs: Checkpoint) -> dict[str, Tensor]:
     if OUTPUT in theirs.tensors and EMBEDDING in tensors:
         tensors.setdefault(OUTPUT, tensors[EMBEDDING])
     return tensors
+
+
+def arranged_like(model: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """Files of one family may hold two matrices as one, or one as two."""
+    family = family_of(other)
+    if (
+        family is None
+        or family is not family_of(model)
+        or not (model.canonical and other.canonical)
+    ):
+        return model
+    changes: dict[str, Tensor | None] = {}
+    for form in family.of(other).other_gguf_forms():
+        held = {name: model.tensors[name].shape for name in form.theirs if name in model.tensors}
+        if held == form.theirs:
+            changes |= dict.fromkeys(held)
+            changes |= zip(form.ours, form.unpack([model.tensors[name] for name in held]))
+    if not changes:
+        return model
+    fusing = {key: value for key, value in other.config.items() if key.startswith("fused_")}
+    return model.replace(tensors=changes, config=fusing)

@@ -12,12 +12,13 @@ from ..arguments import checked, texts
 from ..calibration.procedure import StageProgress
 from ..checkpoint import Checkpoint
 from ..comparison.check import check_result
+from ..comparison.taking import taken
 from ..errors import UsageError, listing
 from ..formats.writing.output_set import OutputSet
 from ..formats.writing.target import Request
 from ..host import Progress, thread_count
 from ..inference.readings import settled
-from ..loading import Adapters, Location, as_adapter, as_checkpoint, load
+from ..loading import Adapters, Location, as_adapter, as_checkpoint, load, load_whole
 from ..translation import build_graph, canonical_if_sound, require_canonical, runs
 from .admission import format_name
 from .budget import SMALLEST_OUTTYPE
@@ -73,6 +74,8 @@ def convert(
     base: Location | Checkpoint | None = None,
     modelfile: bool = False,
     mmproj: bool = True,
+    take: str | Sequence[str] = (),
+    take_from: Location | Checkpoint | None = None,
 ) -> Conversion | list[Conversion]:
     """Write a model in another format or type. The arguments are the flags of `ggmlkit convert`.
 
@@ -85,7 +88,11 @@ def convert(
     )
 
     export = None
-    if base is None:
+    if take or take_from is not None:
+        checkpoint = _mended(
+            as_checkpoint(source, lora, lora_scaled), take_from, take, base, running.threads
+        )
+    elif base is None:
         checkpoint = as_checkpoint(source, lora, lora_scaled, for_keys=bool(meta))
         checkpoint = settled(checkpoint, running.threads)
     elif lora or lora_scaled or calibration.are_given or (to or "gguf").lower() != "gguf":
@@ -134,6 +141,22 @@ def convert(
             result = replace(result, check=found)
         results.append(result)
     return results if types.are_several else results[0]
+
+
+def _mended(
+    model: Checkpoint,
+    donor: Location | Checkpoint | None,
+    parts: str | Sequence[str],
+    base: Location | Checkpoint | None,
+    threads: int,
+) -> Checkpoint:
+    if donor is None or not parts:
+        raise UsageError("--from MODEL and --take PART go together. Give both.")
+    if isinstance(base, Checkpoint):
+        raise UsageError("with take_from, base is a path. Or give a model that is merged already.")
+    if not isinstance(donor, Checkpoint):
+        donor, _ = load_whole(donor, base)
+    return taken(settled(model, threads), settled(donor, threads), texts("take", parts))
 
 
 def _jobs(

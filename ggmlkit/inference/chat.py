@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..arguments import checked
-from ..errors import ArgumentError
-from ..text.conversation import chat_stop_ids, chosen_template, prompt_parts
+from ..errors import ArgumentError, UsageError
+from ..text.conversation import Message, chat_stop_ids, chosen_template, prompt_parts
 from .context import Context
 from .decoding import Decoding
 from .generation import Generation, token_limit
 from .model import Model
 from .sampler import sampler_for
-
-Message = dict[str, Any]
 
 
 def _template_variables(variables: Mapping[str, Any], **more: Any) -> dict[str, Any]:
@@ -24,6 +22,16 @@ def _template_variables(variables: Mapping[str, Any], **more: Any) -> dict[str, 
         raise ArgumentError(
             f"a template's variable cannot be that: {error}. Give what JSON can hold."
         ) from None
+
+
+def _message_fields(reply: Generation, place: int, has_tools: bool) -> Message:
+    """Calls are kept apart from the text, as templates want them. Mistral's want ids of nine."""
+    text, calls = reply.split_at_calls() if has_tools else (reply.given_text, [])
+    numbered = [
+        {"type": "function", "id": f"c{place:05}{number:03}", "function": call}
+        for number, call in enumerate(calls)
+    ]
+    return {"content": text} | ({"tool_calls": numbered} if calls else {})
 
 
 class Chat:
@@ -54,19 +62,21 @@ class Chat:
             variables or {}, tools=tools, enable_thinking=enable_thinking
         )
         self._template = chosen_template(self._vocabulary, template, self._variables)
+        self._tools = self._variables.get("tools") or ()
         self._system = system
         self._messages: list[Message] = []
         self._reply: Generation | None = None
         self._reply_message: Message = {}
-        self._reply_text = ""  # as far as its message has been told of it
+        self._told = ("", 0)  # the text and the number of tokens that its message was last made of
         self.reset()
 
     @property
     def messages(self) -> list[Message]:
         """The conversation, which a program may change. A reply counts as far as it was read."""
-        if self._reply and self._reply.given_text != self._reply_text:
-            self._reply_text = self._reply.given_text
-            self._reply_message["content"] = self._reply_text
+        reply = self._reply
+        if reply and (reply.given_text, len(reply.tokens)) != self._told:
+            self._told = reply.given_text, len(reply.tokens)
+            self._reply_message |= _message_fields(reply, len(self._messages), bool(self._tools))
         return self._messages
 
     @messages.setter
@@ -79,10 +89,10 @@ class Chat:
         self.messages = [{"role": "system", "content": self._system}] if self._system else []
 
     @checked
-    def prompt(self, text: str) -> tuple[str, list[int]]:
+    def prompt(self, text: str | None = None) -> tuple[str, list[int]]:
         """What the model would be given if this were said: the rendered template, and its ids."""
         vocabulary = self._vocabulary
-        messages = [*self.messages, {"role": "user", "content": text}]
+        messages = [*self.messages, *self._turn(text)]
         parts = prompt_parts(vocabulary, messages, self._template, self._variables)
         ids = self._model.tokenizer.encode_parts(parts)
         if vocabulary.add_bos and ids[:1] != [vocabulary.bos]:
@@ -94,28 +104,37 @@ class Chat:
     @checked
     def say(
         self,
-        text: str,
+        text: str | None = None,
         *,
         max_tokens: int | None = None,
         steps: int | None = None,
         stop: str | Sequence[str] = (),
         logprobs: int | None = None,
     ) -> Generation:
-        """The model's reply, piece by piece.
+        """The model's reply, piece by piece. Without a text it replies to `messages` as they are,
+        as after a tool's result.
 
         `steps` limits the positions of the whole conversation.
         """
+        turn = self._turn(text)
         _, prompt = self.prompt(text)
         stop_ids = chat_stop_ids(self._vocabulary)
         limit = token_limit(len(prompt), max_tokens, steps)
         decoding = Decoding(self._context, prompt, self._sampler, stop_ids, limit, logprobs)
-        reply = Generation(decoding, stop, is_reply=True)
+        reply = Generation(decoding, stop, is_reply=True, tools=self._tools)
         self._end_reply()
         self._reply = reply
         self._reply_message = {"role": "assistant", "content": ""}
-        self._reply_text = ""
-        self._messages += [{"role": "user", "content": text}, self._reply_message]
+        self._told = ("", 0)
+        self._messages += [*turn, self._reply_message]
         return reply
+
+    def _turn(self, text: str | None) -> list[Message]:
+        if text is not None:
+            return [{"role": "user", "content": text}]
+        if not self.messages or self.messages[-1].get("role") in ("assistant", "system"):
+            raise UsageError("there is nothing to reply to. Give a message, or a tool's result.")
+        return []
 
     def _end_reply(self) -> None:
         if self._reply:

@@ -8,6 +8,7 @@ from typing import Any
 from ..arguments import texts
 from ..text.channels import Channels
 from ..text.stopping import StopStrings
+from ..text.tool_calls import Call, tool_calls
 from .decoding import Decoding
 
 
@@ -23,7 +24,12 @@ class Generation(Iterator[str]):
     """Text as it is generated. `tokens` and `logprobs` grow with it."""
 
     def __init__(
-        self, decoding: Decoding, stop: str | Sequence[str], *, is_reply: bool = False
+        self,
+        decoding: Decoding,
+        stop: str | Sequence[str],
+        *,
+        is_reply: bool = False,
+        tools: Sequence[Any] = (),
     ) -> None:
         self.prompt_tokens = decoding.prompt
         self.tokens: list[int] = []
@@ -31,6 +37,7 @@ class Generation(Iterator[str]):
         # At its end: "stop_token", "stop_text", "length", "context" or "interrupted".
         self.stopped_by: str | None = None
         self._decoding = decoding
+        self._tools = tools
         self._read = ""
         self._is_whole = False
         self._stop = StopStrings(texts("stop", stop))
@@ -58,6 +65,22 @@ class Generation(Iterator[str]):
     def thinking(self) -> str:
         """What a reply has had so far in channels that are not for the reader."""
         return self._channels.thinking
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        """Each with a "name" and "arguments". Like `text`, it generates all that is left."""
+        self._complete()
+        return self.split_at_calls()[1]
+
+    def split_at_calls(self) -> tuple[str, list[Call]]:
+        """What the caller has had of it before its tool calls, and those that are whole."""
+        tokenizer = self._decoding.runner.tokenizer
+        calls, start = tool_calls(tokenizer.spelled_out(self.tokens), self._tools)
+        if not calls:
+            return self.given_text, []
+        before = tokenizer.encode(tokenizer.spelled_out(self.tokens)[:start], special=True)
+        channels = Channels(self._decoding.runner.checkpoint.require_vocabulary())
+        return tokenizer.decode(channels.reply(before)).strip(), calls
 
     @property
     def given_text(self) -> str:
@@ -94,6 +117,9 @@ class Generation(Iterator[str]):
             self.stopped_by = "interrupted"
             raise
         self.stopped_by = self._decoding.stopped_by
+
+    def _complete(self) -> None:
+        deque(self._ahead(), maxlen=0)
 
     def _ahead(self) -> Iterator[str]:
         """The pieces that are left, which can then still be iterated over."""

@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -131,4 +132,17 @@ def plot_errors(difference: dict[str, Any], kind: str) -> bytes:
             ha="center",
             transform=axes.transAxes,
         )
+    return _image(figure, kind)
+
+
+def plot_layer_errors(errors: Sequence[float], kind: str) -> bytes:
+    figure = _figure(8, 4.5)
+    axes = figure.add_subplot(
+        title="Error after each layer",
+        xlabel="layer",
+        ylabel="% of the reference's residual stream",
+    )
+    axes.plot([100 * error for error in errors], marker=".")
+    axes.set_ylim(bottom=0)
+    axes.xaxis.get_major_locator().set_params(integer=True)
     return _image(figure, kind)

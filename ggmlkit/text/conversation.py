@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoint import Vocabulary
 from ..checkpoint.vocabulary import DEFAULT_TEMPLATE, ROLES
@@ -17,7 +17,7 @@ from . import templates
 from .channels import HARMONY, has_markers
 from .endings import ending_ids, special_ids
 
-Message = Mapping[str, str]
+Message = dict[str, Any]
 Variables = Mapping[str, Any] | None
 TOOL_TEMPLATE = "tool_use"
 TEMPLATE_SECONDS = 5
@@ -25,6 +25,17 @@ WATCHING_SECONDS = 0.25
 TEMPLATE_MEMORY = 1 << 29
 TEMPLATE_GROWTH = 1 << 20  # characters that a template may add to the messages
 NANOCHAT_END = "<|assistant_end|>"
+
+
+class Conversation(NamedTuple):
+    name: str  # for messages
+    messages: Sequence[Message]
+    variables: Mapping[str, Any]
+
+
+class Rendered(NamedTuple):
+    text: str = ""
+    error: str | None = None
 
 
 def _is_over_limits(process: int) -> bool:
@@ -47,11 +58,10 @@ def _is_over_limits(process: int) -> bool:
     return False
 
 
-def _in_sandbox(template: str, variables: Mapping[str, Any] | None) -> dict[str, str]:
+def _in_sandbox(template: str, *cases: Variables) -> list[Rendered]:
     """Its limit is on processor time, so a busy machine only makes it slower."""
-    job: dict[str, Any] = {"template": template, "variables": variables, "path": sys.path}
-    job |= {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY}
-    job["characters"] = TEMPLATE_GROWTH + 2 * len(json.dumps(variables))
+    job: dict[str, Any] = {"template": template, "cases": cases, "path": sys.path}
+    job |= {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY, "growth": TEMPLATE_GROWTH}
     command = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))]
     output = b""
     with tempfile.TemporaryFile() as given:
@@ -70,51 +80,68 @@ def _in_sandbox(template: str, variables: Mapping[str, Any] | None) -> dict[str,
             finally:
                 process.kill()
     try:
-        return dict(json.loads(output))
+        return [Rendered(**result) for result in json.loads(output)]
     except ValueError:
-        return {
-            "error": (
-                f"it needs more than {TEMPLATE_SECONDS} s of processor time or "
-                f"{TEMPLATE_MEMORY >> 20} MiB"
-            )
-        }
+        limits = f"{TEMPLATE_SECONDS} s of processor time or {TEMPLATE_MEMORY >> 20} MiB"
+        return [Rendered(error=f"it needs more than {limits}")] * len(cases)
 
 
 def syntax_error(template: str) -> str | None:
-    return _in_sandbox(template, None).get("error")
+    return _in_sandbox(template, None)[0].error
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
-    result = _in_sandbox(template, variables)
-    if "error" in result:
+    (result,) = _in_sandbox(template, variables)
+    if result.error:
         has_system = any(message["role"] == "system" for message in variables["messages"])
         remedy = "Try it without a system prompt, or replace" if has_system else "Replace"
         raise UnsupportedError(
-            f"the model's chat template failed ({result['error']}). "
+            f"the model's chat template failed ({result.error}). "
             f"{remedy} it with: ggmlkit convert --meta tokenizer.chat_template=@FILE"
         )
-    return str(result["text"])
+    return result.text
+
+
+def _known_templates(vocabulary: Vocabulary) -> dict[str, str]:
+    return {DEFAULT_TEMPLATE: templates.LLAMA2} | vocabulary.templates
+
+
+def _usual_name(vocabulary: Vocabulary, variables: Mapping[str, Any]) -> str:
+    """Tools take the template for them, as in transformers."""
+    has_own = "tools" in variables and TOOL_TEMPLATE in vocabulary.templates
+    return TOOL_TEMPLATE if has_own else DEFAULT_TEMPLATE
 
 
 def chosen_template(vocabulary: Vocabulary, name: str | None, variables: Mapping[str, Any]) -> str:
-    """Unless one is named, tools take the template for them, as in transformers."""
-    known = {DEFAULT_TEMPLATE: templates.LLAMA2} | vocabulary.templates
-    name = name or (
-        TOOL_TEMPLATE if "tools" in variables and TOOL_TEMPLATE in known else DEFAULT_TEMPLATE
-    )
+    known = _known_templates(vocabulary)
+    name = name or _usual_name(vocabulary, variables)
     if name not in known:
         raise UsageError(
             f"the model has no chat template named {name}. Choose one of {', '.join(known)}."
         )
     if "messages" in variables:
         raise UsageError("messages is no variable to set. Give them one by one.")
-    # One that does not parse fails as it is rendered.
-    parsed = _in_sandbox(known[name], None) if variables else {}
-    if "text" in parsed and (unused := variables.keys() - parsed["text"].split()):
+    if not variables:
+        return known[name]
+    (parsed,) = _in_sandbox(known[name], None)
+    unused = variables.keys() - parsed.text.split()
+    if unused and not parsed.error:  # one that does not parse fails as it is rendered
         raise UsageError(
             f"the model's {name} chat template makes no use of {min(unused)}. Leave it out."
         )
     return known[name]
+
+
+def _all_variables(
+    vocabulary: Vocabulary, messages: Sequence[Message], variables: Variables
+) -> dict[str, Any]:
+    roles = {role: getattr(vocabulary, role) for role in ROLES}
+    named = {
+        f"{role}_token": "" if index is None else vocabulary.tokens[index]
+        for role, index in roles.items()
+    }
+    usual = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    return {**usual, **named, **(variables or {})}
 
 
 def prompt_text(
@@ -123,20 +150,19 @@ def prompt_text(
     template: str | None = None,
     variables: Variables = None,
 ) -> str:
-    roles = {role: getattr(vocabulary, role) for role in ROLES}
-    named = {
-        f"{role}_token": "" if index is None else vocabulary.tokens[index]
-        for role, index in roles.items()
-    }
-    given = {
-        "messages": messages,
-        "add_generation_prompt": True,
-        "tools": None,
-        "documents": None,
-        **named,
-        **(variables or {}),
-    }
-    return render(template or chosen_template(vocabulary, None, {}), given)
+    template = template or chosen_template(vocabulary, None, {})
+    return render(template, _all_variables(vocabulary, messages, variables))
+
+
+def render_all(vocabulary: Vocabulary, conversations: Sequence[Conversation]) -> list[Rendered]:
+    """Each by its usual template, ready for a reply."""
+    names = [_usual_name(vocabulary, each.variables) for each in conversations]
+    results = {}
+    for name in set(names):
+        own = [each for each, wanted in zip(conversations, names) if wanted == name]
+        cases = [_all_variables(vocabulary, each.messages, each.variables) for each in own]
+        results[name] = iter(_in_sandbox(_known_templates(vocabulary)[name], *cases))
+    return [next(results[name]) for name in names]
 
 
 def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -175,7 +201,7 @@ def prompt_parts(
         # As a template's tojson may write it.
         return text.replace(guard, "").replace(json.dumps(guard)[1:-1], "")
 
-    messages = [{**message, "content": guarded(message["content"])} for message in messages]
+    messages = _with_texts(messages, guarded)
     pieces = re.split(
         f"({pattern})", prompt_text(vocabulary, messages, template, _with_texts(variables, guarded))
     )

@@ -1,6 +1,7 @@
 """A program that renders one chat template: JSON on standard input, JSON on standard output.
 
-Without variables, it only parses the template, and names those that it reads.
+It has one result for each case. For a case without variables, it only parses the template, and
+names those that it reads.
 
 Jinja's sandbox keeps a template from Python, but not from `9 ** 9 ** 9`. A process of its own can
 be given a memory limit and be killed. This file is run by path, and imports nothing of ggmlkit.
@@ -10,6 +11,7 @@ import json
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from typing import Any, NoReturn
 
 
@@ -47,19 +49,25 @@ def main() -> None:
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-    try:
-        parsed = environment.parse(job["template"])
-        if job["variables"] is None:
-            text = " ".join({name.name for name in parsed.find_all(nodes.Name)})
-        else:
-            text = environment.from_string(parsed).render(job["variables"])
-        if len(text) <= job["characters"]:
-            result = {"text": text}
-        else:
-            result = {"error": "its output is too long"}
-    except Exception as error:
-        result = {"error": f"{type(error).__name__}: {error}"[:300]}
-    json.dump(result, sys.stdout)
+
+    @cache
+    def compiled() -> Any:
+        return environment.from_string(job["template"])
+
+    def result(variables: Any) -> dict[str, str]:
+        try:
+            if variables is None:
+                names = environment.parse(job["template"]).find_all(nodes.Name)
+                text = " ".join({name.name for name in names})
+            else:
+                text = compiled().render(variables)
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"[:300]}
+        if len(text) > job["growth"] + 2 * len(json.dumps(variables)):
+            return {"error": "its output is too long"}
+        return {"text": text}
+
+    json.dump([result(variables) for variables in job["cases"]], sys.stdout)
 
 
 if __name__ == "__main__":

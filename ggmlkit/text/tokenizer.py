@@ -130,6 +130,11 @@ class Tokenizer:
             return self._vocabulary.tokens[index]
         return self._vocabulary.token_bytes(index).decode(errors="backslashreplace")
 
+    def spelled_out(self, ids: Iterable[int]) -> str:
+        """The text of ids, with the names of control tokens in it."""
+        known = [index for index in ids if index < len(self._vocabulary)]
+        return b"".join(map(self._vocabulary.token_bytes, known)).decode(errors="replace")
+
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Ids for stretches of text and the special ids between them."""
         return self._ids(parts, self._added)

@@ -33,7 +33,7 @@ def to_json(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def _parsed(text: str, origin: object) -> Any:
+def parse_json(text: str, origin: object) -> Any:
     try:
         values = json.loads(text)
         # Half a surrogate pair is no text, and cannot be written again.
@@ -47,7 +47,7 @@ def _parsed(text: str, origin: object) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    return _parsed(decode_text(whole(File.open(path)), path), path)
+    return parse_json(decode_text(whole(File.open(path)), path), path)
 
 
 class Document:
@@ -59,7 +59,7 @@ class Document:
 
     @classmethod
     def parse(cls, text: str, origin: object) -> "Document":
-        values = _parsed(text, origin)
+        values = parse_json(text, origin)
         if not isinstance(values, dict):
             raise DamagedError(f"{origin} holds no JSON object. Take a sound copy.")
         return cls(values, origin)
