@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import machine
 import models
@@ -118,6 +119,36 @@ def starting(bench: Bench) -> Iterator[Row]:
                 f"first token of the demo, {name} kernel cache (peer: ggmlkit's last release)",
                 *times,
             )
+
+
+def trying(bench: Bench) -> Iterator[Row]:
+    yield "A bf16 folder to GGUF", "With --no-check, seconds", "By default", "More anonymous MB"
+    out = bench.folder / "tried.gguf"
+    for shape, outtype in product(("1.1b", "gemma3-1b"), ("bf16", "q4_k_m")):
+        folder = models.folder_with_tokenizer(bench.folder, shape, "bf16")
+        flags = ["--outtype", outtype, "--threads", bench.threads, "--force"]
+        usual = program("ggmlkit", "convert", folder, out, *flags)
+        commands = [*usual, "--no-check"], usual
+        times = machine.seconds(*commands, before=out)
+        without, with_it = map(machine.anonymous_bytes, commands)
+        yield (
+            f"{shape} {outtype}",
+            *(f"{each:.2f}" for each in times),
+            f"{(with_it - without) / 1e6:.0f}",
+        )
+    out.unlink()
+
+
+def explaining(bench: Bench) -> Iterator[Row]:
+    yield "--explain against the bf16 folder", "Seconds", "Anonymous MB"
+    folder = models.folder_with_tokenizer(bench.folder, "1.1b", "bf16")
+    path = bench.folder / "explained.gguf"
+    ggmlkit.convert(folder, path, outtype="q4_k_m", force=True, check=False)
+    flags = ["--against", folder, "--explain", "--threads", bench.threads]
+    command = program("ggmlkit", "eval", path, *flags)
+    (seconds,) = machine.seconds(command, runs=2)
+    yield "1.1b q4_k_m", f"{seconds:.1f}", f"{machine.anonymous_bytes(command) / 1e6:.0f}"
+    path.unlink()
 
 
 def merging(bench: Bench) -> Iterator[Row]:

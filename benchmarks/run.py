@@ -42,6 +42,8 @@ TABLES = {
         commands.from_folder,
         commands.perplexity,
         commands.starting,
+        commands.trying,
+        commands.explaining,
         commands.merging,
         commands.released,
         memory.memory,

@@ -4,6 +4,7 @@ written for llama.cpp.
 peft, mlx, llama_cpp    readers, which give `changes`
 places                  which of the base's tensors and rows a change falls on
 merging, adapted        the merged model, and the rows of one of its matrices
+towers                  the changes to its parts for images and sound
 unmerged                the same model as a graph that keeps base and adapter apart
 export                  llama.cpp's adapter
 """

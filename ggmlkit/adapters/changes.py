@@ -54,7 +54,7 @@ class Adapter:
     alpha: float  # which the scales include. An adapter GGUF states it apart
     canonical: bool = False  # targets have ggmlkit's names and arrangement, and not Hugging Face's
     notes: Sequence[str] = ()
-    left_out: Sequence[str] = ()  # its tensors for other parts than the language model
+    of_towers: Sequence[Change] = ()  # to other parts than the language model
     doubts: Sequence[str] = ()  # other readings that it allows
 
 

@@ -18,11 +18,12 @@ from ..formats.gguf.model_keys import RESCALED
 from ..host import is_worth_compiling
 from ..nn import Architecture
 from ..quant import F32, Bytes, decoded_type
-from ..translation import require_canonical
+from ..translation import part_tensors, require_canonical
 from . import reading
 from .adapted import Adapted
 from .changes import Adapter, Change, LowRank, NewRows, Offset, Replacement, misfit
 from .places import Places
+from .towers import merged_towers
 from .vocabulary import with_tokenizer
 
 
@@ -235,11 +236,14 @@ def merged(
         for key, value in merger.config.as_config().items()
         if value != base.config.get(key)
     }
-    earlier = base.lineage or Lineage(base, (), ())
+    earlier = base.lineage or Lineage(base, (), {}, ())
+    of_towers = [change for _, adapter in found for change in adapter.of_towers]
+    towers, unplaced = merged_towers(part_tensors(base) if of_towers else {}, of_towers)
     lineage = Lineage(
         earlier.base,
         (*earlier.adapters, *(stored for stored, _ in found)),
-        (*earlier.left_out, *(key for _, adapter in found for key in adapter.left_out)),
+        {**earlier.towers, **towers},
+        (*earlier.left_out, *unplaced),
     )
     doubts = dict.fromkeys(
         [*base.doubts, *(each for _, adapter in found for each in adapter.doubts)]

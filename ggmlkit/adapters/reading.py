@@ -49,31 +49,28 @@ def read(stored: Checkpoint, config: Architecture, scale: float) -> Adapter:
     places = Places(config, canonical=adapter.canonical)
     notes = list(adapter.notes)
     changes = list[Change]()
-    left_out = list[str]()
+    of_towers = list[Change]()
     for change in adapter.changes:
+        if isinstance(change, LowRank | Offset):
+            change = replace(change, scale=change.scale * scale)
         target = places.spelled(change.target)
         if target is None:
-            left_out.append(change.key)
-        elif target not in places:
-            raise misfit(
-                stored,
-                change.key,
-                f"is for {change.target:.200}, which {config.name} does not have",
-            )
-        elif isinstance(change, LowRank | Offset):
-            changes.append(replace(change, target=target, scale=change.scale * scale))
-        else:
+            of_towers.append(change)
+        elif target in places:
             changes.append(replace(change, target=target))
+        else:
+            cause = f"is for {change.target:.200}, which {config.name} does not have"
+            raise misfit(stored, change.key, cause)
     if not changes:
-        raise misfit(stored, left_out[0], "is for images or sound, like all the rest of it")
-    if left_out:
+        raise misfit(stored, of_towers[0].key, "is for images or sound, like all the rest of it")
+    if of_towers:
         notes.append(
-            "the adapter's changes to the parts for images and sound are left out: "
-            f"{listing(left_out, 2)}."
+            "the adapter's changes to the parts for images and sound are left out wherever those "
+            f"parts are: {listing((change.key for change in of_towers), 2)}."
         )
     if scale != 1 and not all(map(_is_scalable, changes)):
         notes.append(
             f"the scale {scale:g} is on the low-rank products. "
             "Saved tensors and DoRA's magnitudes apply whole."
         )
-    return replace(adapter, changes=changes, notes=notes, left_out=left_out)
+    return replace(adapter, changes=changes, notes=notes, of_towers=of_towers)

@@ -50,7 +50,8 @@ class Lineage(NamedTuple):
 
     base: "Checkpoint"
     adapters: tuple["Checkpoint", ...]
-    left_out: tuple[str, ...]  # their tensors for other parts than the language model
+    towers: Mapping[str, Tensor]  # those of other parts that they change, by the folder's names
+    left_out: tuple[str, ...]  # their tensors for such parts that have no place there
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,9 @@ FEWEST_TOKENS = 16
 MOST_LOGITS = 1 << 23  # so that a large vocabulary has fewer of the tokens scored
 # A model that knows only how common each token is has about this share of a uniform guess's loss.
 CHANCE_SHARE = 0.75
+# A model of one narrow kind of text may do worse, and still knows the order of words. Shuffling
+# costs a sound model over 3.5 nats, and a misread one 2 at most.
+SHUFFLING_COST = 3.0
 # A vocabulary that is made for a language needs at most so many tokens for each one of English.
 MOST_TOKENS_FOR_ONE = 1.3
 
@@ -95,14 +98,22 @@ def _loss(runner: Runner, ids: list[int]) -> float:
     return float(np.mean(losses))
 
 
+def _shuffled(ids: list[int]) -> list[int]:
+    return [ids[0], *np.random.default_rng(0).permutation(ids[1 : TOKENS + 1]).tolist()]
+
+
 def measure(model: Checkpoint, threads: int) -> Sanity:
     """Of a canonical checkpoint that runs, and has a tokenizer."""
     graph = build_graph(model)
     runner = Runner(model, graph, frugal_backend(graph), threads, TOKENS)
-    chance = CHANCE_SHARE * math.log(runner.width)
-    losses = []
+    uniform = math.log(runner.width)
+    tried = []
     for ids in _passages(model.require_vocabulary()):
-        losses.append(_loss(runner, ids))
-        if losses[-1] < chance:
-            return Sanity(losses[-1], chance)
-    return Sanity(losses[0], chance)
+        found = Sanity(_loss(runner, ids), CHANCE_SHARE * uniform)
+        if found.chance <= found.loss < uniform:
+            line = min(uniform, _loss(runner, _shuffled(ids)) - SHUFFLING_COST)
+            found = Sanity(found.loss, max(found.chance, line))
+        if found.predicts_text:
+            return found
+        tried.append(found)
+    return tried[0]

@@ -44,6 +44,12 @@ class Mixture(Decoder):
             fused=self.fused_experts,
         )
 
+    @classmethod
+    def plain_gguf_keys(cls, keys: Keys) -> Values:
+        """A model that has only experts need not give the size of a dense feed-forward."""
+        values = super().plain_gguf_keys(keys)
+        return {"feed_forward_length": values.get("expert_feed_forward_length"), **values}
+
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         keys.expect("expert_weights_norm", self.expert_weights_norm)
         for name, tensor in tensors.items():

@@ -38,4 +38,6 @@ def is_fit_to_copy(checkpoint: Checkpoint, request: Request) -> bool:
         return request.keeps_parts if towers else not causes
     if hf.is_quantised_folder(checkpoint):
         return request.keeps_parts and not request.outtype  # a copy could not retype its codes
+    if request.outtype not in (None, "f32", "f16", "bf16"):  # only a family packs its blocks
+        return stored.format != "hf"
     return not hf.is_from_mlx(stored) and (request.keeps_parts or not hf.part_tensors(checkpoint))

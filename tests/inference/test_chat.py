@@ -2,6 +2,7 @@ import json
 import signal
 import threading
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import sentencepiece
@@ -12,6 +13,7 @@ from support import (
     NANOCHAT,
     PIECES,
     bpe_tokenizer,
+    edit_json,
     expected,
     llama,
     with_vocabulary,
@@ -21,6 +23,7 @@ from support import (
 import ggmlkit
 from ggmlkit.inference.context import Context
 from ggmlkit.text import conversation
+from ggmlkit.text.sampling import Sampler
 
 
 def chat(checkpoint, system=None):
@@ -194,3 +197,62 @@ def test_the_shown_prompt_is_the_one_that_runs(several_templates, cli):
         "--show-prompt",
     ]
     assert cli("eval", several_templates, *flags).out == f"{text}\n{','.join(map(str, ids))}\n"
+
+
+def test_turns_that_a_program_adds_count(tmp_path):
+    talk = chat(llama(tokenizer=bpe_tokenizer(tmp_path)))
+    talk.messages.append({"role": "user", "content": "First"})
+    talk.messages += [{"role": "assistant", "content": "Second"}]
+    assert "First<|im_end|>\n<|im_start|>assistant\nSecond" in talk.prompt("Third")[0]
+
+
+CALLING = CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}",
+)
+CALL = {"name": "tide", "arguments": {"port": "Brest"}}
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+
+
+@pytest.fixture
+def caller(tmp_path, monkeypatch):
+    """A model that always calls a tool."""
+    model = llama(tokenizer=bpe_tokenizer(tmp_path / "tokenizer"))
+    model = with_vocabulary(model, chat_template="{{ tools | length }}" + CALLING)
+    reply = f"Wait.\n<tool_call>{json.dumps(CALL)}</tool_call><|im_end|>"
+    script = cycle(ggmlkit.Tokenizer(model.vocabulary).encode(reply, special=True))
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(script))
+    return model
+
+
+def test_a_call_and_its_result_join_the_conversation(caller):
+    talk = ggmlkit.Chat(ggmlkit.Model(caller, "numpy"), tools=TOOLS)
+    assert talk.say("How high?").tool_calls == [CALL]
+    assert talk.messages[-1]["content"] == "Wait."
+    talk.messages.append({"role": "tool", "content": "6.1<|im_end|>"})
+    text, ids = talk.prompt()
+    assert f"Wait.{json.dumps(CALL)}<|im_end|>\n<|im_start|>tool\n6.1" in text
+    assert ids.count(caller.vocabulary.eos) == 3
+    assert talk.say().prompt_tokens == ids
+    with pytest.raises(ggmlkit.UsageError, match="nothing to reply to"):
+        talk.say()
+
+
+def test_earlier_turns_come_from_a_file_in_openais_form(caller, cli, tmp_path, out):
+    call = {"id": "1", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
+    messages = [
+        {"role": "user", "content": "How high?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "6.1"},
+    ]
+    edit_json(path := tmp_path / "turns.json", messages=messages, tools=TOOLS)
+    words = ("eval", written(caller, out, "gguf"), "--chat", "--messages", path, "--json")
+    assert f"assistant\n{json.dumps(CALL)}<|im_end|>" in cli(*words, "--show-prompt").json["prompt"]
+    found = cli(*words).json
+    assert found["tool_calls"] == [CALL]
+    assert [each["role"] for each in found["messages"]] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]

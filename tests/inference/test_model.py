@@ -5,7 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import HF, META, WISP, llama, logit_error, logits_of, some_tokens, written, zeros
+from support import (
+    DEMO,
+    HF,
+    META,
+    WISP,
+    llama,
+    logit_error,
+    logits_of,
+    some_tokens,
+    with_vocabulary,
+    written,
+    zeros,
+)
 
 import ggmlkit
 from ggmlkit import host
@@ -160,3 +172,18 @@ def test_a_state_is_sound_after_its_cache_fails_to_grow(backend, failing):
     np.testing.assert_allclose(
         state.feed(tokens[100:101]), model.logits(tokens[:101])[-1], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("length", [1, 128, 129, 250, 256, 300])
+def test_the_default_length_never_collapses(length):
+    model = ggmlkit.Model(with_vocabulary(llama(context_length=1024), bos=None, eos=None), "numpy")
+    generation = model.generate([5] * length, temperature=0)
+    assert generation.text
+    assert len(generation.tokens) >= 128
+
+
+def test_text_is_the_whole_however_much_was_iterated_over():
+    model = ggmlkit.Model(ggmlkit.load(DEMO), "numpy")
+    first, second = (model.generate("ROMEO:", max_tokens=8, temperature=0) for _ in range(2))
+    piece = next(first)
+    assert first.text == second.text == piece + "".join(first)

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import socket
 import subprocess
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
 from support import ROOT, SMOLLM
 
@@ -53,3 +56,67 @@ def smollm(tmp_path_factory):
         return path if path.exists() else ggmlkit.convert(SMOLLM, path, outtype=outtype).files[0]
 
     return converted
+
+
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@contextmanager
+def serving(command, url, environment=None):
+    """A server of the test's own, from when that page answers."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), env=environment, **quiet) as server:
+        try:
+            for _ in range(600):
+                with suppress(httpx.HTTPError):
+                    if httpx.get(url, trust_env=False).is_success:
+                        break
+                assert server.poll() is None, f"{command[0]} did not start"
+                time.sleep(0.1)
+            yield
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    @contextmanager
+    def serve(model, *flags):
+        host, port = free_address().split(":")
+        program = shutil.which("llama-server", path=PROGRAMS)
+        options = ["--host", host, "--port", port, "-c", 512, "-t", 1, "-np", 1, *flags]
+        with serving([program, "-m", model, *options], f"http://{host}:{port}/health"):
+            yield f"http://{host}:{port}"
+
+    return serve
+
+
+class Ollama:
+    def __init__(self, home):
+        self.program = shutil.which("ollama", path=PROGRAMS)
+        address = free_address()
+        self.url = f"http://{address}"
+        settings = {"HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+        self.environment = {"PATH": os.environ["PATH"], **settings}
+
+    def create(self, modelfile):
+        """Gives the address of the model."""
+        command = [self.program, "create", "test", "-f", modelfile]
+        subprocess.run(command, env=self.environment, check=True, capture_output=True)
+        return f"{self.url}/test"
+
+    def ask(self, path, **options):
+        body = {"model": "test", "stream": False, "keep_alive": 0, **options}
+        response = httpx.post(f"{self.url}/api/{path}", json=body, timeout=300, trust_env=False)
+        assert response.is_success, response.text
+        return response.json()
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    own = Ollama(tmp_path_factory.mktemp("ollama"))
+    with serving([own.program, "serve"], own.url, own.environment):
+        yield own

@@ -16,6 +16,7 @@ import transformers
 from support import (
     AWKWARD_TEXT,
     HELDOUT,
+    as_stored,
     bpe_tokenizer,
     by_another,
     formats_of,
@@ -29,7 +30,7 @@ from ggmlkit.inspection.loadability import verdict
 from ggmlkit.text import splits
 
 IN_GGUF = [sample for sample in make_families.SAMPLES if "gguf" in formats_of(sample)]
-# llama.cpp passes over the windows of these, as our warnings say.
+# llama.cpp passes over the windows of these, which are shorter than the text.
 IN_LLAMA_CPP = [sample for sample in IN_GGUF if sample not in ("ministral", "qwen2-window")]
 TEXT = HELDOUT.read_text()[:150].strip()
 REAL_MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m"]
@@ -49,11 +50,6 @@ def made(tmp_path_factory):
     return make
 
 
-def for_conda(sample, folder):
-    """conda-forge's llama.cpp is older than the fused matrices of dense Qwen 3.5."""
-    return ggmlkit.load(folder, config={"fused_inputs": False} if sample == "qwen3.5" else {})
-
-
 def their_logits(folder, tokens):
     return make_families.logits(make_families.pretrained(folder), tokens)
 
@@ -62,7 +58,11 @@ def their_logits(folder, tokens):
 def test_transformers_loads_what_comes_back(sample, made, out):
     folder, tokens = made(sample, head_count=4), list(range(5, 105))
     to = "gguf" if sample in IN_GGUF else "ggml"
-    back = written(written(folder, out, to, outtype="f32"), out.with_name("back"), "hf")
+    back = written(
+        written(folder, out, to, outtype="f32", lossy=sample == "qwen2-window"),
+        out.with_name("back"),
+        "hf",
+    )
     np.testing.assert_allclose(their_logits(back, tokens), their_logits(folder, tokens), atol=1e-4)
     ids = [transformers.AutoTokenizer.from_pretrained(back).encode(AWKWARD_TEXT)]
     assert ids == [ggmlkit.Tokenizer(ggmlkit.load(folder).vocabulary).encode(AWKWARD_TEXT)]
@@ -71,7 +71,7 @@ def test_transformers_loads_what_comes_back(sample, made, out):
 @pytest.mark.parametrize("sample", IN_LLAMA_CPP)
 def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
     folder = made(sample, head_count=4)
-    path = written(for_conda(sample, folder), out.with_suffix(".gguf"), outtype="f32")
+    path = written(folder, out.with_suffix(".gguf"), outtype="f32")
     cache = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
     peer(
         "llama-debug",
@@ -160,12 +160,8 @@ def test_other_options_compute_what_transformers_does_and_come_back(sample, opti
 def test_a_folder_in_mxfp4_means_to_transformers_what_it_does_to_us(made, out):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    folder = written(
-        ggmlkit.load(made("gpt-oss", head_count=4), canonical=True), out, "hf", outtype="mxfp4_moe"
-    )
-    floats = ggmlkit.load(
-        written(ggmlkit.load(folder, canonical=True), out.with_name("floats"), "hf", outtype="f32")
-    )
+    folder = written(made("gpt-oss", head_count=4), out, "hf", outtype="mxfp4_moe")
+    floats = as_stored(written(folder, out.with_name("floats"), "hf", outtype="f32"))
     packed = safetensors.torch.load_file(folder / "model.safetensors")
     for name in ("model.layers.1.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"):
         theirs = convert_moe_packed_tensors(
@@ -271,7 +267,9 @@ def test_hidden_states_and_scores_are_transformers(sample, made):
 @pytest.mark.parametrize("sample", IN_GGUF)
 def test_the_memory_estimate_is_what_llama_cpp_allocates(sample, made, peer, out):
     path, context = (
-        written(for_conda(sample, made(sample, head_count=16)), out.with_suffix(".gguf")),
+        written(
+            made(sample, head_count=16), out.with_suffix(".gguf"), lossy=sample not in IN_LLAMA_CPP
+        ),
         30000,
     )
     _, log = peer("llama-debug", "-m", path, "-p", "a", "-c", context, "-v", "-t", 1)

@@ -3,15 +3,13 @@ does.
 """
 
 import json
-import os
-import socket
-import subprocess
-import time
-import urllib.request
 
+import make_families
+import numpy as np
 import pytest
+import tokenizers
 import transformers
-from support import CHATML, ROOT, SMOLLM, bpe_tokenizer, edit_json, llama, written
+from support import CHATML, HELDOUT, SMOLLM, bpe_tokenizer, edit_json, llama, written
 
 import ggmlkit
 from ggmlkit.text import templates
@@ -28,46 +26,13 @@ CONVERSATIONS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def ask(tmp_path_factory):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    program, opener = (
-        ROOT / ".peers/ollama/bin/ollama",
-        urllib.request.build_opener(urllib.request.ProxyHandler({})),
-    )
-    settings = {
-        "HOME": str(tmp_path_factory.mktemp("ollama")),
-        "OLLAMA_HOST": address,
-        "OLLAMA_NO_CLOUD": "1",
-    }
-    environment = {"PATH": os.environ["PATH"], **settings}
-
+@pytest.fixture
+def ask(ollama):
     def chat(modelfile, messages, **options):
-        subprocess.run(
-            [program, "create", "test", "-f", modelfile],
-            env=environment,
-            check=True,
-            capture_output=True,
-        )
-        body = {"model": "test", "messages": messages, "stream": False, "keep_alive": 0, **options}
-        with opener.open(
-            f"http://{address}/api/chat", json.dumps(body).encode(), timeout=120
-        ) as response:
-            return json.load(response)
+        ollama.create(modelfile)
+        return ollama.ask("chat", messages=messages, **options)
 
-    with subprocess.Popen(
-        [program, "serve"], env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        for _ in range(100):
-            if not subprocess.run(
-                [program, "list"], env=environment, capture_output=True
-            ).returncode:
-                break
-            time.sleep(0.2)
-        yield chat
-        server.terminate()
+    return chat
 
 
 @pytest.mark.parametrize(
@@ -101,3 +66,76 @@ def test_a_real_model_replies_in_ollama_as_it_does_here(ask, out):
     assert reply == "".join(
         ggmlkit.Chat(ggmlkit.Model(ggmlkit.load(path)), temperature=0).say(question, max_tokens=8)
     )
+
+
+def gemma_tokenizer(folder):
+    """Of Gemma 4's kind: merges of pieces, with bytes to fall back on."""
+    marks = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>"]
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=250, show_progress=False)
+    trained.train_from_iterator(HELDOUT.read_text().split(), trainer)
+    model = json.loads(trained.to_str())["model"]
+    tokens = [
+        *marks,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *list(model["vocab"])[:249],
+        "\u2581",
+    ]
+    ids = {token: index for index, token in enumerate(tokens)}
+    merges = [tuple(pair) for pair in model["merges"] if "".join(pair) in ids]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    tokenizer.normalizer = trained.normalizer
+    tokenizer.add_special_tokens(marks)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    roles = {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad")}
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, **roles)
+
+
+@pytest.mark.parametrize("sample", ["qwen3.5", "qwen3.5-moe", "gemma4"])
+def test_ollama_runs_the_newest_families_as_transformers_does(sample, ollama, tmp_path, out):
+    # Ollama's windows are one token too wide, which only a tiny one would show.
+    sizes = {"vocab_size": 512, "head_count": 4} | (
+        {"sliding_window": 64} if sample == "gemma4" else {}
+    )
+    folder = make_families.save(sample, tmp_path / "model", **sizes)
+    (gemma_tokenizer if sample == "gemma4" else bpe_tokenizer)(folder)
+    written(folder, out.with_suffix(".gguf"), outtype="f32", modelfile=True)
+    ollama.create(out.with_name("Modelfile"))
+    tokenizer = ggmlkit.Tokenizer(ggmlkit.load(folder).vocabulary)
+    theirs = make_families.pretrained(folder)
+    words = [
+        "Who",
+        "goes",
+        "there",
+        "and",
+        "what",
+        "news",
+        "do",
+        "you",
+        "bring",
+        "from",
+        "the",
+        "court",
+        "of",
+        "the",
+        "king",
+    ]
+    options = {"logprobs": True, "top_logprobs": 10, "keep_alive": 10, "raw": True}
+    options["options"] = {"temperature": 0, "repeat_penalty": 1, "num_predict": 1}
+    compared = 0
+    for text in (" ".join(words[:count]) for count in range(4, len(words))):
+        answer, ids = (
+            ollama.ask("generate", prompt=text, **options),
+            tokenizer.encode(text, bos=True),
+        )
+        assert answer["prompt_eval_count"] == len(ids)
+        logits = make_families.logits(theirs, ids)[-1]
+        wanted = np.sort(logits - np.logaddexp.reduce(logits))[::-1][:10]
+        for step in answer.get("logprobs", []):  # there are none for half a character
+            given = [each["logprob"] for each in step["top_logprobs"]]
+            np.testing.assert_allclose(given, wanted, atol=0.02)
+            compared += 1
+    assert compared >= 2

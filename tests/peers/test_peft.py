@@ -277,3 +277,12 @@ def test_a_real_fine_tune_becomes_a_gguf_in_one_command(cli, peer, out):
         wanted = make_families.logits(model.eval(), tokens)[-1]
         assert np.abs(wanted - before).max() > 1
         np.testing.assert_allclose(logits, wanted, atol=0.005)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+@pytest.mark.parametrize("sample", ["gemma3", "mistral3", "qwen3-vl"])
+def test_a_folder_gets_the_adapters_changes_to_its_tower(sample, options, out):
+    theirs = saved(FAMILIES / sample, out, **ALL | options).merge_and_unload().state_dict()
+    merged = written(FAMILIES / sample, out.with_name("merged"), "hf", lora=out, outtype="f32")
+    for name, values in make_families.pretrained(merged).state_dict().items():
+        torch.testing.assert_close(values, theirs[name], atol=1e-4, rtol=2**-8)

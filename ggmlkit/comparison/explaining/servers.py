@@ -168,14 +168,15 @@ def connect(url: str) -> Server:
         )
     address = Address(f"{parts.scheme}://{parts.netloc}")
     path = parts.path.rstrip("/").removesuffix("/v1")
+    with suppress(RefusedError):
+        if "version" in address.ask("/api/version"):
+            return Ollama(address, unquote(path[1:]) or _only_model(address))
+    address = Address(address.root + path)
     try:
-        address.ask("/api/version").need("version", str)
-    except RefusedError:
-        address = Address(address.root + path)
-    else:
-        return Ollama(address, unquote(path[1:]) or _only_model(address))
-    try:
-        return LlamaServer(address, address.ask("/props"))
+        properties = address.ask("/props")
+        if "default_generation_settings" not in properties:
+            raise RefusedError(f"{url} is another kind of server")
+        return LlamaServer(address, properties)
     except RefusedError as error:
         raise Error(
             f"{error}. Give the address of a llama-server that has loaded, or of Ollama."

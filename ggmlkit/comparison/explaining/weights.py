@@ -103,7 +103,7 @@ def _pardon_lone_low_ranks(surveys: Sequence[Survey]) -> None:
     for kind in _by_kind(surveys):
         near = [each for each in kind if each.pair.error < min(0.5, 2 * each.pair.allowed_error)]
         low = [each for each in near if each.change and each.change.kind == LOW_RANK.kind]
-        if len(low) <= len(kind) / 2:
+        if len(low) <= max(1, len(kind) / 2):
             for each in low:
                 each.change = None
 

@@ -48,7 +48,8 @@ def part_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     settings = quantised.settings_of(Document(checkpoint.metadata[CONFIG], CONFIG))
     if settings:
         tensors = quantised.read(tensors, settings, stored.readings).tensors
-    return {name: tensor for name, tensor in tensors.items() if part_of(family, name)}
+    own = {name: tensor for name, tensor in tensors.items() if part_of(family, name)}
+    return {**own, **checkpoint.lineage.towers} if checkpoint.lineage else own
 
 
 def in_whole_model(

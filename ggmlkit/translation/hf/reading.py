@@ -6,7 +6,7 @@ from functools import partial
 from ...checkpoint import Checkpoint
 from ...checkpoint.names import EMBEDDING
 from ...errors import DamagedError
-from ...formats import hf
+from ...formats import hf, quantised
 from ...formats.reading.documents import Document
 from ...models import Family
 from ...nn import Architecture, Keys, Values
@@ -59,7 +59,7 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
         tensors = unpacked(config, tensors, stored.name)
     tensors = weights.under_our_names(config, tensors)
     tensors = weights.without_repeats(config, tensors, keys)
-    if weights.is_quantised_folder(stored):
+    if any(map(whole.get, quantised.KEYS)):
         tensors = weights.without_empty_biases(config, tensors)
     if _anchor(family) not in tensors:
         return refused(

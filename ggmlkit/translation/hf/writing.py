@@ -8,6 +8,7 @@ from typing import Any
 
 from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import OUTPUT
+from ...checkpoint.sources import Computed
 from ...checkpoint.stacks import as_floats
 from ...errors import listing
 from ...formats import hf, quantised
@@ -17,7 +18,7 @@ from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...models import Family
 from ...nn import Architecture, Transformer, Values
-from ...quant import PLAIN
+from ...quant import BF16, F16, PLAIN, DecodedType
 from ..config import refuse_losses
 from ..divisors import without_divisors
 from ..gaps import context_to_declare
@@ -80,9 +81,17 @@ def _refuse_losses(config: Architecture, document: Values, request: Request) -> 
 
 def _other_parts(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = part_tensors(checkpoint)
-    return {
-        name: as_floats(each) if each.storage.quantised else each for name, each in tensors.items()
-    }
+    return {name: _in_floats(tensor) for name, tensor in tensors.items()}
+
+
+def _in_floats(tensor: Tensor) -> Tensor:
+    """One that an adapter changed keeps its base's type."""
+    kind = tensor.storage
+    if not (isinstance(kind, DecodedType) and kind.stands_for in (F16, BF16)):
+        return as_floats(tensor) if kind.quantised or isinstance(kind, DecodedType) else tensor
+    narrow = BF16 if kind.stands_for is BF16 else F16
+    source = Computed(tensor.source.count, lambda *rows: narrow.encode(tensor.rows(*rows)))
+    return Tensor(tensor.shape, narrow, source, tensor.source_name)
 
 
 def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
