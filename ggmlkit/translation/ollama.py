@@ -15,8 +15,10 @@ ARCHITECTURES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl"}
 _TOWER_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 _IDLE_KEYS = re.compile(
     r"(vision|audio|mm)\..*|(image|video|vision_\w+)_token_(id|index)|spatial_merge_size"
-    r"|mrope_sections|rope\.mrope_interleaved|rope\.mrope_section"
+    r"|mrope_sections|rope\.mrope_interleaved|rope\.mrope_section|attention\.head_dim"
 )
+# Where it finds no value in a config, it writes 0.
+_NEVER_ZERO = re.compile(r"context_length|rope\.(.*freq_base.*|scaling\..*(factor|beta|length).*)")
 SECTIONS = "rope.dimension_sections"
 _KEYS = {
     "rope.global.freq_base": "rope.freq_base",
@@ -57,10 +59,17 @@ def _tensors(stored: Checkpoint, architecture: str) -> dict[str, Tensor]:
     return tensors
 
 
+def _is_unset(key: str, value: Any) -> bool:
+    return bool(_NEVER_ZERO.fullmatch(key)) and plain(value) == 0
+
+
 def _usual_keys(theirs: dict[str, Any], architecture: str) -> dict[str, Any]:
     keys = {
         _KEYS.get(key, key): value for key, value in theirs.items() if not _IDLE_KEYS.fullmatch(key)
     }
+    keys = {key: value for key, value in keys.items() if not _is_unset(key, value)}
+    if plain(keys.get("rope.scaling.mscale")) == 1:  # which is what its absence means
+        del keys["rope.scaling.mscale"]
     sections = theirs.get(SECTIONS, theirs.get("mrope_sections", theirs.get("rope.mrope_section")))
     if isinstance(sections, np.ndarray) and len(sections) == 3:
         keys[SECTIONS] = np.append(sections, 0).astype(np.int32)
@@ -119,6 +128,9 @@ def as_upstream(stored: Checkpoint) -> Upstream:
             f"it has other names for {listing(sorted(tensors.keys() - stored.tensors.keys()), 2)}"
         )
     respelt = [prefix + key for key, value in keys.items() if theirs.get(key) is not value]
+    unset = [prefix + key for key, value in theirs.items() if _is_unset(_KEYS.get(key, key), value)]
+    if unset:
+        causes.append(f"it has 0 for {listing(unset)}")
     if respelt:
         causes.append(f"it has {listing(respelt)} in another form")
     if not causes and len(keys) == len(theirs):

@@ -141,3 +141,18 @@ def test_a_missing_key_gets_the_familys_own_default(sample, base, out):
     path = written(FAMILIES / sample, out, "gguf")
     key = f"{as_stored(path).architecture}.rope.freq_base"
     assert ggmlkit.load(by_another(path, **{key: None})).config["rope_base"] == base
+
+
+def test_keys_that_ollama_repeats_or_leaves_at_zero(out):
+    path = written(like("qwen2", rope_base=10000.0), out, "gguf")
+    keys = {"qwen2.attention.head_dim": np.uint32(16), "qwen2.rope.freq_base": np.float32(0)}
+    model = ggmlkit.load(by_another(path, **keys), canonical=True)
+    assert model.config == ggmlkit.load(path).config
+    assert any("assumed rope_base" in note for note in model.notes)
+
+
+@pytest.mark.parametrize("sample", ["gpt-oss", "qwen3-moe"])
+def test_a_mixture_needs_no_size_of_a_dense_feed_forward(sample, out):
+    path = written(FAMILIES / sample, out, "gguf", outtype="f32")
+    key = f"{as_stored(path).architecture}.feed_forward_length"
+    assert family_logit_error(by_another(path, **{key: None}), sample) < 1e-4

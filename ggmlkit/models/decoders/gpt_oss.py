@@ -207,7 +207,7 @@ class GptOss(Mixture):
     @classmethod
     def plain_gguf_keys(cls, keys: Keys) -> Values:
         """The published files are older than this key."""
-        return {TRUNCATE: False, **keys.values}
+        return {TRUNCATE: False, **super().plain_gguf_keys(keys)}
 
     def to_gguf(self) -> Values:
         values = super().to_gguf()

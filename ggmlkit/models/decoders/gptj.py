@@ -25,7 +25,12 @@ _HEADER = Header("gptj", (*GGML_FIELDS, "rotary_size"), r"transformer\.|lm_head"
 class GptJ(OpenAiKeys):
     name = "gptj"
     hf = OpenAiKeys.hf.extend(
-        model_types=("gptj",), class_name="GPTJForCausalLM", defaults={"rotary_dim": 64}
+        model_types=("gptj",),
+        class_name="GPTJForCausalLM",
+        defaults={"rotary_dim": 64},
+        renames={
+            f"model.{name}": f"transformer.{name}" for name in ("h.", "wte", "ln_f")
+        },  # mlx-lm's
     )
     gguf = GgufRules(is_possible=False)
     ggml = GgmlFile((_HEADER,), output="always")
