@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 
 import machine
 import models
@@ -122,20 +121,21 @@ def starting(bench: Bench) -> Iterator[Row]:
 
 
 def trying(bench: Bench) -> Iterator[Row]:
-    yield "A bf16 folder to GGUF", "With --no-check, seconds", "By default", "More anonymous MB"
+    yield "A bf16 folder to q4_k_m", "With --no-check, seconds", "By default", "More anonymous MB"
     out = bench.folder / "tried.gguf"
-    for shape, outtype in product(("1.1b", "gemma3-1b"), ("bf16", "q4_k_m")):
-        folder = models.folder_with_tokenizer(bench.folder, shape, "bf16")
-        flags = ["--outtype", outtype, "--threads", bench.threads, "--force"]
+    # Random weights fail the try, so their source is tried as well.
+    shapes = ("1.1b", "gemma3-1b")
+    folders = {"smollm2-1.7b": "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+    folders |= {
+        shape: models.folder_with_tokenizer(bench.folder, shape, "bf16") for shape in shapes
+    }
+    for shape, folder in folders.items():
+        flags = ["--outtype", "q4_k_m", "--threads", bench.threads, "--force"]
         usual = program("ggmlkit", "convert", folder, out, *flags)
         commands = [*usual, "--no-check"], usual
         times = machine.seconds(*commands, before=out)
         without, with_it = map(machine.anonymous_bytes, commands)
-        yield (
-            f"{shape} {outtype}",
-            *(f"{each:.2f}" for each in times),
-            f"{(with_it - without) / 1e6:.0f}",
-        )
+        yield (shape, *(f"{each:.2f}" for each in times), f"{(with_it - without) / 1e6:.0f}")
     out.unlink()
 
 

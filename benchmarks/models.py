@@ -101,7 +101,9 @@ def random_checkpoint(config: Transformer, storage: StorageType, tied: bool) -> 
 
     left_out = {"output.weight", "rope_freqs.weight"} if tied else {"rope_freqs.weight"}
     tensors = {
-        name: tensor(name, shape) for name, shape in config.shapes().items() if name not in left_out
+        name: tensor(name, shape)
+        for name, shape in config.table.shapes().items()
+        if name not in left_out
     }
     return ggmlkit.Checkpoint("random", config.name, config.as_config(), tensors)
 
@@ -148,6 +150,7 @@ def folder_with_tokenizer(folder: Path, shape: str, outtype: str | None = None) 
         vocabulary = invented_vocabulary(
             checkpoint.config["vocab_size"], scored=not shape.startswith("qwen")
         )
+        vocabulary = replace(vocabulary, bos=1, eos=2)
         ggmlkit.convert(replace(checkpoint, vocabulary=vocabulary), path, to="hf", outtype=outtype)
     return path
 

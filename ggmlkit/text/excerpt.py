@@ -2,26 +2,31 @@
 
 import unicodedata
 from dataclasses import replace
+from itertools import compress, count
 
 from ..checkpoint import TokenType, Vocabulary
 from ..checkpoint.vocabulary import SPACE, spell
 from .tokenizer import Tokenizer
 
 WORTH_CUTTING = 1 << 12  # tokens
+LONGEST_TOKEN = 64  # in characters, or bytes, of those that can stand in a plain text
+_FALLBACKS = frozenset({TokenType.BYTE, TokenType.UNKNOWN})
+
+
+def _parts(text: str) -> set[str]:
+    return {
+        text[start : start + size] for start in range(len(text)) for size in range(1, LONGEST_TOKEN)
+    }
 
 
 def _needed_ids(vocabulary: Vocabulary, text: str) -> list[int]:
     """A merge can only make a token that stands in the text."""
     is_bytes = vocabulary.kind in ("bpe", "ranks")
     spelled = spell(text.encode()) if is_bytes else SPACE + text.replace(" ", SPACE)
-    return [
-        index
-        for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types))
-        if token in spelled
-        or kind in (TokenType.BYTE, TokenType.UNKNOWN)
-        or (is_bytes and len(token) == 1)
-        or (kind == TokenType.USER_DEFINED and token in text)
-    ]
+    wanted = _parts(spelled) | _parts(text) | set(spell(bytes(range(256))) if is_bytes else "")
+    in_text = compress(count(), map(wanted.__contains__, vocabulary.tokens))
+    fallbacks = compress(count(), map(_FALLBACKS.__contains__, vocabulary.types))
+    return sorted({*in_text, *fallbacks})
 
 
 def _only(vocabulary: Vocabulary, ids: list[int]) -> Vocabulary:

@@ -7,7 +7,8 @@ import pytest
 from support import SMOLLM, lora_pairs, peft_folder
 
 import ggmlkit
-from ggmlkit.inference.sanity import measure
+from ggmlkit.inference.sanity import _texts, measure
+from ggmlkit.text.excerpt import encode_excerpt
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +45,11 @@ def test_a_wild_adapter_is_refused_and_the_smallest_type_is_not(smol, tmp_path, 
         ggmlkit.convert(smol, out, to="gguf", lora=wild)
     sanity = ggmlkit.convert(smol, out, to="gguf", outtype="q2_k").sanity
     assert sanity.loss < sanity.chance / 2
+
+
+@pytest.mark.parametrize("name", [SMOLLM, "hf:openai-community/gpt2", "hf:EleutherAI/pythia-70m"])
+def test_the_excerpts_tokenizer_gives_a_real_ones_ids(name):
+    vocabulary = ggmlkit.load(name).vocabulary
+    tokenizer = ggmlkit.Tokenizer(vocabulary)
+    for text in _texts():
+        assert encode_excerpt(vocabulary, text) == tokenizer.encode(text, bos=True)
