@@ -53,7 +53,15 @@ def from_folder(bench: Bench) -> Iterator[Row]:
         engine("quantise", between, out, "q4_k_m", bench.threads),
     )
     ours = program(
-        "ggmlkit", "convert", folder, out, "--outtype", "q4_k_m", "--threads", bench.threads
+        "ggmlkit",
+        "convert",
+        folder,
+        out,
+        "--outtype",
+        "q4_k_m",
+        "--threads",
+        bench.threads,
+        "--no-check",
     )
     theirs = ["sh", "-c", " && ".join(shlex.join(map(str, step)) for step in steps)]
     times = machine.seconds(ours, before=out) + machine.seconds(theirs, runs=1, before=out)

@@ -67,9 +67,27 @@ def folders(bench: Bench) -> Iterator[Row]:
         with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
             gguf, back = Path(scratch, "out.gguf"), Path(scratch, "back")
             commands = [
-                program("ggmlkit", "convert", source, gguf, "--outtype", "q4_k_m", "--force"),
                 program(
-                    "ggmlkit", "convert", gguf, back, "--to", "hf", "--outtype", "bf16", "--force"
+                    "ggmlkit",
+                    "convert",
+                    source,
+                    gguf,
+                    "--outtype",
+                    "q4_k_m",
+                    "--force",
+                    "--no-check",
+                ),
+                program(
+                    "ggmlkit",
+                    "convert",
+                    gguf,
+                    back,
+                    "--to",
+                    "hf",
+                    "--outtype",
+                    "bf16",
+                    "--force",
+                    "--no-check",
                 ),
             ]
             machine.seconds(*commands, runs=1)

@@ -181,7 +181,7 @@ def invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
 def sparse_file(path: Path, config: Transformer, to: str = "gguf") -> Path:
     """A GGUF or a folder with weights of zero in f16, which takes no room on the disk."""
     checkpoint = random_checkpoint(config, F16, tied=False)
-    for planned in targets_of(type(config))[to].write(checkpoint, Request(path, to)):
+    for planned in targets_of(type(config))[to].write(checkpoint, Request(path, to, warn=print)):
         planned.path.parent.mkdir(exist_ok=True)
         with planned.path.open("wb") as out:
             out.writelines(takewhile(lambda piece: isinstance(piece, bytes), planned.pieces))

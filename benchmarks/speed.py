@@ -61,10 +61,8 @@ def bytes_per_token(path: Path) -> int:
     chosen.
     """
     checkpoint = ggmlkit.load(path, canonical=True)
-    config = family_of(checkpoint).of(checkpoint)
-    sizes = {
-        name: round(t.nbytes * config.share_in_use(name)) for name, t in checkpoint.tensors.items()
-    }
+    table = family_of(checkpoint).of(checkpoint).table
+    sizes = {name: round(t.nbytes * table[name].share) for name, t in checkpoint.tensors.items()}
     sizes.pop("position_embd.weight", None)
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 

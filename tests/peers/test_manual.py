@@ -37,7 +37,7 @@ def test_commands(page):
             done = subprocess.run(
                 command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
             )
-            assert done.returncode == ("error:" in shown), done.stderr
+            assert done.returncode == ("error:" in shown or "To mend it:" in shown), done.stderr
             assert not shown or outline(done.stderr + done.stdout) == outline(shown), command
 
 
