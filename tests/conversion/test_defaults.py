@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 from support import (
@@ -19,6 +20,7 @@ from support import (
     lora_pairs,
     peft_folder,
     with_tensors,
+    with_vocabulary,
     written,
 )
 
@@ -196,3 +198,23 @@ def test_a_key_outside_the_architectures_name_counts(out):
     with pytest.raises(ggmlkit.UnsupportedError, match=r"--ignore-key fork\.attention\.scale"):
         ggmlkit.Model(ggmlkit.load(path))
     assert ggmlkit.Model(ggmlkit.load(path, ignore_keys="fork.attention.scale")).logits([1]).size
+
+
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_a_gguf_says_whether_bos_is_added(add_bos, out):
+    fields = gguf.GGUFReader(written(with_vocabulary(llama(), add_bos=add_bos), out, "gguf")).fields
+    assert fields["tokenizer.ggml.add_bos_token"].contents() == add_bos
+
+
+def test_an_adapters_changes_to_a_tower_are_merged_in_a_folder(tmp_path, out):
+    source = as_stored(FAMILIES / "qwen3-vl").tensors
+    names = [
+        next(name for name in source if name.endswith(end))
+        for end in ("attn.qkv.weight", "q_proj.weight")
+    ]
+    pairs = lora_pairs({name.removesuffix(".weight"): source[name].shape for name in names})
+    adapter = peft_folder(tmp_path / "adapter", pairs)
+    merged = as_stored(written(FAMILIES / "qwen3-vl", out, "hf", lora=adapter)).tensors[names[0]]
+    down, up, *_ = pairs.values()
+    assert merged.type == source[names[0]].type
+    np.testing.assert_allclose(merged.numpy(), source[names[0]].numpy() + 2 * up @ down, rtol=2**-8)

@@ -7,8 +7,10 @@ import pytest
 from support import DEMO, FAMILIES, bpe_tokenizer, llama, lora_pairs, peft_folder, written
 
 import ggmlkit
+from ggmlkit.checkpoint.sources import Computed
 from ggmlkit.conversion import recoding
 from ggmlkit.inference import sanity
+from ggmlkit.quant import BF16, F16
 from ggmlkit.text import excerpt, splits
 
 
@@ -85,3 +87,11 @@ def test_nan_is_never_written_in_silence(name, outtype, out):
     with pytest.raises(ggmlkit.UnsupportedError, match=f"{name}.*NaN|NaN.*{name}"):
         written(source.replace(tensors={name: values}), out, "gguf", outtype=outtype, check=False)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("storage", [F16, BF16])
+def test_nor_is_nan_that_is_only_copied(storage, out):
+    rows = storage.encode(np.full((192, 64), np.nan, np.float32))
+    tensor = ggmlkit.Tensor((192, 64), storage, Computed(192, lambda start, stop: rows[start:stop]))
+    with pytest.raises(ggmlkit.UnsupportedError, match="holds NaN"):
+        written(llama().replace(tensors={"blk.1.ffn_up.weight": tensor}), out, "gguf", check=False)
