@@ -1,5 +1,6 @@
 """Conversations as people save them: one in a JSON file, or one on each line of a training set."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,13 @@ def _text(turn: Document, key: str) -> str:
     return "".join(part.get("text", "") for part in parts)
 
 
+def _role(turn: Document, key: str) -> str:
+    role = turn.need(key, str).strip().lower()
+    if not re.fullmatch("[a-z_]+", role):
+        raise turn.wrong(key, "a role such as user or assistant")
+    return _SHAREGPT_ROLES.get(role, role) if key == "from" else role
+
+
 def _call(call: Document) -> dict[str, Any]:
     """Templates take arguments as an object, where OpenAI's form has JSON text."""
     function = call.section("function") if "function" in call else call
@@ -39,12 +47,13 @@ def _call(call: Document) -> dict[str, Any]:
 
 def _message(turn: Document) -> Message:
     if "from" in turn:
-        role = turn.need("from", str)
-        return {"role": _SHAREGPT_ROLES.get(role, role), "content": _text(turn, "value")}
+        return {"role": _role(turn, "from"), "content": _text(turn, "value")}
     stated = {key: value for key, value in turn.values.items() if value is not None}
-    message = stated | {"role": turn.need("role", str), "content": _text(turn, "content")}
+    message = stated | {"role": _role(turn, "role"), "content": _text(turn, "content")}
     if "tool_calls" in turn:
         message["tool_calls"] = [_call(call) for call in turn.sections("tool_calls")]
+    elif "content" not in turn:
+        raise turn.wrong("content", "text")
     return message
 
 
@@ -86,7 +95,8 @@ def read_conversation(path: Path) -> Conversation:
 
 def _records(path: Path) -> Iterator[tuple[Any, str]]:
     text = read_text(path)
-    if path.suffix.lower() == ".json":
+    lines = re.split(r"\r\n?|\n", text)
+    if path.suffix.lower() == ".json" or lines[0].strip() in ("[", "{"):
         values = parse_json(text, path)
         is_one = not isinstance(values, list) or any(
             isinstance(each, dict) and each.keys() & {"role", "from"} for each in values
@@ -96,7 +106,7 @@ def _records(path: Path) -> Iterator[tuple[Any, str]]:
             for n, each in enumerate([values] if is_one else values, 1)
         )
         return
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         if line.strip():
             origin = f"line {number} of {path}"
             yield parse_json(line, origin), origin

@@ -299,6 +299,7 @@ TURNS = [{"role": "user", "content": "Who goes there?"}, {"role": "assistant", "
     "record",
     [
         {"messages": TURNS},
+        {"messages": [turn | {"role": f" {turn['role'].title()}"} for turn in TURNS]},
         TURNS,
         {
             "conversations": [
@@ -317,7 +318,7 @@ TURNS = [{"role": "user", "content": "Who goes there?"}, {"role": "assistant", "
     ],
 )
 def test_replies_are_scored_in_each_form_of_a_training_set(record, sound, reference, tmp_path):
-    (tmp_path / "train.jsonl").write_text(f"\ufeff{json.dumps(record)}\r\n\r\n" * 1, "utf-8")
+    (tmp_path / "train.jsonl").write_text(f"\ufeff{json.dumps(record)}\r\n\r\n", "utf-8")
     loss = ggmlkit.explain(sound, reference, messages="train.jsonl").reply_loss
     model = ggmlkit.Model(ggmlkit.load(reference), "numpy")
     _, prompt = ggmlkit.Chat(model).prompt(TURNS[0]["content"])
@@ -379,3 +380,10 @@ def test_wrong_usage(flags, cause, cli):
 )
 def test_wrong_takes(flags, cause, cli):
     assert cause in cli("convert", HF, "out.gguf", *flags, status=2).err
+
+
+@pytest.mark.parametrize("sample", ["mixtral", "gemma3"])
+def test_a_missing_key_for_which_llama_cpp_assumes_another_value(sample, out, only_finding):
+    reference = written(like(sample, rope_base=1e6), out, "gguf")
+    key = f"{ggmlkit.load(out).metadata['general.architecture']}.rope.freq_base"
+    only_finding(by_another(reference, **{key: None}), reference, "config", key, "llama.cpp takes")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...checkpoint import Checkpoint
+from ...checkpoint.checkpoint import Assumption
 from ...checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS
 from ...errors import Error, listing
+from ...formats.gguf import ARCHITECTURE
 from ...graph.ops import Angles
 from ...quant import Array
 from ...translation import build_graph, family_of
@@ -18,6 +20,7 @@ from .findings import Fault
 from .sides import Sides
 
 NO_EFFECT = 1e-7  # in nats, which float32's own noise reaches
+USUAL_ROPE_BASE = 10000.0
 _BY_TOKEN = (EMBEDDING, OUTPUT, "output.bias")
 _OF_LONG_TEXTS = ("window", "context_length", "chunk")
 
@@ -135,6 +138,23 @@ def _fault(sides: Sides, groups: dict[str, Changes], effect: float | None) -> Fa
     return Fault("config", _keys(sides.model, differing) or ROPE_DIVISORS, cause, tuple(groups))
 
 
+def _unstated_rope_base(model: Checkpoint) -> Fault | None:
+    """For a missing key ggmlkit assumes the family's own value, and llama.cpp does not."""
+    key = f"{model.metadata.get(ARCHITECTURE)}.rope.freq_base"
+    base = model.config.get("rope_base", USUAL_ROPE_BASE)
+    if model.format != "gguf" or base == USUAL_ROPE_BASE or not _is_assumed(model, "rope_base"):
+        return None
+    cause = (
+        f"it lacks that key, so llama.cpp takes {USUAL_ROPE_BASE:g}, and the reference's is "
+        f"{base:g}"
+    )
+    return Fault("config", key, cause, (ROPE,), ("--meta", f"{key}={base}"))
+
+
+def _is_assumed(model: Checkpoint, key: str) -> bool:
+    return any(isinstance(note, Assumption) and note.key == key for note in model.notes)
+
+
 def faults(sides: Sides) -> Iterator[Fault]:
     groups = _groups(sides)
     effects = {part: _effect(sides, [part]) for part in groups}
@@ -142,4 +162,6 @@ def faults(sides: Sides) -> Iterator[Fault]:
         found = [_fault(sides, groups, _effect(sides, list(groups)))]
     else:
         found = [_fault(sides, {part: groups[part]}, effects[part]) for part in groups]
+    if ROPE not in groups:
+        found.append(_unstated_rope_base(sides.model))
     return filter(None, found)
