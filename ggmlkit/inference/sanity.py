@@ -48,7 +48,7 @@ class Sanity:
 
 @cache
 def _texts() -> list[str]:
-    """One passage in English; and in other languages, or code, of about that length."""
+    """A passage in English, code of about that length, and the passage in other languages."""
     return Path(__file__).with_name("plain_texts.txt").read_text("utf-8").strip().split("\n---\n")
 
 
@@ -58,11 +58,16 @@ def _passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
     if len(english) < FEWEST_TOKENS:
         raise UnsupportedError("its vocabulary cannot spell plain text.")
     yield english
-    others = [encode_excerpt(vocabulary, text) for text in _texts()[1:]]
-    known = [ids for ids in others if vocabulary.unk not in ids[1:]]
-    best = min(known, key=len, default=[])
-    if FEWEST_TOKENS <= len(best) <= MOST_TOKENS_FOR_ONE * len(english):
+    code, *languages = (encode_excerpt(vocabulary, text) for text in _texts()[1:])
+    language = _shortest(languages, vocabulary, len(english))
+    best = language or _shortest([code, *languages], vocabulary, MOST_TOKENS_FOR_ONE * len(english))
+    if best:
         yield best
+
+
+def _shortest(passages: list[list[int]], vocabulary: Vocabulary, most: float) -> list[int]:
+    known = [ids for ids in passages if vocabulary.unk not in ids[1:]]
+    return min((ids for ids in known if FEWEST_TOKENS <= len(ids) <= most), key=len, default=[])
 
 
 def _lies_in_file(source: Source) -> bool:

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import tokenizers
 from support import DEMO, FAMILIES, bpe_tokenizer, llama, lora_pairs, peft_folder, written
 
 import ggmlkit
@@ -95,3 +96,13 @@ def test_nor_is_nan_that_is_only_copied(storage, out):
     tensor = ggmlkit.Tensor((192, 64), storage, Computed(192, lambda start, stop: rows[start:stop]))
     with pytest.raises(ggmlkit.UnsupportedError, match="holds NaN"):
         written(llama().replace(tensors={"blk.1.ffn_up.weight": tensor}), out, "gguf", check=False)
+
+
+@pytest.mark.parametrize("own", [1, 5, -1], ids=["code", "russian", "german"])
+def test_the_second_text_is_the_one_that_the_vocabulary_was_made_for(own, tmp_path):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([sanity._texts()[own]], 400, 1, show_progress=False)
+    trained.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = ggmlkit.load(tmp_path / "tokenizer.json").vocabulary
+    _, second = sanity._passages(vocabulary)
+    assert ggmlkit.Tokenizer(vocabulary).decode(second) == sanity._texts()[own]

@@ -29,13 +29,15 @@ def _fault(server: Server, what: str, cause: str) -> Fault:
     return Fault("runtime", f"{server.name}'s {what}", cause)
 
 
+def _added_bos(vocabulary: Vocabulary) -> str:
+    """A server takes it off a template's text, since its tokenizer adds it again."""
+    if vocabulary.bos is None or not vocabulary.add_bos:
+        return ""
+    return vocabulary.tokens[vocabulary.bos]
+
+
 def _prompt_faults(server: Server, vocabulary: Vocabulary) -> Iterator[Fault]:
-    """A server takes BOS off a template's text where its tokenizer adds one."""
-    bos = (
-        vocabulary.tokens[vocabulary.bos]
-        if vocabulary.add_bos and vocabulary.bos is not None
-        else ""
-    )
+    bos = _added_bos(vocabulary)
     for conversation, wanted in prompts_of(vocabulary, PLAIN):
         try:
             given = server.prompt(conversation)
@@ -51,11 +53,7 @@ def _prompt_faults(server: Server, vocabulary: Vocabulary) -> Iterator[Fault]:
 
 def _id_faults(server: Server, vocabulary: Vocabulary) -> Iterator[Fault]:
     tokenizer = Tokenizer(vocabulary)
-    bos = (
-        tokenizer.decode([])
-        if vocabulary.bos is None or not vocabulary.add_bos
-        else vocabulary.tokens[vocabulary.bos]
-    )
+    bos = _added_bos(vocabulary)
     prompts = [prompt.text.removeprefix(bos) for prompt in prompts_of(vocabulary, PLAIN[:1])]
     for text in (*prompts, *HARD_TEXTS[:6]):
         given = server.ids(text)
@@ -106,15 +104,20 @@ def _unambiguous(vocabulary: Vocabulary) -> dict[bytes, int]:
     return found
 
 
-def _logit_faults(server: Server, sides: Sides, vocabulary: Vocabulary) -> Iterator[Fault]:
+def _beginnings(vocabulary: Vocabulary, room: int) -> list[tuple[str, list[int]]]:
+    """Ever longer ones of one text, each with its ids."""
     tokenizer = Tokenizer(vocabulary)
     words = f"{TEXT} {PASSAGES.read_text('utf-8')}".split()[:SAMPLE_TOKENS]
-    room = min(2 * SAMPLE_TOKENS, sides.model.config["context_length"] - 2)
     texts = [" ".join(words[:count]) for count in range(1, len(words))]
-    prompts = [
-        (text, ids) for text in texts if len(ids := tokenizer.encode(text, bos=True)) <= room
-    ]
-    prompts = prompts[:: -max(1, len(prompts) // POSITIONS)][:POSITIONS][::-1]
+    encoded = [(text, tokenizer.encode(text, bos=True)) for text in texts]
+    fitting = [(text, ids) for text, ids in encoded if len(ids) <= room]
+    step = max(1, len(fitting) // POSITIONS)
+    return fitting[step - 1 :: step]
+
+
+def _logit_faults(server: Server, sides: Sides, vocabulary: Vocabulary) -> Iterator[Fault]:
+    room = min(2 * SAMPLE_TOKENS, sides.model.config["context_length"] - 2)
+    prompts = _beginnings(vocabulary, room)
     answers = [server.likeliest(text, ids) for text, ids in prompts]
     by_bytes = _unambiguous(vocabulary)
     with sides.running(sides.model) as runner:
