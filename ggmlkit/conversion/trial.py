@@ -15,6 +15,8 @@ from ..translation import canonical_if_sound, family_of, is_quantised_folder, ru
 from .export import Export
 from .job import Job
 
+LEAST_DAMAGE = 0.5  # in nats. Sound rounding may take a model across a line that it was close to
+
 
 class Inputs:
     """Files stay mapped, so a program that writes into one changes the model under our hands."""
@@ -84,17 +86,23 @@ def _likely_causes(source: Checkpoint) -> str:
     return "; or ".join(causes)
 
 
-def _guilty_step(job: Job, source: Checkpoint, threads: int) -> tuple[str, str, Sanity] | None:
+def _was_sound(before: Sanity, after: Sanity) -> bool:
+    return before.predicts_text and before.loss + LEAST_DAMAGE < after.loss
+
+
+def _guilty_step(
+    job: Job, source: Checkpoint, found: Sanity, threads: int
+) -> tuple[str, str, Sanity] | None:
     """The step before which the model was sound, the remedy, and how sound it was."""
     before = _measured(source, threads)
-    if before and before.predicts_text:
+    if before and _was_sound(before, found):
         if job.request.edits_keys:
             return "the edit of its keys", "Check --meta and --remove-meta", before
         if job.to_quantise:
             return "quantising", "Choose a type with more bits, or --calibrate auto", before
         return f"writing it as {job.request.to}", "Choose another format or type", before
     base = _measured(source.lineage.base, threads) if source.lineage else None
-    if source.lineage and base and base.predicts_text:
+    if source.lineage and base and _was_sound(base, found):
         names = listing(adapter.name for adapter in source.lineage.adapters)
         return f"the adapter {names}", "Check its scale, and that this is its base", base
     return None
@@ -121,7 +129,7 @@ def try_on_text(job: Job, staged: Staged, export: Export | None, threads: int) -
         f"predicts plain text no better than chance (a loss of {found.loss:.1f}, "
         f"where chance is {found.chance:.1f})"
     )
-    guilty = _guilty_step(job, source, threads)
+    guilty = _guilty_step(job, source, found, threads)
     if guilty is None:
         job.request.warn(
             f"the result, like its source, {symptom}. Either {_likely_causes(source)}."

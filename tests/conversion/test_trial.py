@@ -106,3 +106,10 @@ def test_the_second_text_is_the_one_that_the_vocabulary_was_made_for(own, tmp_pa
     vocabulary = ggmlkit.load(tmp_path / "tokenizer.json").vocabulary
     _, second = sanity._passages(vocabulary)
     assert ggmlkit.Tokenizer(vocabulary).decode(second) == sanity._texts()[own]
+
+
+def test_a_small_step_across_the_line_is_not_refused(out, monkeypatch):
+    results = iter([sanity.Sanity(6.4, 6.3), sanity.Sanity(6.2, 6.3)])
+    monkeypatch.setattr("ggmlkit.conversion.trial.measure", lambda *_: next(results))
+    warnings = ggmlkit.convert(DEMO, out, to="gguf", outtype="q3_k_m").warnings
+    assert any("like its source" in warning for warning in warnings)
