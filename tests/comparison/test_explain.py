@@ -83,6 +83,10 @@ def test_calibration_is_told_from_a_change(out):
     found = ggmlkit.explain(path, HF)
     assert found.same
     assert any("calibration" in note for note in found.notes)
+    source = ggmlkit.load(HF)
+    name = "blk.1.attn_output.weight"
+    corrected = with_rows(7, lambda x: x[::-1])(source.tensors[name].numpy())
+    assert ggmlkit.explain(path, source.replace(tensors={name: corrected})).same
 
 
 def test_matrices_that_are_fused_in_only_one_of_them_are_compared(out):

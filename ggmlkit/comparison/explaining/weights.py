@@ -22,6 +22,7 @@ from .rounding import Pair, is_coarse
 from .sides import Sides
 
 FEWEST_INVERSIONS = 8  # in all the layers of one kind of tensor
+MOST_CORRECTED_ROWS = 4  # such as those of the few huge channels of the residual stream
 CALIBRATED_INVERSIONS = 5e-4  # of a matrix's values. Calibration gives several times as many
 _CALIBRATED = (
     "its codes were chosen by calibration, so a change smaller than the rounding shows only if "
@@ -98,13 +99,27 @@ def _by_kind(surveys: Sequence[Survey]) -> list[list[Survey]]:
     return list(kinds.values())
 
 
-def _pardon_lone_low_ranks(surveys: Sequence[Survey]) -> None:
-    """Calibration can push a matrix's errors into few directions. An adapter is in most layers."""
+def _may_be_a_correction(survey: Survey) -> bool:
+    """Calibration corrects a matrix for earlier errors: in few directions, or in a few rows."""
+    pair = survey.pair
+    if survey.change is None or not is_coarse(pair.ours):
+        return False
+    if not pair.error < min(0.5, 2 * pair.allowed_error):
+        return False
+    if survey.change.kind in (LOW_RANK.kind, UNRELATED.kind):
+        return True
+    rows = pair.wrong_rows.tolist()
+    is_in_layer = layer_of(pair.name) is not None
+    return is_in_layer and 0 < len(rows) <= MOST_CORRECTED_ROWS and bool(pair.ours.take(rows).any())
+
+
+def _pardon_corrections(surveys: Sequence[Survey]) -> None:
+    """A low-rank part in most layers is an adapter's."""
     for kind in _by_kind(surveys):
-        near = [each for each in kind if each.pair.error < min(0.5, 2 * each.pair.allowed_error)]
-        low = [each for each in near if each.change and each.change.kind == LOW_RANK.kind]
-        if len(low) <= max(1, len(kind) / 2):
-            for each in low:
+        suspects = list(filter(_may_be_a_correction, kind))
+        low = [each for each in suspects if each.change and each.change.kind == LOW_RANK.kind]
+        if len(low) <= max(1, 0.75 * len(kind)):
+            for each in suspects:
                 each.change = None
 
 
@@ -123,7 +138,7 @@ def _slightly_changed(surveys: Sequence[Survey]) -> list[str]:
 def _changes(sides: Sides, surveys: Sequence[Survey]) -> dict[str, Change]:
     is_calibrated = _is_calibrated(sides, surveys)
     if is_calibrated:
-        _pardon_lone_low_ranks(surveys)
+        _pardon_corrections(surveys)
     found = {each.pair.name: each.change for each in surveys if each.change}
     vague = {
         name for name, change in found.items() if change.kind in (LOW_RANK.kind, UNRELATED.kind)
