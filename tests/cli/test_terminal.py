@@ -70,6 +70,17 @@ class Terminal:
         os.write(self._keys, keys.encode())
         self.wait_for(until) if until else None
 
+    def interrupt(self):
+        """Python drops a signal that comes in a finaliser, so if a reply goes on, try again."""
+        for _ in range(3):
+            self.type(CTRL_C, until=None)
+            time.sleep(1)
+            before = self.printed()
+            time.sleep(0.5)
+            if self.printed() == before:
+                break
+        self.wait_for(READY)
+
     def printed(self):
         return self._result.read_text() if self._result.exists() else ""
 
@@ -113,7 +124,7 @@ def test_ctrl_c_ends_only_the_reply_and_an_error_only_the_turn(tmp_path):
     terminal.type("One" + ENTER, until="\x1b[?2004l")
     while not terminal.printed():
         time.sleep(0.01)
-    terminal.type(CTRL_C)
+    terminal.interrupt()
     assert "tokens is full" not in terminal.shown
     assert terminal.leave(CTRL_D)
 
