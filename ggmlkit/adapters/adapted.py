@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checkpoint import Tensor
 from ..checkpoint.sources import Source
-from ..quant import Array, Bytes, DecodedType, Floats, decoded_type
+from ..quant import Array, Bytes, Floats, decoded_type
 from .changes import LowRank
 from .places import UNCHANGED
 
@@ -47,8 +47,7 @@ class Adapted(Source):
         self.count = self.base.source.count
 
     def tensor(self) -> Tensor:
-        stored = self.base.storage
-        original = (stored.stands_for if isinstance(stored, DecodedType) else None) or stored
+        original = self.base.storage.original
         storage = decoded_type(f"{original.name}+lora", original.bits, original)
         return Tensor(
             self.base.shape,

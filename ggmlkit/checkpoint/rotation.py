@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..quant import F32, Array, Bytes, DecodedType, decoded_type
+from ..quant import F32, Array, Bytes, decoded_type
 from .sources import Source
 from .tensor import Tensor
 
@@ -57,7 +57,6 @@ class Unrotated(Source):
 
     def tensor(self) -> Tensor:
         stored = self.base.storage
-        original = (stored.stands_for if isinstance(stored, DecodedType) else None) or stored
-        storage = decoded_type(f"{stored.name}+rotation", stored.bits, original)
+        storage = decoded_type(f"{stored.name}+rotation", stored.bits, stored.original)
         size = self.base.file_bytes or self.base.nbytes
         return Tensor(self.base.shape, storage, self, self.base.source_name, size)

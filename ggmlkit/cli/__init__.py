@@ -83,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.set_threshold(100_000)  # a vocabulary is many objects, and none of them is garbage
     atexit.register(gc.freeze)  # a last collection would be a tenth of the time of `inspect`
     words = joined(sys.argv[1:] if arguments is None else arguments)
     options = _parser(words[:1]).parse_args(words)

@@ -12,7 +12,7 @@ from ..formats.writing.output_set import OutputSet, prepare
 from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..inference.sanity import Sanity
-from ..quant import BlockType, DecodedType
+from ..quant import BlockType
 from ..translation import canonical_if_sound, hadamard
 from .admission import admit
 from .modelfile import Modelfile
@@ -23,8 +23,7 @@ from .results import Conversion, ConvertedTensor
 
 
 def _is_merged_into_codes(tensor: Tensor) -> bool:
-    base = tensor.storage.stands_for if isinstance(tensor.storage, DecodedType) else None
-    return base is not None and base.quantised and tensor.type.endswith("+lora")
+    return tensor.storage.original.quantised and tensor.type.endswith("+lora")
 
 
 class Job:

@@ -16,7 +16,7 @@ from ..errors import UnsupportedError
 from ..graph import Graph
 from ..graph.ops import Product
 from ..host import is_worth_compiling
-from ..text.excerpt import encode_excerpt
+from ..text.excerpt import encode_excerpts
 from ..text.sampling import log_softmax
 from ..translation import build_graph
 from .context import Context
@@ -54,11 +54,11 @@ def _texts() -> list[str]:
 
 def _passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
     """English, and then the other text that the vocabulary suits best, if it suits any."""
-    english = encode_excerpt(vocabulary, _texts()[0])
+    (english,) = encode_excerpts(vocabulary, _texts()[:1])
     if len(english) < FEWEST_TOKENS:
         raise UnsupportedError("its vocabulary cannot spell plain text.")
     yield english
-    code, *languages = (encode_excerpt(vocabulary, text) for text in _texts()[1:])
+    code, *languages = encode_excerpts(vocabulary, _texts()[1:])
     language = _shortest(languages, vocabulary, len(english))
     best = language or _shortest([code, *languages], vocabulary, MOST_TOKENS_FOR_ONE * len(english))
     if best:

@@ -32,6 +32,11 @@ class StorageType:
         """Whether values are weights, as opposed to integers or flags."""
         return True
 
+    @property
+    def original(self) -> "StorageType":
+        """The type of the tensor that a computed one stands for. Otherwise, itself."""
+        return self
+
     def bytes_for(self, weights: int) -> int:
         return weights // self.block * self.size
 
@@ -114,9 +119,11 @@ class DecodedType(StorageType):
     """Of a tensor that is computed from others. Its rows are float32, and no file has it."""
 
     stored_bits: float  # for each weight, in what it is computed from
-    stands_for: StorageType | None = (
-        None  # the type that it is written in, unless another is asked for
-    )
+    stands_for: StorageType | None = None  # it is written in that, unless another is asked for
+
+    @property
+    def original(self) -> StorageType:
+        return self.stands_for or self
 
     @property
     def bits(self) -> float:

@@ -76,7 +76,7 @@ def test_the_excerpts_tokenizer_gives_the_whole_ones_ids(pattern, tmp_path, monk
     vocabulary = ggmlkit.load(source).vocabulary
     for text in sanity._texts():
         wanted = ggmlkit.Tokenizer(vocabulary).encode(text, bos=True)
-        assert excerpt.encode_excerpt(vocabulary, text) == wanted
+        assert excerpt.encode_excerpts(vocabulary, [text, "Other words."])[0] == wanted
 
 
 @pytest.mark.parametrize("name", ["output_norm.weight", "blk.1.ffn_up.weight"])

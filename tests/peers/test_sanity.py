@@ -8,7 +8,7 @@ from support import SMOLLM, lora_pairs, peft_folder
 
 import ggmlkit
 from ggmlkit.inference.sanity import _texts, measure
-from ggmlkit.text.excerpt import encode_excerpt
+from ggmlkit.text.excerpt import encode_excerpts
 
 
 @pytest.fixture(scope="module")
@@ -52,4 +52,4 @@ def test_the_excerpts_tokenizer_gives_a_real_ones_ids(name):
     vocabulary = ggmlkit.load(name).vocabulary
     tokenizer = ggmlkit.Tokenizer(vocabulary)
     for text in _texts():
-        assert encode_excerpt(vocabulary, text) == tokenizer.encode(text, bos=True)
+        assert encode_excerpts(vocabulary, [text]) == [tokenizer.encode(text, bos=True)]

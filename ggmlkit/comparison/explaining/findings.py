@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...inference.decoding import common_prefix_length
+
 EXCERPT = 40  # characters that are shown after the place where two texts part
 
 
@@ -46,8 +48,7 @@ class Explanation:
 
 def parting(ours: str, theirs: str, other: str = "the reference") -> str:
     """The first place at which two texts differ, in words."""
-    pairs = zip(ours, theirs)
-    place = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
+    place = common_prefix_length(ours, theirs)
     mark = max(ours.rfind("<", 0, place), ours.rfind("[", 0, place))
     if mark >= 0 and not set(ours[mark:place]) & set(">] \n"):
         place = mark  # so that a turn mark is shown whole

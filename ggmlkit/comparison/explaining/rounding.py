@@ -7,7 +7,7 @@ import numpy as np
 
 from ...checkpoint import Tensor
 from ...checkpoint.sources import Window
-from ...quant import Array, BlockType, DecodedType, Floats, StorageType
+from ...quant import Array, BlockType, Floats
 
 BF16_ERROR = 2.0**-9  # always allowed, since a model may have been saved so on its way
 ERROR_AT_NO_BITS = 2.2  # a block type misses by about this, halved for each bit of a weight
@@ -21,13 +21,8 @@ FLOAT_GROUP = 32
 NEAR_TIE = 5e-4  # of the values' size: two tools' sums of one adapter may differ so
 
 
-def stored_type(tensor: Tensor) -> StorageType:
-    kind = tensor.storage
-    return (kind.stands_for if isinstance(kind, DecodedType) else None) or kind
-
-
 def is_coarse(tensor: Tensor) -> bool:
-    return stored_type(tensor).bits < 12
+    return tensor.storage.original.bits < 12
 
 
 def size(values: Array) -> float:
@@ -53,7 +48,9 @@ class Pair:
 
     @cached_property
     def usual_error(self) -> float:
-        coarse = [stored_type(each).bits for each in (self.ours, self.theirs) if is_coarse(each)]
+        coarse = [
+            each.storage.original.bits for each in (self.ours, self.theirs) if is_coarse(each)
+        ]
         return float(
             np.linalg.norm([BF16_ERROR, *(ERROR_AT_NO_BITS * 2**-bits for bits in coarse)])
         )

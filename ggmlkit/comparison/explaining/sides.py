@@ -15,7 +15,7 @@ from ...inference.runner import Runner
 from ...inference.sanity import frugal_backend
 from ...nn.transformer import LAYER_RESULT
 from ...quant import Floats
-from ...text.excerpt import encode_excerpt
+from ...text.excerpt import encode_excerpts
 from ...translation import build_graph
 from ..check import PASSAGES, TEXT
 from ..outputs import Gaps
@@ -49,7 +49,7 @@ class Sides:
         ids = []
         if can_encode(self.reference.vocabulary):
             text = f"{TEXT}\n\n{PASSAGES.read_text('utf-8')[: 4 * length]}"
-            ids = encode_excerpt(self.reference.require_vocabulary(), text)
+            (ids,) = encode_excerpts(self.reference.require_vocabulary(), [text])
         filling = np.random.default_rng(0).integers(size, size=length).tolist()
         return [*(token for token in ids if token < size), *filling][:length]
 

@@ -32,7 +32,7 @@ from . import (
 )
 from .findings import Explanation, Fault, Finding
 from .mending import Place
-from .rounding import is_coarse, stored_type
+from .rounding import is_coarse
 from .runtime import faults as runtime_faults
 from .sides import Sides
 
@@ -112,7 +112,7 @@ def _text_faults(sides: Sides, own: Sequence[Conversation]) -> Iterator[Fault]:
 def _bits(sides: Sides) -> float | None:
     """Of the smallest type in either."""
     tensors = [*sides.model.tensors.values(), *sides.reference.tensors.values()]
-    return min((stored_type(each).bits for each in tensors if is_coarse(each)), default=None)
+    return min((each.storage.original.bits for each in tensors if is_coarse(each)), default=None)
 
 
 def _findings(

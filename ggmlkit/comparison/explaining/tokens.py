@@ -11,6 +11,7 @@ from ...errors import Error, listing
 from ...formats.gguf.read import describe
 from ...formats.gguf.vocabulary_keys import vocabulary_keys
 from ...formats.writing.target import Request
+from ...inference.decoding import common_prefix_length
 from ...text.endings import spelled_as_ends
 from ...text.tokenizer import Tokenizer
 from .findings import Fault
@@ -111,8 +112,7 @@ def _ids(vocabulary: Vocabulary, texts: Sequence[str]) -> list[list[int]]:
 
 
 def id_parting(ours: list[int], theirs: list[int], vocabulary: Vocabulary, other: str) -> str:
-    pairs = zip(ours, theirs)
-    place = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
+    place = common_prefix_length(ours, theirs)
     tokenizer = Tokenizer(vocabulary)
     our_tokens, their_tokens = (
         " ".join(repr(tokenizer.spelling(n)) for n in ids[place : place + SHOWN_TOKENS])

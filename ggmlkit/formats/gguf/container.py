@@ -137,17 +137,21 @@ def _kind(value: Any) -> int:
     return ARRAY
 
 
+def _encode_string(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogateescape")
+    return len(data).to_bytes(8, "little") + data
+
+
 def encode(value: Any) -> bytes:
     if isinstance(value, str):
-        data = value.encode(errors="surrogateescape")
-        return struct.pack("<Q", len(data)) + data
+        return _encode_string(value)
     if isinstance(value, np.generic):
         return value.tobytes()
     if isinstance(value, np.ndarray):
         return struct.pack("<IQ", _NUMBERS[value.dtype], len(value)) + value.tobytes()
-    return struct.pack("<IQ", STRING if isinstance(value, list) else ARRAY, len(value)) + b"".join(
-        map(encode, value)
-    )
+    if isinstance(value, list):
+        return struct.pack("<IQ", STRING, len(value)) + b"".join(map(_encode_string, value))
+    return struct.pack("<IQ", ARRAY, len(value)) + b"".join(map(encode, value))
 
 
 class GgufFile(OutputFile):

@@ -1,9 +1,10 @@
 """A file to be written, as a list of pieces whose sizes are known before any weight is read."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -16,6 +17,10 @@ from ...quant.nan import holds_nan
 
 WEIGHTS_PER_WRITE = 1 << 20
 HUGE_PAGE = 1 << 21
+
+
+def _as_array(data: bytes) -> Bytes:
+    return np.frombuffer(data, np.uint8)
 
 
 @dataclass
@@ -32,26 +37,41 @@ class Stream:
             self.with_nan.add(tensor.source_name or "a tensor")
         return data
 
-    def tiles(self, tensor: Tensor) -> Iterator[Bytes]:
-        """A tensor's bytes in order."""
-        pieces = tensor.pieces(WEIGHTS_PER_WRITE)
+    def _readers(self, parts: Iterable[bytes | Tensor]) -> Iterator[Callable[[], Bytes]]:
+        for part in parts:
+            if isinstance(part, Tensor):
+                yield from (
+                    partial(self._read, part, tile) for tile in part.pieces(WEIGHTS_PER_WRITE)
+                )
+            elif part:
+                yield partial(_as_array, part)
+
+    def tiles(self, *parts: bytes | Tensor) -> Iterator[Bytes]:
+        """Their bytes in order. Workers run ahead from one tensor into the next."""
+        readers = self._readers(parts)
         ahead: deque[Future[Bytes]] = deque()
         while True:
-            for piece in islice(pieces, self.depth - len(ahead)):
-                ahead.append(self.workers.submit(self._read, tensor, piece))
+            for read in islice(readers, self.depth - len(ahead)):
+                ahead.append(self.workers.submit(read))
             if not ahead:
                 return
             yield ahead.popleft().result()
             self.advance(self.file.tell())
 
-    def write(self, piece: "Piece") -> None:
-        if isinstance(piece, bytes):
-            self.file.write(piece)
-        elif isinstance(piece, Tensor):
-            for tile in self.tiles(piece):
-                self._write_in_pages(tile.ravel().data)
-        else:
-            piece.write(self)
+    def write(self, *pieces: "Piece") -> None:
+        waiting: list[bytes | Tensor] = []
+        for piece in pieces:
+            if isinstance(piece, Custom):
+                self._write_tiles(waiting)
+                piece.write(self)
+                waiting = []
+            else:
+                waiting.append(piece)
+        self._write_tiles(waiting)
+
+    def _write_tiles(self, parts: Sequence[bytes | Tensor]) -> None:
+        for tile in self.tiles(*parts):
+            self._write_in_pages(tile.ravel().data)
 
     def _write_in_pages(self, data: memoryview) -> None:
         """Linux caches a file in the sizes of its writes, so whole huge pages make the model run

@@ -111,8 +111,7 @@ def _write(
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb", buffering=HUGE_PAGE) as out:
         stream = Stream(out, workers, min(threads + 2, MOST_TILES_AHEAD), advance, staged.with_nan)
-        for piece in file.pieces:
-            stream.write(piece)
+        stream.write(*file.pieces)
         if staged.outputs.replaced():  # a power cut must leave the old or the new
             out.flush()
             os.fsync(out.fileno())
