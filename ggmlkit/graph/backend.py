@@ -9,7 +9,7 @@ from ..quant import Floats
 from .batch import Batch
 from .cache import Cache, Shape
 from .interpreter import interpret
-from .ops import Attention
+from .ops import Caching
 from .structure import Graph
 
 
@@ -23,8 +23,8 @@ class Backend(Protocol):
         """Add the tokens to their caches, which have room, and return the graph's outputs."""
 
 
-def _cache_shapes(layer: Attention, slots: int) -> list[Shape]:
-    return [(layer.kv_heads, slots, layer.head_size)] * 2
+def _cache_shapes(layer: Caching, slots: int) -> list[Shape]:
+    return [(layer.kv_heads, slots, size) for size in (layer.head_size, layer.value_size)]
 
 
 class NumPyBackend:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from .cache import Cache
 
 TOKENS = "tokens"
-PREVIOUS_TOKENS = "previous_tokens"  # -1 at the start of a sequence
 POSITIONS = "positions"
+HISTORY = 8  # the most tokens before a span that a node may look at
 
 
 class Span(NamedTuple):
@@ -22,6 +22,7 @@ class Span(NamedTuple):
     cache: "Cache | None"  # None for a whole sequence, of which nothing is kept
     places: range  # in the sequence
     length: int  # of the sequence, once all that is being fed is in it
+    before: Sequence[int] = ()  # the last `HISTORY` tokens before it
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,28 @@ class Batch:
     outputs: int  # how many of the last tokens need their outputs
 
     @classmethod
-    def of(
-        cls, tokens: Sequence[int], previous: Sequence[int], spans: Sequence[Span], outputs: int
-    ) -> "Batch":
+    def of(cls, tokens: Sequence[int], spans: Sequence[Span], outputs: int) -> "Batch":
         positions = [place for span in spans for place in span.places]
-        inputs = {TOKENS: tokens, PREVIOUS_TOKENS: previous, POSITIONS: positions}
-        return cls(inputs, spans, outputs)
+        return cls({TOKENS: tokens, POSITIONS: positions}, spans, outputs)
 
     @classmethod
     def whole(cls, tokens: Sequence[int]) -> "Batch":
         """One sequence from its start, with no cache."""
         count = len(tokens)
-        return cls.of(tokens, [-1, *tokens[:-1]], [Span(None, range(count), count)], count)
+        return cls.of(tokens, [Span(None, range(count), count)], count)
 
     def __len__(self) -> int:
         return len(self.inputs[TOKENS])
+
+    def tokens_back(self, distance: int) -> Array:
+        """For each token, the one that stands so far before it, or -1 if there is none."""
+
+        def shifted(span: Span, tokens: Array) -> Array:
+            known = np.array([*[-1] * distance, *span.before, *tokens], np.int64)
+            return known[len(span.before) :][: len(tokens)]
+
+        tokens = np.array(self.inputs[TOKENS], np.int64)
+        return self.by_span(shifted, tokens) if distance else tokens
 
     def column(self, name: str) -> Array:
         """An input as float32 [tokens, 1]."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ..quant import Array
-from .ops import Attention, Recurrent
+from .ops import Caching, Recurrent
 from .structure import Graph
 
 GRANULE = 256  # positions
@@ -13,7 +13,7 @@ UNBOUNDED = 1 << 40
 Shape = tuple[int, ...]
 
 
-def ring_size(layer: Attention, batch: int) -> int:
+def ring_size(layer: Caching, batch: int) -> int:
     """The most positions that a layer keeps: its window, and a batch.
 
     Position p lies in slot p % size.
@@ -68,7 +68,7 @@ class Cache:
         self,
         graph: Graph,
         batch: int,
-        shapes: Callable[[Attention, int], list[Shape]],
+        shapes: Callable[[Caching, int], list[Shape]],
         allocate: Callable[[Shape], Array],
     ) -> None:
         self.states = RecurrentStates(graph.states)
@@ -85,12 +85,13 @@ class Cache:
         self.addresses = np.zeros(len(self.arrays), np.int64)
 
     def _shapes(self, capacity: int) -> list[Shape]:
-        layers = (
-            self._layer_shapes(layer, min(capacity, ring)) for layer, ring in self._rings.items()
-        )
-        return [shape for shapes in layers for shape in shapes]
+        shapes = []
+        for layer, ring in self._rings.items():
+            slots = layer.slots(min(capacity, ring))
+            shapes += self._layer_shapes(layer, slots + -slots % GRANULE)
+        return shapes
 
-    def keys_and_values(self, layer: Attention) -> tuple[Array, Array]:
+    def keys_and_values(self, layer: Caching) -> tuple[Array, Array]:
         first = 2 * self._layers[layer]
         return self.arrays[first], self.arrays[first + 1]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from .ops import Angles, Attention, Node, Product, Recurrent
+from .ops import Angles, Caching, Node, Product, Recurrent
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,19 @@ class Graph:
         return [node for nodes in together.values() for node in nodes]
 
     @cached_property
-    def layers(self) -> dict[Attention, int]:
-        """Each attention, and the number of its cache."""
+    def layers(self) -> dict[Caching, int]:
+        """Each node that has a cache, and the number of that."""
         caches: dict[object, int] = {}
         numbers = {}
         for node in self.nodes:
-            if isinstance(node, Attention):
-                numbers[node] = caches.setdefault((node.k, node.v, node.window), len(caches))
+            if isinstance(node, Caching):
+                numbers[node] = caches.setdefault(node.cached, len(caches))
         return numbers
 
     @cached_property
-    def cache_writers(self) -> list[Attention]:
-        """For each cache, the first attention that has it."""
-        firsts: dict[int, Attention] = {}
+    def cache_writers(self) -> list[Caching]:
+        """For each cache, the first node that has it."""
+        firsts: dict[int, Caching] = {}
         for node, number in self.layers.items():
             firsts.setdefault(number, node)
         return list(firsts.values())

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..graph import Batch, Span
+from ..graph.batch import HISTORY
 from ..quant import Floats
 from .runner import Runner
 
@@ -79,9 +80,8 @@ class Context:
         if not ready:
             return results
         ids = [tokens[context] for context in ready]
-        previous = [context._last_cached for context in ready]
         spans = [context._begin(1, context._cached + 1) for context in ready]
-        rows = ready[0].runner.run(Batch.of(ids, previous, spans, len(ready)))
+        rows = ready[0].runner.run(Batch.of(ids, spans, len(ready)))
         for context, row in zip(ready, rows):
             context._finish([tokens[context]])
             results[context] = row
@@ -103,19 +103,15 @@ class Context:
         for start in range(0, len(waiting), size):
             tokens = waiting[start : start + size]
             wanted = min(len(tokens), max(0, self._cached + len(tokens) - first_wanted))
-            previous = [self._last_cached, *tokens[:-1]]
             span = self._begin(len(tokens), length)
-            rows = self.runner.run(Batch.of(tokens, previous, [span], wanted))
+            rows = self.runner.run(Batch.of(tokens, [span], wanted))
             self._finish(tokens)
             yield rows
 
-    @property
-    def _last_cached(self) -> int:
-        return self.tokens[self._cached - 1] if self._cached else -1
-
     def _begin(self, count: int, length: int) -> Span:
         self.cache.states.length = None
-        return Span(self.cache, range(self._cached, self._cached + count), length)
+        before = self.tokens[max(0, self._cached - HISTORY) : self._cached]
+        return Span(self.cache, range(self._cached, self._cached + count), length, before)
 
     def _finish(self, tokens: list[int]) -> None:
         start = self._cached

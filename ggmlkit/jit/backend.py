@@ -17,7 +17,7 @@ from ..quant import Array, Floats
 from .binding import Binding, Sizes, has_kernels
 from .compiler.isa import host
 from .compiler.work import Place
-from .kernels import attention, experts, matmul
+from .kernels import attention, experts, matmul, panels
 from .placement import patches
 from .runtime.program import Program, aligned_zeros
 from .runtime.threads import ThreadPool
@@ -25,7 +25,7 @@ from .runtime.threads import ThreadPool
 
 def _places(batch: Batch) -> Array:
     places = []
-    for held, positions, _ in batch.spans:
+    for held, positions, *_ in batch.spans:
         assert held is not None, "kernels keep every sequence in a cache"
         memory = held.addresses.ctypes.data, held.capacity, held.states.addresses.ctypes.data
         for position in positions:
@@ -46,10 +46,12 @@ class JitBackend:
         # precision.
         quantised = any(node.weight.storage.quantised for node in products)
         self._cache_type = "f16" if quantised else "f32"
-        self._head_size = max((node.head_size for node in graph.layers), default=0)
+        self._head_size = max(
+            (max(node.head_size, node.value_size) for node in graph.layers), default=0
+        )
         stacks = [node.weight for node in products if isinstance(node, ops.ExpertMatMul)]
         self._expert_width = max((stack.width for stack in stacks), default=0)
-        self._lanes = attention.panel_lanes(host())
+        self._lanes = panels.panel_lanes(host())
         self._patches = cache(patches)  # so that bindings share the few copies
         self._bindings: dict[Sizes, Binding] = {}
         self._pool = ThreadPool(threads)
@@ -57,8 +59,9 @@ class JitBackend:
         self._buffers_in_use: dict[int, threading.Lock] = {}
 
     def new_cache(self) -> Cache:
-        def shapes(layer: ops.Attention, slots: int) -> list[tuple[int, ...]]:
-            return attention.cache_shapes(layer.kv_heads, layer.head_size, self._lanes, slots)
+        def shapes(layer: ops.Caching, slots: int) -> list[tuple[int, ...]]:
+            sizes = layer.head_size, layer.value_size
+            return panels.cache_shapes(layer.kv_heads, *sizes, self._lanes, slots)
 
         allocate = partial(
             aligned_zeros, dtype=np.float32 if self._cache_type == "f32" else np.float16

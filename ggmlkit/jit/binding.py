@@ -15,39 +15,15 @@ from ..quant import Array
 from .compiler.control import ceil_div
 from .compiler.isa import host
 from .compiler.routines import Emitter, kernel
-from .kernels import activations, attention, experts, matmul, recurrence, steps, tiles
+from .kernels import activations, attention, experts, indexer, matmul, panels, recurrence, tiles
 from .kernels.unpacking import Weights
 from .placement import Patch
 from .runtime.program import Program, aligned_zeros
+from .token_steps import TOKEN_STEPS
 
 TOKENS_PER_TASK = 8
-
-# Each op's step, and the fields of the node that follow the buffers among its arguments.
-_STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
-    ops.AddPositions: (steps.add_positions, ("table",)),
-    ops.Bias: (steps.add_bias, ("bias",)),
-    ops.Gain: (steps.multiply_by_gain, ("gain",)),
-    ops.Slice: (steps.columns, ("start", "count")),
-    ops.RmsNorm: (steps.rms_norm, ("gain", "eps")),
-    ops.LayerNorm: (steps.layer_norm, ("gain", "bias", "eps")),
-    ops.Rope: (steps.rope, ("head_size", "halves")),
-    ops.Scale: (steps.scale, ("factor",)),
-    ops.Temperature: (steps.temperature, ("strength", "period")),
-    ops.Clamp: (steps.clamp, ("limit",)),
-    ops.Gelu: (steps.gelu, ("exact",)),
-    ops.GeGlu: (steps.geglu, ("exact",)),
-    ops.Mix: (steps.mix, ("x_share", "y_share")),
-    ops.SwiGlu: (steps.swiglu, ()),
-    ops.ClampedSwiGlu: (steps.clamped_swiglu, ("slope", "limit")),
-    ops.Gate: (steps.sigmoid_gate, ("shared",)),
-    ops.Route: (experts.route, ("normalised", "gains")),
-    ops.ExpertBias: (experts.add_biases, ("biases",)),
-    ops.Combine: (experts.combine, ()),
-    ops.ReluSquared: (steps.relu_squared, ()),
-    ops.GatedAdd: (steps.gated_add, ("gates", "gain")),
-    ops.SoftCap: (steps.soft_cap, ("cap",)),
-    ops.Outputs: (steps.outputs, ()),
-}
+_NO_VALUES = np.empty(0, np.float32)
+_NO_COLUMNS = np.empty((0, 0), np.float32)
 
 
 def has_kernels(node: ops.Node) -> bool:
@@ -126,18 +102,16 @@ class Binding:
         elif has_kernels(node):
             self._products([each for each in nodes if isinstance(each, ops.MatMul)], *inputs)
         elif isinstance(node, ops.Attention):
-            self._attention(node, self.buffers[node], *inputs)
+            self._attention(node, self.buffers[node], *inputs[:3])
+        elif isinstance(node, ops.ChooseBlocks):
+            self._indexer(node, self.buffers[node], *inputs)
         elif isinstance(node, ops.Recurrent):
             self._recurrence(node, self.buffers[node], *inputs)
-        elif type(node) in _STEPS:
-            function, fields = _STEPS[type(node)]
-            self._add(
-                node,
-                function,
-                self.buffers[node],
-                *inputs,
-                *(getattr(node, field) for field in fields),
-            )
+        elif type(node) in TOKEN_STEPS:
+            step, fields = TOKEN_STEPS[type(node)]
+            values = [getattr(node, field) for field in fields]
+            values = [_NO_VALUES if value is None else value for value in values]
+            self._add(node, step, self.buffers[node], *inputs, *values)
         else:
             self.stages.append(node)
         # Outputs reads other tokens' rows, which a later step of the same phase must not overwrite.
@@ -247,33 +221,65 @@ class Binding:
         for buffer in int8.values():
             self._release(buffer)
 
+    def _buffer_of(self, node: ops.Node | None) -> Array:
+        return _NO_COLUMNS if node is None else self.buffers[node]
+
     def _recurrence(self, node: ops.Recurrent, *buffers: Array) -> None:
         state = self.graph.states[node]
         if isinstance(node, ops.Convolution):
-            pieces = ceil_div(node.width, recurrence.COLUMNS)
-            self._add(node, recurrence.convolve, *buffers, node.taps, state, pieces=pieces)
+            columns = node.width // node.heads if node.own_taps else recurrence.COLUMNS
+            bias = np.zeros(node.width, np.float32) if node.bias is None else node.bias
+            self._add(
+                node, recurrence.convolve, *buffers[:2], self._buffer_of(node.own_taps), node.taps,
+                bias, node.activated, node.dilation, node.own_taps is not None, columns, state,
+                pieces=ceil_div(node.width, columns),
+            )  # fmt: skip
+        elif isinstance(node, ops.DeltaRule):
+            keys = node.key_heads, node.key_size, node.grouped
+            self._add(
+                node, recurrence.delta_rule, *buffers, node.rates, *keys, state,
+                pieces=len(node.rates),
+            )  # fmt: skip
         else:
-            assert isinstance(node, ops.DeltaRule), "each recurrent op needs a step"
-            fields = node.rates, node.key_heads, node.key_size
-            self._add(node, recurrence.delta_rule, *buffers, *fields, state, pieces=len(node.rates))
+            assert isinstance(node, ops.Scan), "each recurrent op needs a step"
+            self._add(
+                node, recurrence.scan, *buffers, node.rates, node.skips, node.groups,
+                node.state_size, node.least_step, node.greatest_step, state, pieces=len(node.rates),
+            )  # fmt: skip
+
+    def _indexer(self, node: ops.ChooseBlocks, out: Array, q: Array, k: Array) -> None:
+        cache = self.cache_type, self.graph.layers[node], node.block
+        tile = kernel(tiles.tile_float, self.cache_type)
+        self._add(node, indexer.remember, k, *cache, pieces=1, tokens_per_task=1)
+        self._add(
+            node, indexer.choose, out, q, *cache, node.head_size, tile, pieces=1, tokens_per_task=1
+        )
+
+    def _score_terms(self, node: ops.Attention) -> tuple[object, ...]:
+        slopes = np.zeros(node.heads, np.float32) if node.slopes is None else node.slopes
+        by_distance = _NO_COLUMNS if node.by_distance is None else node.by_distance[:, ::-1].copy()
+        return (
+            abs(node.cap or 0), slopes, self._buffer_of(node.sinks), self._buffer_of(node.relative),
+            by_distance, self._buffer_of(node.chosen), node.block,
+        )  # fmt: skip
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
         few = self.sizes.rows <= matmul.FEW
-        heads = node.width // node.head_size
         parts = ceil_div(attention.PIECES, node.kv_heads) if few else 1
-        extent = node.head_size, node.window or UNBOUNDED, parts
-        cache = self.cache_type, self.graph.layers[node], ring_size(node, self.sizes.batch), *extent
-        slopes = np.zeros(heads, np.float32) if node.slopes is None else node.slopes
-        sinks = np.full(heads, -np.inf, np.float32) if node.sinks is None else node.sinks
-        scoring = heads // node.kv_heads, node.scale, abs(node.cap or 0), slopes, sinks
-        partials = self._buffer(heads * parts * (node.head_size + 2))
+        layer = (
+            self.graph.layers[node], ring_size(node, self.sizes.batch), node.head_size,
+            node.value_size, node.window or UNBOUNDED, node.chunked, parts,
+        )  # fmt: skip
+        cache = self.cache_type, layer
+        scoring = node.heads // node.kv_heads, node.scale, self._score_terms(node)
+        partials = self._buffer(node.heads * parts * (node.value_size + 2))
         pieces = node.kv_heads * parts
         # A task is of one sequence. Where it has all its new tokens, it goes straight on from
         # storing to attending.
         if self.sizes.several_sequences or few:
             writing = reading = 1 if self.sizes.several_sequences else matmul.FEW
         else:
-            writing = attention.panel_lanes(host())
+            writing = panels.panel_lanes(host())
             reading = attention.QUERIES
         writes = node in self.graph.cache_writers
         if writes:
@@ -285,5 +291,5 @@ class Binding:
             kernel(tiles.tile_float, self.cache_type), pieces=pieces, tokens_per_task=reading,
             after=writes and (self.sizes.several_sequences or few),
         )  # fmt: skip
-        self._add(node, attention.merge, out, partials, *extent)
+        self._add(node, attention.merge, out, partials, layer)
         self._release(partials)

@@ -94,6 +94,6 @@ class SelfAttention(Module):
             self.window,
             self.cap,
             self.slopes() if self.slopes else None,
-            w.values(self.sinks.name) if self.sinks else None,
+            ops.Constant(q, w.values(self.sinks.name)) if self.sinks else None,
         )
         return w.name("kqv_out", attention)

@@ -14,22 +14,44 @@ from .activations import (
     SoftCap,
     SwiGlu,
 )
-from .attention import Attention
-from .basic import Bias, Embed, Gain, MatMul, Mix, Node, Outputs, Product, Rotate, Scale, Slice
-from .experts import Combine, ExpertBias, ExpertMatMul, Route, by_expert
-from .norms import LayerNorm, RmsNorm
-from .positions import AddPositions, Angles, Rope, Temperature
-from .recurrent import Convolution, DeltaRule, Recurrent
+from .attention import Attention, Caching, ChooseBlocks
+from .basic import (
+    Bias,
+    Constant,
+    Embed,
+    Gain,
+    MatMul,
+    Mix,
+    Node,
+    Outputs,
+    Product,
+    Rotate,
+    Scale,
+    Slice,
+    Times,
+)
+from .experts import Combine, Deal, ExpertBias, ExpertMatMul, Route, by_expert
+from .ngrams import NgramEmbed
+from .norms import ClipLength, LayerNorm, RmsNorm
+from .positions import AddPositions, Angles, Rope, SmoothTemperature, Temperature
+from .recurrent import Convolution, DeltaRule, Recurrent, Scan
+from .runs import Agreement, GatedCopies, Join, Pool, Repeat, SumOfRuns
 
 __all__ = [
     "AddPositions",
+    "Agreement",
     "Angles",
     "Attention",
     "Bias",
+    "Caching",
+    "ChooseBlocks",
     "Clamp",
     "ClampedSwiGlu",
+    "ClipLength",
     "Combine",
+    "Constant",
     "Convolution",
+    "Deal",
     "DeltaRule",
     "Embed",
     "ExpertBias",
@@ -37,24 +59,33 @@ __all__ = [
     "Gain",
     "Gate",
     "GatedAdd",
+    "GatedCopies",
     "GeGlu",
     "Gelu",
+    "Join",
     "LayerNorm",
     "MatMul",
     "Mix",
+    "NgramEmbed",
     "Node",
     "Outputs",
+    "Pool",
     "Product",
     "Recurrent",
     "ReluSquared",
+    "Repeat",
     "RmsNorm",
     "Rope",
     "Rotate",
     "Route",
     "Scale",
+    "Scan",
     "Slice",
+    "SmoothTemperature",
     "SoftCap",
+    "SumOfRuns",
     "SwiGlu",
     "Temperature",
+    "Times",
     "by_expert",
 ]

@@ -14,72 +14,166 @@ class Attention(Node):
     """It first adds k and v to the cache. Nodes with the same k and v share theirs."""
 
     needs_every_token = True
-
     q: Node
     k: Node
     v: Node
-    head_size: int
+    head_size: int  # of the queries and keys
     scale: float  # of the scores
     window: int | None = None  # keys that a token sees, its own included
     cap: float | None = None  # a soft cap on the scores
     slopes: Floats | None = None  # ALiBi: what each head's scores lose for each step of distance
-    sinks: Floats | None = None  # for each head, the score of one more key, whose value is zero
+    sinks: Node | None = None  # for each head, the score of one more key, whose value is zero
+    chunked: bool = False  # the window does not slide: it starts anew each time that it is full
+    # A score gains the product of its head's `relative` with the column for the key's distance.
+    relative: Node | None = None
+    by_distance: Floats | None = None
+    # A token sees only these blocks of keys, and those after the last whole block.
+    chosen: Node | None = None
+    block: int = 0
 
     def _width(self) -> int:
-        assert self.k.width == self.v.width
         assert self.k.width % self.head_size == 0 and self.q.width % self.k.width == 0
-        return self.q.width
+        assert self.v.width % self.kv_heads == 0
+        assert self.sinks is None or self.sinks.width == self.heads
+        return self.heads * self.value_size
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.head_size
 
     @property
     def kv_heads(self) -> int:
         return self.k.width // self.head_size
 
-    def formula(self, batch: Batch, q: Array, k: Array, v: Array) -> Array:
-        return batch.by_span(self._attend, q, k, v)
+    @property
+    def value_size(self) -> int:
+        return self.v.width // self.kv_heads
 
-    def _attend(self, span: Span, q: Array, k: Array, v: Array) -> Array:
-        start = span.places.start
-        stop = span.places.stop
-        window = self.window or stop
-        new = np.arange(start, stop)
-        seen = np.arange(max(0, start + 1 - window), stop)
+    @property
+    def cached(self) -> object:
+        return self.k, self.v, self.window
+
+    def slots(self, positions: int) -> int:
+        return positions
+
+    def formula(self, batch: Batch, *inputs: Array) -> Array:
+        return batch.by_span(self._attend, *inputs)
+
+    def _by_head(self, x: Array) -> Array:
+        """[key/value head, query head, token, value]"""
+        sharing = self.heads // self.kv_heads
+        return x.reshape(len(x), self.kv_heads, sharing, -1).transpose(1, 2, 0, 3)
+
+    def _attend(self, span: Span, *inputs: Array) -> Array:
+        q, k, v = inputs[:3]
+        given = dict(zip(self.inputs, inputs))
+        new = np.array(span.places)[:, None]
+        oldest = max(0, span.places.start + 1 - (self.window or span.places.stop))
+        seen = np.arange(oldest, span.places.stop)
         keys, values = self._remember(span, k, v)
         seen_slots = seen % keys.shape[1]
-
-        distance = (new[:, None] - seen).astype(np.float32)
-        is_visible = (distance >= 0) & (distance < window)
+        is_visible = self._visible(new, seen, given)
         mask = np.where(is_visible, np.float32(0), np.float32(-np.inf))
-        # [key/value head, query head, token, value]
-        queries = q.reshape(len(q), self.kv_heads, -1, self.head_size).transpose(1, 2, 0, 3)
-        out = np.empty_like(queries)
-        for head in range(self.kv_heads):
-            scores = queries[head] * self.scale @ keys[head, seen_slots].T
-            odds, total = self._odds(head, scores, distance, mask)
-            out[head] = odds @ values[head, seen_slots] / total
-        return out.transpose(2, 0, 1, 3).reshape(q.shape)
+        results = []
+        for head, queries in enumerate(self._by_head(q)):
+            scores = queries * self.scale @ keys[head, seen_slots].T
+            scores = self._adjusted(scores, head, new - seen, given) + mask
+            largest = scores.max(axis=-1, keepdims=True)
+            scores -= largest
+            odds = np.exp(scores, out=scores)
+            total = odds.sum(axis=-1, keepdims=True)
+            if self.sinks:
+                total += np.exp(self._by_head(given[self.sinks])[head] - largest)
+            results.append(odds @ values[head, seen_slots] / total)
+        return np.stack(results).transpose(2, 0, 1, 3).reshape(len(q), self.width)
 
     def _remember(self, span: Span, k: Array, v: Array) -> tuple[Array, Array]:
         """All the keys and values, as [head, slot, value]."""
+        new_keys = k.reshape(len(k), self.kv_heads, -1).swapaxes(0, 1)
+        new_values = v.reshape(len(v), self.kv_heads, -1).swapaxes(0, 1)
         if span.cache is None:
-            keys, values = np.empty((2, self.kv_heads, len(k), self.head_size), np.float32)
-        else:
-            keys, values = span.cache.keys_and_values(self)
+            return new_keys, new_values
+        keys, values = span.cache.keys_and_values(self)
         slots = np.array(span.places) % keys.shape[1]
-        keys[:, slots] = k.reshape(len(k), -1, self.head_size).swapaxes(0, 1)
-        values[:, slots] = v.reshape(len(v), -1, self.head_size).swapaxes(0, 1)
+        keys[:, slots] = new_keys
+        values[:, slots] = new_values
         return keys, values
 
-    def _odds(self, head: int, scores: Array, distance: Array, mask: Array) -> tuple[Array, Array]:
-        """A softmax before its division, and what to divide by."""
+    def _visible(self, new: Array, seen: Array, given: dict[Node, Array]) -> Array:
+        is_visible: Array = seen <= new
+        if self.window and self.chunked:
+            is_visible &= seen // self.window == new // self.window
+        elif self.window:
+            is_visible &= seen > new - self.window
+        if self.chosen:
+            blocks = seen // self.block
+            is_chosen = np.array([np.isin(blocks, row) for row in given[self.chosen]])
+            is_visible &= is_chosen | (blocks >= (new + 1) // self.block)
+        return is_visible
+
+    def _adjusted(
+        self, scores: Array, head: int, distance: Array, given: dict[Node, Array]
+    ) -> Array:
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
         if self.slopes is not None:
-            scores -= self.slopes.reshape(self.kv_heads, -1, 1, 1)[head] * distance
-        scores += mask
-        largest = scores.max(axis=-1, keepdims=True)
-        scores -= largest
-        odds = np.exp(scores, out=scores)
-        total = odds.sum(axis=-1, keepdims=True)
-        if self.sinks is not None:
-            total += np.exp(self.sinks.reshape(self.kv_heads, -1, 1, 1)[head] - largest)
-        return odds, total
+            slopes = self.slopes.reshape(self.kv_heads, -1, 1, 1)[head]
+            scores -= slopes * distance.astype(np.float32)
+        if self.relative and self.by_distance is not None:
+            extent = self.by_distance.shape[1]
+            biases = self._by_head(given[self.relative])[head] @ self.by_distance
+            near = np.take_along_axis(biases, np.clip(distance, 0, extent - 1)[None], axis=2)
+            scores += near * (distance < extent)
+        return scores
+
+
+@dataclass(eq=False)
+class ChooseBlocks(Node):
+    """The numbers, in order, of the `count` whole blocks of tokens that best answer the queries.
+
+    A block's key is its last token's k, and is cached. Its score is the sum of relu(q . k).
+    """
+
+    needs_every_token = True
+    kv_heads = 1
+    value_size = 0
+    window = None
+    q: Node
+    k: Node
+    block: int
+    count: int
+
+    def _width(self) -> int:
+        assert self.q.width % self.k.width == 0
+        return self.count
+
+    @property
+    def head_size(self) -> int:
+        return self.k.width
+
+    @property
+    def cached(self) -> object:
+        return self
+
+    def slots(self, positions: int) -> int:
+        return positions // self.block
+
+    def formula(self, batch: Batch, q: Array, k: Array) -> Array:
+        return batch.by_span(self._choose, q, k)
+
+    def _choose(self, span: Span, q: Array, k: Array) -> Array:
+        whole, rest = np.divmod(np.array(span.places) + 1, self.block)
+        keys = k[rest == 0]
+        if span.cache:
+            (cached,), _ = span.cache.keys_and_values(self)
+            cached[whole[rest == 0] - 1] = keys
+            keys = cached[: whole[-1]]
+        scores = np.zeros((len(q), max(len(keys), self.count)), np.float32)
+        for queries in np.split(q, self.q.width // self.head_size, axis=1):
+            scores[:, : len(keys)] += np.maximum(queries @ keys.T, 0)
+        scores[np.arange(scores.shape[1]) >= whole[:, None]] = -1
+        best = np.argsort(-scores, axis=1, kind="stable")[:, : self.count]
+        return np.sort(best, axis=1).astype(np.float32)
+
+
+Caching = Attention | ChooseBlocks

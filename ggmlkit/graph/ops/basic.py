@@ -9,7 +9,7 @@ import numpy as np
 from ...checkpoint import Tensor
 from ...checkpoint.rotation import Rotation
 from ...quant import Array, Floats
-from ..batch import TOKENS, Batch
+from ..batch import Batch
 
 
 @dataclass(eq=False)
@@ -53,21 +53,20 @@ class Node:
 
 @dataclass(eq=False)
 class Embed(Node):
-    """For each id of an input, its row of a table. The id -1 gives zeros."""
+    """Each token's row of a table, or that of an earlier token. Before the first it is zeros."""
 
     needs_every_token = True
-
     table: Tensor
-    ids: str = TOKENS
+    back: int = 0
 
     def _width(self) -> int:
         return self.table.width
 
     def formula(self, batch: Batch) -> Array:
-        ids = batch.inputs[self.ids]
-        rows = self.table.take([max(0, index) for index in ids]).astype(np.float32, copy=False)
-        if min(ids) < 0:
-            rows[np.less(ids, 0)] = 0
+        ids = batch.tokens_back(self.back)
+        rows = self.table.take(np.maximum(ids, 0).tolist()).astype(np.float32, copy=False)
+        if self.back:
+            rows[ids < 0] = 0
         return rows
 
 
@@ -149,6 +148,34 @@ class Mix(Node):
     def formula(self, batch: Batch, x: Array, y: Array) -> Array:
         total: Array = self.x_share * x + self.y_share * y
         return total
+
+
+@dataclass(eq=False)
+class Times(Node):
+    x: Node
+    y: Node
+
+    def _width(self) -> int:
+        assert self.x.width == self.y.width
+        return self.x.width
+
+    def formula(self, batch: Batch, x: Array, y: Array) -> Array:
+        product: Array = x * y
+        return product
+
+
+@dataclass(eq=False)
+class Constant(Node):
+    """The same row for each token of another node."""
+
+    beside: Node
+    row: Floats
+
+    def _width(self) -> int:
+        return len(self.row)
+
+    def formula(self, batch: Batch, beside: Array) -> Array:
+        return np.tile(self.row, (len(beside), 1))
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 from ...checkpoint.stacks import matrix_of
 from ...quant import Array, Floats
 from ..batch import Batch
+from .activations import sigmoid
 from .basic import Node, Product, times_transpose
 
 
@@ -25,28 +26,52 @@ def by_expert(route: Array) -> Iterator[tuple[int, Array, Array]]:
 
 @dataclass(eq=False)
 class Route(Node):
-    """The numbers of the `used` experts with the highest logits, and then their shares.
+    """The numbers of the `used` experts with the highest scores, and then their shares.
 
-    The shares are a softmax, times each expert's gain. It is over the chosen experts if it is
-    `normalised`, and otherwise over all.
+    A share is an expert's score times its gain. The chosen scores may first be `normalised`.
     """
 
     logits: Node
     used: int
     normalised: bool
     gains: Floats
+    sigmoid: bool = False  # of each logit gives its score, and not a softmax of them all
+    biases: Floats | None = None  # of the scores, for the choice alone
+    # The choice is among the groups of experts whose two best scores have the highest sum.
+    groups: int = 1
+    used_groups: int = 1
 
     def _width(self) -> int:
-        assert self.used <= self.logits.width == len(self.gains)
+        assert self.logits.width == len(self.gains) and self.logits.width % self.groups == 0
+        assert self.used <= self.logits.width // self.groups * self.used_groups
         return 2 * self.used
 
-    def formula(self, batch: Batch, logits: Array) -> Array:
+    def _scores(self, logits: Array) -> Array:
+        if self.sigmoid:
+            return sigmoid(logits)
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.used]
-        kept = np.take_along_axis(odds, chosen, axis=1)
-        competing = kept if self.normalised else odds
-        shares = kept / competing.sum(axis=1, keepdims=True) * self.gains[chosen]
-        return np.concatenate([chosen, shares], axis=1, dtype=np.float32)
+        scores: Array = odds / odds.sum(axis=1, keepdims=True)
+        return scores
+
+    def _in_best_groups(self, merits: Array) -> Array:
+        by_group = merits.reshape(len(merits), self.groups, self.logits.width // self.groups)
+        strengths = np.sort(by_group, axis=2)[..., -2:].sum(axis=2)
+        ranks = np.argsort(-strengths, axis=1, kind="stable").argsort(axis=1)
+        is_used = ranks[..., None] < self.used_groups
+        return np.where(is_used, by_group, -np.inf).reshape(merits.shape)
+
+    def formula(self, batch: Batch, logits: Array) -> Array:
+        scores = self._scores(logits)
+        merits = scores if self.biases is None else scores + self.biases
+        if self.used_groups < self.groups:
+            merits = self._in_best_groups(merits)
+        elif self.biases is None:
+            merits = logits  # which keep their order where scores round alike
+        chosen = np.argsort(-merits, axis=1, kind="stable")[:, : self.used]
+        shares = np.take_along_axis(scores, chosen, axis=1)
+        if self.normalised:
+            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+        return np.concatenate([chosen, shares * self.gains[chosen]], axis=1, dtype=np.float32)
 
 
 @dataclass(eq=False)
@@ -114,3 +139,18 @@ class Combine(Node):
         shares = route[:, route.shape[1] // 2 :]
         total: Array = np.einsum("ts,tsw->tw", shares, x.reshape(*shares.shape, self.width))
         return total
+
+
+@dataclass(eq=False)
+class Deal(Node):
+    """In each slot, x times the slot's share."""
+
+    x: Node
+    route: Node
+
+    def _width(self) -> int:
+        return self.x.width * (self.route.width // 2)
+
+    def formula(self, batch: Batch, x: Array, route: Array) -> Array:
+        dealt: Array = route[:, route.shape[1] // 2 :, None] * x[:, None, :]
+        return dealt.reshape(len(x), self.width)

@@ -16,20 +16,46 @@ def _over_root_mean_square(x: Array, eps: float) -> Array:
 
 @dataclass(eq=False)
 class RmsNorm(Node):
-    """Each run of len(gain) values over its root mean square, times the gain."""
+    """Each run of values over its root mean square, times the gain.
+
+    A run is as long as a row of the gain. If that has several rows, the runs take them in turn.
+    """
 
     x: Node
     gain: Floats
     eps: float
 
     def _width(self) -> int:
-        assert self.x.width % len(self.gain) == 0
+        assert self.x.width % self.gain.size == 0
+        return self.x.width
+
+    @property
+    def gains(self) -> Floats:
+        return np.atleast_2d(self.gain)
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        runs = _over_root_mean_square(x.reshape(-1, self.gains.shape[1]), self.eps)
+        scaled: Array = runs.reshape(-1, self.gain.size) * self.gain.ravel()
+        return scaled.reshape(x.shape)
+
+
+@dataclass(eq=False)
+class ClipLength(Node):
+    """Each run of `size` values, shortened to the limit if it is longer."""
+
+    x: Node
+    size: int
+    limit: float
+
+    def _width(self) -> int:
+        assert self.x.width % self.size == 0
         return self.x.width
 
     def formula(self, batch: Batch, x: Array) -> Array:
-        runs = x.reshape(-1, len(self.gain))
-        scaled: Array = _over_root_mean_square(runs, self.eps) * self.gain
-        return scaled.reshape(x.shape)
+        runs = x.reshape(-1, self.size)
+        lengths = np.linalg.norm(runs, axis=1, keepdims=True)
+        clipped: Array = runs * np.minimum(self.limit / (lengths + 1e-6), 1)
+        return clipped.reshape(x.shape)
 
 
 @dataclass(eq=False)

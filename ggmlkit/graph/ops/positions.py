@@ -21,6 +21,7 @@ class Angles(Node):
     # LongRoPE: other frequencies serve all the positions of a sequence that is longer than this.
     training_length: int = 0
     long_frequencies: Array | None = None
+    lag: int = 0  # each token has the angles of the position so far before it
 
     def _width(self) -> int:
         return 2 * len(self.frequencies)
@@ -33,7 +34,7 @@ class Angles(Node):
             self.long_frequencies if self.is_long(span.length) else self.frequencies
             for span in batch.spans
         ]
-        angles = batch.column(POSITIONS) * np.array(frequencies, np.float32)
+        angles = (batch.column(POSITIONS) - self.lag) * np.array(frequencies, np.float32)
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude
         return BF16.decode(BF16.encode(table)) if self.bf16 else table
 
@@ -90,8 +91,24 @@ class Temperature(Node):
     x: Node
     strength: float
     period: int
+    lead: int = 0  # is added to the position
 
     def formula(self, batch: Batch, x: Array) -> Array:
-        periods = batch.column(POSITIONS) // self.period
+        periods = (batch.column(POSITIONS) + self.lead) // self.period
         scaled: Array = x * (1 + self.strength * np.log1p(periods))
+        return scaled
+
+
+@dataclass(eq=False)
+class SmoothTemperature(Node):
+    """The same without steps: they grow with the logarithm of the length, from `floor` on."""
+
+    needs_every_token = True
+    x: Node
+    strength: float
+    floor: int
+
+    def formula(self, batch: Batch, x: Array) -> Array:
+        stretch = np.maximum((batch.column(POSITIONS) + 1) / self.floor, 1)
+        scaled: Array = x * (1 + self.strength * np.log(stretch))
         return scaled

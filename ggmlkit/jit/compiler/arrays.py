@@ -13,6 +13,10 @@ Float = NewType("Float", Value)
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
+class Arguments:
+    """The base of a dataclass of a kernel's arguments. A caller gives its fields as a tuple."""
+
+
 @dataclass(frozen=True)
 class Lanes:
     """An index of consecutive elements, which are read or written as one vector."""
@@ -57,9 +61,14 @@ class Vector:
     def part(self, start: Value | int, length: Value) -> "Vector":
         return Vector(self.address + start * 4, length)
 
-    def clear(self, isa: InstructionSet) -> None:
+    def between(self, start: Value, stop: Value) -> "Vector":
+        """Whatever it has of that range."""
+        start = start.at_least(0).at_most(self.length)
+        return self.part(start, stop.at_least(start).at_most(self.length) - start)
+
+    def fill(self, isa: InstructionSet, value: float) -> None:
         for n in across(isa, self.length):
-            self[n] = 0
+            self[n] = value
 
     def copy_from(self, isa: InstructionSet, source: "Vector") -> None:
         for n in across(isa, self.length):

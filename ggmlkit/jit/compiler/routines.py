@@ -5,8 +5,8 @@ other by address. A step is then compiled once, and not once for every storage t
 meet.
 
 A parameter's annotation says when it is known. Those of `_READERS` are read from `arguments` as the
-routine runs. `InstructionSet` and `Work` are supplied. Any other is a constant: each value of it
-has a routine of its own.
+routine runs, as are groups of them, which derive from `Arguments`. `InstructionSet` and `Work` are
+supplied. Any other is a constant: each value of it has a routine of its own.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ from llvmlite import binding, ir
 from ...host import thread_count
 from ...quant import Array
 from . import caching
-from .arrays import Float, Integers, Matrix, Vector
+from .arrays import Arguments, Float, Integers, Matrix, Vector
 from .assembler import assemble, processor, target_machine
 from .isa import InstructionSet, host
 from .vectors import F32, I64, Value, table_of
@@ -57,6 +57,12 @@ def _annotations(emit: Emitter) -> list[Any]:
     return [parameter.annotation for parameter in inspect.signature(emit).parameters.values()]
 
 
+def _members(kind: Any) -> list[Any]:
+    """The kinds of the fields, if it is a group of arguments."""
+    is_group = isinstance(kind, type) and issubclass(kind, Arguments)
+    return list(kind.__annotations__.values()) if is_group else []
+
+
 class Routine:
     """Callers know the address of its `entry`, which `link` fills.
 
@@ -82,12 +88,13 @@ class Routine:
         constants = iter(self._constants)
         supplied = {InstructionSet: lambda _: isa, Work: lambda _: Work(isa, task)}
         readers = _READERS | supplied
-        self._emit(
-            *(
-                readers[kind](addresses) if kind in readers else next(constants)
-                for kind in _annotations(self._emit)
-            )
-        )
+
+        def argument(kind: Any) -> object:
+            if _members(kind):
+                return kind(*map(argument, _members(kind)))
+            return readers[kind](addresses) if kind in readers else next(constants)
+
+        self._emit(*map(argument, _annotations(self._emit)))
         builder.ret_void()
         return str(module)
 
@@ -106,7 +113,12 @@ def kernel(emit: Emitter, *constants: Any) -> Routine:
 def bound(emit: Emitter, arguments: Sequence[Any]) -> tuple[Routine, Array]:
     """The routine for the constants among the arguments, and the rest as it reads them."""
     kinds = [kind for kind in _annotations(emit) if kind not in (InstructionSet, Work)]
-    pairs = list(zip(kinds, arguments, strict=True))
+    pairs: list[tuple[Any, Any]] = []
+    for kind, argument in zip(kinds, arguments, strict=True):
+        if _members(kind):
+            pairs += zip(_members(kind), argument, strict=True)
+        else:
+            pairs.append((kind, argument))
     constants = [argument for kind, argument in pairs if kind not in _READERS]
     others = [
         float(argument) if kind is Float else argument

@@ -2,7 +2,9 @@
 
 unpacking, expanding          stored blocks to registers, by the layouts of `quant`
 activations, dots, tiles      the inner loops of a matrix product
-matmul, attention, experts,   the steps of a graph's nodes
-recurrence, steps, functions
+matmul, routing, experts      the steps of products, and of a mixture of experts
+panels, attention,            the cache of keys and values, and the steps that read it
+score_terms, indexer
+recurrence, runs, steps       the steps of the other nodes, with `functions` such as exp
 tracing, encoders, low_rank   the kernels of a conversion
 """

@@ -1,176 +1,93 @@
-"""Attention. The cache is kept in panels, so both of its products are the float tile of a matrix
-product.
-
-keys:   [head, slot // lanes, dimension, slot % lanes]
-values: [head, dimension // lanes, slot, dimension % lanes]      where lanes is the width of a panel
-
-A position's slot is the position itself, until a layer with a window has filled its ring and starts
-again.
+"""Attention. Both of its products are the float tile of a matrix product.
 
 A few tokens would give work to only as many threads as there are key/value heads. So the positions
-are cut into parts. Each gives every query head a partial result, | weighted values | largest score
-| sum of weights |, and `merge` adds those up.
+are cut into parts. Each gives every query head a partial result, and `merge` adds those up:
+
+    | weighted values | largest score | sum of weights |
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..compiler.arrays import Float, Matrix, Vector, peak
-from ..compiler.control import as_long_as, ceil_div, loop, round_up, when
-from ..compiler.isa import InstructionSet
-from ..compiler.routines import call
-from ..compiler.vectors import F32, I64, Value, Variable, zeros
-from ..compiler.work import Place, Work
-from .functions import LOWEST, exp, soft_capped
-from .tiles import tile_shape
+from ..compiler.arrays import Arguments, Float, Matrix, Vector, peak
+from ..compiler.control import ceil_div, loop, round_up, when
+from ..compiler.vectors import F32, Value, Variable, zeros
+from ..compiler.work import Work
+from .functions import LOWEST, exp
+from .panels import Panels, panel_lanes
+from .score_terms import HIDDEN, Terms
 
 QUERIES = 12  # that go through the cache together
 SHORTEST_PART = 256  # positions
 PIECES = 32  # of a decoding step, where the context is long enough
 
 
-def panel_lanes(isa: InstructionSet) -> int:
-    return tile_shape(isa, int8=False)[0] * isa.lanes
-
-
-def cache_shapes(heads: int, size: int, lanes: int, capacity: int) -> list[tuple[int, ...]]:
-    return [
-        (heads, capacity // lanes, size, lanes),
-        (heads * ceil_div(size, lanes), capacity, lanes),
-    ]
-
-
 def scratch_bytes(size: int, lanes: int, capacity: int) -> int:
     return 4 * QUERIES * (2 * (size + lanes) + capacity)
 
 
-def _oldest_seen(isa: InstructionSet, position: Value, window: Value) -> Value:
-    """The start of the first panel that a position sees."""
-    return (position + 1 - window).at_least(0) // panel_lanes(isa) * panel_lanes(isa)
-
-
-def _part_starts(
-    isa: InstructionSet, place: Place, window: Value, parts: Value
-) -> tuple[Value, Value]:
-    """Where the first part starts, and how long each is.
-
-    That depends on nothing but the sequence itself.
-    """
-    oldest = _oldest_seen(isa, place.begin, window)
-    return oldest, round_up(ceil_div(place.end - oldest, parts), panel_lanes(isa)).at_least(
-        SHORTEST_PART
-    )
-
-
 @dataclass(frozen=True)
-class _Part:
+class Layer(Arguments):
+    number: Value  # of its cache
+    ring: Value  # the most positions that this holds
+    key_size: Value
+    value_size: Value
+    window: Value
+    chunked: Value
+    parts: Value
+
+    def oldest_seen(self, work: Work, position: Value) -> Value:
+        """The start of the first panel that a position may see."""
+        lanes = panel_lanes(work.isa)
+        return (position + 1 - self.window).at_least(0) // lanes * lanes
+
+    def first_seen(self, position: Value) -> Value:
+        return position - (self.chunked > 0).select(position % self.window, self.window - 1)
+
+    def part_starts(self, work: Work, token: Value) -> tuple[Value, Value]:
+        """Where the first part starts, and how long each is.
+
+        That depends on nothing but the sequence itself.
+        """
+        place = work.place(token)
+        oldest = self.oldest_seen(work, place.begin)
+        length = round_up(ceil_div(place.end - oldest, self.parts), panel_lanes(work.isa))
+        return oldest, length.at_least(SHORTEST_PART)
+
+
+class _Part(NamedTuple):
     """A task's piece: the positions `begin` to `end` of one key/value head of one sequence."""
 
-    head: Value
+    cache: Panels
     number: Value
     begin: Value
     end: Value
-    keys: Value
-    values: Value
-    slots: Value
-    lanes: int
-    item: int  # bytes
 
     @classmethod
-    def of(
-        cls,
-        work: Work,
-        element: str,
-        layer: Value,
-        ring: Value,
-        size: Value,
-        window: Value,
-        parts: Value,
-    ) -> "_Part":
+    def of(cls, work: Work, element: str, layer: Layer) -> "_Part":
         place = work.place(work.first)
-        head = work.piece // parts
-        number = work.piece % parts
-        lanes = panel_lanes(work.isa)
-        item = 4 if element == "f32" else 2
-        slots = place.capacity.at_most(ring)
-        oldest, length = _part_starts(work.isa, place, window, parts)
-        keys = (place.cache + 16 * layer).load(I64) + head * slots * size * item
-        values = (place.cache + 16 * layer + 8).load(I64) + head * slots * round_up(
-            size, lanes
-        ) * item
+        slots = place.capacity.at_most(layer.ring)
+        cache = Panels(work, element, layer.number, work.piece // layer.parts, slots)
+        number = work.piece % layer.parts
+        oldest, length = layer.part_starts(work, work.first)
         begin = oldest + number * length
-        return cls(
-            head,
-            number,
-            begin,
-            (begin + length).at_most(place.end),
-            keys,
-            values,
-            slots,
-            lanes,
-            item,
-        )
+        return cls(cache, number, begin, (begin + length).at_most(place.end))
 
 
-def remember(
-    work: Work,
-    k: Matrix,
-    v: Matrix,
-    element: str,
-    layer: Value,
-    ring: Value,
-    size: Value,
-    window: Value,
-    parts: Value,
-) -> None:
+def remember(work: Work, k: Matrix, v: Matrix, element: str, layer: Layer) -> None:
     """A part stores those of its own positions.
 
     Another may pass over their slots, but gives them no weight.
     """
-    part = _Part.of(work, element, layer, ring, size, window, parts)
-    lanes = part.lanes
-    stored = work.isa.narrow if element == "f16" else lambda value: value
+    part = _Part.of(work, element, layer)
+    head = part.cache.head
     for token in work.tokens():
         position = work.position(token)
         with when((position >= part.begin) & (position < part.end)):
-            slot = position % part.slots
-            key = k.row(token).part(part.head * size, size)
-            value = v.row(token).part(part.head * size, size)
-            column = slot // lanes * lanes * size + slot % lanes
-            for dimension in loop(size):
-                (part.keys + (column + dimension * lanes) * part.item).store(stored(key[dimension]))
-            for n in work.across(size):
-                index = n.start // lanes * lanes * part.slots + slot * lanes + n.start % lanes
-                (part.values + index * part.item).store(stored(value[n]))
-
-
-def _score(scores: Matrix, queries: Matrix, part: _Part, oldest: Value, tile: Value) -> None:
-    """scores = queries . keys, a panel of positions at a time."""
-    size = queries.width
-    zero = oldest.like(0)
-    for start in loop(scores.width, part.lanes):
-        out = scores.address + 4 * start
-        panel = part.keys + (oldest + start) % part.slots * size * part.item
-        call(
-            tile,
-            out,
-            scores.stride,
-            panel,
-            queries.address,
-            queries.stride,
-            queries.rows,
-            zero,
-            size,
-        )
-
-
-def _adjust(work: Work, scores: Vector, cap: Value, slope: Value, distance: Value) -> None:
-    """The soft cap and ALiBi. The first key lies `distance` before the query."""
-    with when(cap > 0):
-        for n in work.across(scores.length):
-            scores[n] = soft_capped(scores[n], cap)
-    with when(slope > 0):
-        for n in work.across(scores.length):
-            scores[n] -= slope * (distance.to(F32) - n.numbers())
+            key = k.row(token).part(head * layer.key_size, layer.key_size)
+            value = v.row(token).part(head * layer.value_size, layer.value_size)
+            part.cache.store_key(position, key)
+            part.cache.store_value(position, value)
 
 
 def _to_odds(
@@ -184,99 +101,67 @@ def _to_odds(
     for n in work.across(seen.length):
         seen[n] = odds = exp(seen[n] - largest)
         total.value += odds.padded(isa.lanes)
-    scores.part(0, start).clear(isa)
-    scores.part(stop, scores.length - stop).clear(isa)
+    scores.part(0, start).fill(isa, 0)
+    scores.part(stop, scores.length - stop).fill(isa, 0)
     return largest, total.value.sum() + exp(sink - largest)
 
 
-def _weigh(
-    mixed: Matrix, odds: Matrix, part: _Part, oldest: Value, length: Value, tile: Value
-) -> None:
-    """mixed = odds .
-
-    values, a panel of dimensions at a time, and in runs that stop where the ring does.
-    """
-    for start in loop(mixed.width, part.lanes):
-        out = mixed.address + 4 * start
-        done = Variable(length.like(0))
-        with as_long_as(length, lambda: done.value < length):  # noqa: B023
-            slot = (oldest + done.value) % part.slots
-            run = (length - done.value).at_most(part.slots - slot)
-            panel = part.values + (start * part.slots + slot * part.lanes) * part.item
-            call(
-                tile,
-                out,
-                mixed.stride,
-                panel,
-                odds.address,
-                odds.stride,
-                odds.rows,
-                done.value,
-                run,
-            )
-            done.value += run
-
-
 def attend(
-    work: Work, out: Matrix, q: Matrix, element: str, layer: Value, ring: Value, size: Value,
-    window: Value, parts: Value, sharing: Value, scale: Float, cap: Float, slopes: Vector,
-    sinks: Vector, tile: Value,
+    work: Work, out: Matrix, q: Matrix, element: str, layer: Layer, sharing: Value, scale: Float,
+    terms: Terms, tile: Value,
 ) -> None:  # fmt: skip
     """A head's queries are numbered by token, `sharing` to each, and taken a few at a time."""
-    part = _Part.of(work, element, layer, ring, size, window, parts)
+    part = _Part.of(work, element, layer)
+    lanes = part.cache.lanes
+    size = layer.value_size
 
     def query(number: Value) -> tuple[Value, Value, Vector]:
         """Its token, its head, and its partial result."""
         token = number // sharing
-        head = part.head * sharing + number % sharing
-        return token, head, out.row(token).part((head * parts + part.number) * (size + 2), size)
+        head = part.cache.head * sharing + number % sharing
+        start = (head * layer.parts + part.number) * (size + 2)
+        return token, head, out.row(token).part(start, size)
 
     last = (part.begin < part.end).select(work.stop, work.first) * sharing
     for first in loop(last, QUERIES, work.first * sharing):
         count = (last - first).at_most(QUERIES)
         # Together they see `length` positions from `oldest` on. That is never none, so the tile
         # writes `mixed`.
-        oldest = _oldest_seen(work.isa, work.position(first // sharing), window)
-        oldest = oldest.at_most((part.end - 1) // part.lanes * part.lanes).at_least(part.begin)
-        length = (
-            (work.position((first + count - 1) // sharing) + 1).at_most(part.end) - oldest
-        ).at_least(1)
-        scores = Matrix(work.scratch, count, round_up(length, part.lanes))
-        mixed = Matrix(scores.end, count, round_up(size, part.lanes))
-        queries = Matrix(mixed.end, count, size)
+        oldest = layer.oldest_seen(work, work.position(first // sharing))
+        oldest = oldest.at_most((part.end - 1) // lanes * lanes).at_least(part.begin)
+        newest = work.position((first + count - 1) // sharing)
+        length = ((newest + 1).at_most(part.end) - oldest).at_least(1)
+        scores = Matrix(work.scratch, count, round_up(length, lanes))
+        mixed = Matrix(scores.end, count, round_up(size, lanes))
+        queries = Matrix(mixed.end, count, layer.key_size)
         for row in loop(count):
             token, head, _ = query(first + row)
-            for n in work.across(size):
-                queries[row, n] = q[token, n + head * size] * scale
-        _score(scores, queries, part, oldest, tile)
+            for n in work.across(queries.width):
+                queries[row, n] = q[token, n + head * queries.width] * scale
+        part.cache.score(scores, queries, oldest, tile)
         for row in loop(count):
             token, head, result = query(first + row)
-            distance = work.position(token) - oldest
-            stop = (distance + 1).at_least(0).at_most(length)
-            start = (distance + 1 - window).at_least(0).at_most(stop)
-            _adjust(
-                work, scores.row(row).part(start, stop - start), cap, slopes[head], distance - start
-            )
-            sink = part.number.equals(0).select(sinks[head], float("-inf"))
-            result[size], result[size + 1] = _to_odds(
-                work, scores.row(row).part(0, length), start, stop, sink
-            )
-        _weigh(mixed, scores, part, oldest, length, tile)
+            position = work.position(token)
+            stop = (position + 1 - oldest).at_least(0).at_most(length)
+            start = (layer.first_seen(position) - oldest).at_least(0).at_most(stop)
+            own = scores.row(row).part(0, length)
+            terms.adjust(work, own.part(start, stop - start), token, head, oldest + start)
+            sink = part.number.equals(0).select(terms.sink(token, head), HIDDEN)
+            result[size], result[size + 1] = _to_odds(work, own, start, stop, sink)
+        part.cache.weigh(mixed, scores, oldest, length, tile)
         for row in loop(count):
             query(first + row)[2].copy_from(work.isa, mixed.row(row))
 
 
-def merge(
-    work: Work, out: Matrix, partials: Matrix, size: Value, window: Value, parts: Value
-) -> None:
+def merge(work: Work, out: Matrix, partials: Matrix, layer: Layer) -> None:
+    size = layer.value_size
     for token in work.tokens():
-        oldest, length = _part_starts(work.isa, work.place(token), window, parts)
+        oldest, length = layer.part_starts(work, token)
         used = ceil_div(work.place(token).end - oldest, length)
         shares = work.spare(used)
         for head in loop(out.width // size):
-            results = Matrix(
-                partials.row(token).address + 4 * head * parts * (size + 2), used, size + 2
-            )
+            start = partials.row(token).address + 4 * head * layer.parts * (size + 2)
+            results = Matrix(start, used, size + 2)
             largest = Variable(results.row(0)[size])
             total = Variable(zeros(size, F32, 0))
             for part in loop(used):

@@ -1,12 +1,11 @@
 """The steps of a mixture of experts. A token's row has one slot for each expert that it chose."""
 
-from ..compiler.arrays import Integers, Matrix, Vector, peak, summed
+from ..compiler.arrays import Integers, Matrix
 from ..compiler.control import ceil_div, loop, when
 from ..compiler.routines import call
 from ..compiler.vectors import F32, I64, Value, Variable, zeros
 from ..compiler.work import Work
 from .activations import row_bytes
-from .functions import LOWEST, exp
 from .matmul import STAGING_BYTES, Rows, panel_sums
 
 ROWS = 512  # of one expert, that a task multiplies by the tokens which it has gathered
@@ -17,44 +16,20 @@ def scratch_bytes(tokens: int, width: int) -> int:
     return tokens * (max(4 * width, row_bytes(width)) + 8)
 
 
-def _take_largest(work: Work, left: Vector) -> Value:
-    """The index of the first of the largest, which is then struck out."""
-    largest = peak(work.isa, left, left[0])
-    first = Variable(left.length)
-    for n in loop(left.length):
-        first.value = left[n].equals(largest).select(n.at_most(first.value), first.value)
-    left[first.value] = float("-inf")
-    return first.value
-
-
-def route(work: Work, out: Matrix, logits: Matrix, normalised: bool, gains: Vector) -> None:
-    used = out.width // 2
-    left = work.spare(logits.width)
-    for token in work.tokens():
-        scores = logits.row(token)
-        chosen = out.row(token)
-        shares = out.row(token).part(used, used)
-        # NaN counts as least, so the choice is sound whatever comes.
-        for n in work.across(logits.width):
-            left[n] = (scores[n] > LOWEST).select(scores[n], LOWEST)
-        largest = peak(work.isa, left, left[0])
-        for slot in loop(used):
-            expert = _take_largest(work, left)
-            chosen[slot] = expert.to(F32)
-            shares[slot] = exp(scores[expert] - largest)
-        total = summed(work.isa, logits.width, lambda n: exp(scores[n] - largest))  # noqa: B023
-        if normalised:  # a NaN among the others must still get through
-            total = total.equals(total).select(summed(work.isa, used, shares.__getitem__), total)
-        for slot in loop(used):
-            shares[slot] *= gains[chosen[slot].to(I64)] / total
-
-
 def add_biases(work: Work, out: Matrix, x: Matrix, routes: Matrix, biases: Matrix) -> None:
     for token in work.tokens():
         for slot in loop(routes.width // 2):
             for n in work.across(biases.width):
                 column = n + slot * biases.width
                 out[token, column] = x[token, column] + biases[routes[token, slot].to(I64), n]
+
+
+def deal(work: Work, out: Matrix, x: Matrix, routes: Matrix) -> None:
+    used = routes.width // 2
+    for token in work.tokens():
+        for slot in loop(used):
+            for n in work.across(x.width):
+                out[token, n + slot * x.width] = x[token, n] * routes[token, used + slot]
 
 
 def combine(work: Work, out: Matrix, x: Matrix, routes: Matrix) -> None:

@@ -36,11 +36,34 @@ def scale(work: Work, out: Matrix, x: Matrix, factor: Float) -> None:
         out[token, n] = x[token, n] * factor
 
 
-def temperature(work: Work, out: Matrix, x: Matrix, strength: Float, period: Value) -> None:
+def times(work: Work, out: Matrix, x: Matrix, y: Matrix) -> None:
+    for token, n in work.cells(out):
+        out[token, n] = x[token, n] * y[token, n]
+
+
+def constant(work: Work, out: Matrix, _beside: Matrix, row: Vector) -> None:
+    for token, n in work.cells(out):
+        out[token, n] = row[n]
+
+
+def _heat(work: Work, out: Vector, x: Vector, strength: Value, stretch: Value) -> None:
+    factor = 1 + strength * stretch.apply("log")
+    for n in work.across(out.length):
+        out[n] = x[n] * factor
+
+
+def temperature(
+    work: Work, out: Matrix, x: Matrix, strength: Float, period: Value, lead: Value
+) -> None:
     for token in work.tokens():
-        factor = 1 + strength * (1 + work.position(token) // period).to(F32).apply("log")
-        for n in work.across(out.width):
-            out[token, n] = x[token, n] * factor
+        periods = (work.position(token) + lead) // period
+        _heat(work, out.row(token), x.row(token), strength, (1 + periods).to(F32))
+
+
+def smooth_temperature(work: Work, out: Matrix, x: Matrix, strength: Float, floor: Float) -> None:
+    for token in work.tokens():
+        stretch = ((work.position(token) + 1).to(F32) / floor).at_least(1)
+        _heat(work, out.row(token), x.row(token), strength, stretch)
 
 
 def clamp(work: Work, out: Matrix, x: Matrix, limit: Float) -> None:
@@ -61,15 +84,25 @@ def layer_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, bias: Vector, e
             result[n] = result[n] * factor * gain[n] + bias[n]
 
 
-def rms_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, eps: Float) -> None:
-    size = gain.length
+def rms_norm(work: Work, out: Matrix, x: Matrix, gains: Matrix, eps: Float) -> None:
+    size = gains.width
     for token in work.tokens():
-        for start in loop(x.width, size):
-            source = x.row(token).part(start, size)
-            result = out.row(token).part(start, size)
+        for run in loop(x.width // size):
+            source = x.row(token).part(run * size, size)
+            result = out.row(token).part(run * size, size)
+            gain = gains.row(run % gains.rows)
             factor = inverse_root(dot(work.isa, source, source) / size.to(F32) + eps)
             for n in work.across(size):
                 result[n] = source[n] * factor * gain[n]
+
+
+def clip_length(work: Work, out: Matrix, x: Matrix, size: Value, limit: Float) -> None:
+    for token in work.tokens():
+        for start in loop(x.width, size):
+            source = x.row(token).part(start, size)
+            factor = (limit / (dot(work.isa, source, source).apply("sqrt") + 1e-6)).at_most(1)
+            for n in work.across(size):
+                out[token, n + start] = source[n] * factor
 
 
 def _turn_halves(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...graph import ops
-from ...graph.batch import PREVIOUS_TOKENS
 from ...graph.ops import Node
 from ...nn import Block, Embedding, LanguageHead, Module, Order, SelfAttention, Weight, Weights
 from ...nn.transformer import EMBEDDED, LAYER_RESULT
@@ -25,7 +24,7 @@ class SmearedEmbedding(Embedding):
         x = self.norm(super().__call__(w), w)
         if not self.smears:
             return x
-        previous = self.norm(ops.Embed(w["token_embd"], PREVIOUS_TOKENS), w)
+        previous = self.norm(ops.Embed(w["token_embd"], back=1), w)
         return ops.GatedAdd(x, previous, x, w.values("smear_gate"), _scalar(w, "smear_lambda"))
 
 

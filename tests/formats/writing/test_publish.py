@@ -25,16 +25,16 @@ import itertools, os, resource, signal, sys
 from ggmlkit.cli import main
 from ggmlkit.formats.writing.output import Stream
 
-fault, tiles, calls = sys.argv.pop(1), Stream.tiles, itertools.count()
+fault, read, calls = sys.argv.pop(1), Stream._read, itertools.count()
 if fault == "full disk":
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-def struck(stream, tensor):
+def struck(stream, tensor, piece):
     if next(calls) == 25 and fault.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, fault))
-    return tiles(stream, tensor)
+    return read(stream, tensor, piece)
 
-Stream.tiles = struck
+Stream._read = struck
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(main())
 """
