@@ -228,7 +228,8 @@ def with_tensors(sample, folder, change):
 def edit_json(path, **changes):
     """None removes a key."""
     values = (json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes
-    path.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+    removed = [key for key, value in changes.items() if value is None]
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in removed}))
 
 
 def patch_bytes(path, offset, data):
@@ -348,6 +349,8 @@ def like(sample, tokenizer=None, **changes):
     source = ggmlkit.load(FAMILIES / sample)
     vocabulary = ggmlkit.load(tokenizer).vocabulary if tokenizer else None
     size = {"vocab_size": len(vocabulary)} if vocabulary else {}
+    if size and source.architecture == "inkling2":
+        size["padded_vocab_size"] = len(vocabulary) + 8
     config = families()[source.architecture](**{**source.config, **size, **changes})
     shapes = {
         name: row.shape
@@ -372,8 +375,10 @@ def like(sample, tokenizer=None, **changes):
 
 def every_expert(sample):
     """Settings under which a router has no choice to make, so that rounding cannot flip one."""
-    count = ggmlkit.load(FAMILIES / sample).config.get("expert_count")
-    return {"expert_used_count": count} if count else {}
+    config = ggmlkit.load(FAMILIES / sample).config
+    choices = {"expert_used_count": "expert_count", "expert_group_used_count": "expert_group_count"}
+    settings = {used: config[count] for used, count in choices.items() if config.get(count)}
+    return settings | ({"indexer_budget": 4096} if "indexer_budget" in config else {})
 
 
 def formats_of(sample):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..checkpoint import Checkpoint, Tensor
-from ..checkpoint.names import EMBEDDING, OUTPUT
+from ..checkpoint.names import EMBEDDING, OUTPUT, role
 from ..errors import UnsupportedError, listing
 from ..formats.gguf.model_card import card_keys
 from ..formats.gguf.read import describe
@@ -87,7 +87,8 @@ def as_gguf(stored: Checkpoint, base: Checkpoint) -> Checkpoint:
     tensors = dict[str, Tensor]()
     for name, tensor in merger.tensors.items():
         if tensor is not base.tensors[name] and isinstance(tensor.source, Adapted):
-            if name in _NOT_MULTIPLIED or len(tensor.shape) == 1:
+            is_passed_over = name in _NOT_MULTIPLIED or role(name) in config.gguf.unadapted
+            if is_passed_over or len(tensor.shape) == 1:
                 raise _cannot_hold(stored, f"changes to {name}")
             up, down = tensor.source.factors()
             up *= up.shape[-1] / alpha  # llama.cpp multiplies by alpha over the rank

@@ -37,6 +37,18 @@ def _labels(number: int, shape: Shape) -> Tensor:
     return Tensor((*shape[:-1], 2), PLAIN["i32"], Computed(math.prod(shape[:-1]), rows))
 
 
+def _turned(change: LowRank, origins: Tensor) -> LowRank:
+    """The change to a stack of some of its rows, once each matrix of that is transposed."""
+    if change.magnitudes or len(change.up.shape) != 2:
+        raise UnsupportedError(
+            f"GGUF holds {change.target} transposed, so {change.key} cannot be applied to it "
+            "with DoRA. Merge the adapter with its own library."
+        )
+    ups = change.up.numpy()[origins.numpy()[..., 1]]
+    downs = np.broadcast_to(change.down.numpy(), (len(ups), *change.down.shape))
+    return replace(change, up=Tensor.of(downs.swapaxes(1, 2)), down=Tensor.of(ups.swapaxes(1, 2)))
+
+
 class Places:
     """By their names in a Hugging Face folder or, if `canonical`, by ours."""
 
@@ -97,7 +109,7 @@ class Places:
     def stacks(self, module: str) -> dict[str, Shape]:
         """The shapes of a module's stacks of experts, if it holds such."""
         shapes = {}
-        for name in (f"{module}.gate_up_proj", f"{module}.down_proj"):
+        for name in (f"{module}.{role}_proj" for role in ("gate_up", "up", "down")):
             spelled = self.spelled(name)
             if spelled and spelled in self:
                 shapes[name] = self.shape(spelled)
@@ -139,6 +151,9 @@ class Places:
                 view = self._view(ours)
                 if view and view.of_columns:
                     found = [replace(change, down=view.apply(change.down)) for change in found]
+                elif view and view.turns_matrices:
+                    found = [_turned(change, origins) for change in found]
+                    origins = _labels(0, self.config.table[ours].shape)
                 elif view and not view.transposes:
                     origins = view.apply(origins)
                 if any((origins.rows(*tile)[:, 0] != UNCHANGED).any() for tile in origins.tiles()):

@@ -13,7 +13,7 @@ import numpy as np
 from ..quant import F32, Bytes
 from .sources import Computed, Joined, Planes, Source, Window
 from .tensor import Tensor
-from .views import TRANSPOSED
+from .views import TRANSPOSED, View
 
 
 def _window(source: Source, rows: range) -> Source:
@@ -134,3 +134,6 @@ def held(matrix: Tensor) -> Tensor:
     Only the last two such stay in memory.
     """
     return replace(matrix, source=Computed(matrix.source.count, partial(_held_rows, matrix.source)))
+
+
+TURNED_MATRICES = View(transposed_stack, transposed_stack, turns_matrices=True)

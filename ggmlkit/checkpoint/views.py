@@ -20,6 +20,7 @@ class View(NamedTuple):
     undo: Callable[[Tensor], Tensor]
     transposes: bool = False
     of_columns: bool = False  # it moves columns, where most move rows
+    turns_matrices: bool = False  # of a stack, so that what were their inputs are their outputs
 
 
 def regrouped(outer: int, inner: int, run: int = 1) -> View:

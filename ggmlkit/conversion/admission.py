@@ -11,6 +11,8 @@ from ..formats.hf.side_files import embedding_modules
 from ..formats.legacy.records import ERAS
 from ..formats.writing.target import OPTIONS, Request, Target
 
+DRAFTS = "prediction_layers"
+
 _BY_SUFFIX = {".gguf": "gguf", ".pt": "torch", ".pth": "torch", ".model": "tokenizer.model"}
 _RANGES = {
     "parts": range(1, 100),
@@ -29,6 +31,25 @@ def format_name(to: str | None, out: Path, checkpoint: Checkpoint) -> str:
     if name.startswith("llama2c") and not checkpoint.tensors:
         return "tokenizer.bin"
     return name
+
+
+def _as_llama_cpp_expects_drafts(model: Checkpoint, request: Request) -> Checkpoint:
+    """Plain decoding never runs them, and older versions of llama.cpp do not load them."""
+    family = translation.family_of(model)
+    is_new_gguf = request.to == "gguf" and model.format != "gguf"
+    count = model.config.get(DRAFTS)
+    if (
+        not (family and is_new_gguf and count)
+        or family.gguf.keeps_drafts
+        or DRAFTS in model.overrides
+    ):
+        return model
+    table = family.of(model).changed(**{DRAFTS: 0}).table
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name in table}
+    return replace(model, tensors=tensors, config={**model.config, DRAFTS: 0}).noting(
+        f"the GGUF leaves out the draft layers, which plain decoding never runs. "
+        f"To keep them for speculative decoding, give --set {DRAFTS}={count}."
+    )
 
 
 def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[Checkpoint, Target]:
@@ -53,6 +74,7 @@ def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[
             "the model has no tokenizer, so the result cannot read or write text. "
             "Name one with --tokenizer."
         )
+    checkpoint = _as_llama_cpp_expects_drafts(checkpoint, request)
     return _with_output_for(target, checkpoint, request), target
 
 

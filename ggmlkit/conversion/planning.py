@@ -19,8 +19,9 @@ OUTTYPES = list(
 )
 # Small or delicate matrices, which runtimes expect unquantised.
 _DELICATE = re.compile(
-    r"_norm\.|gate_inp|position_embd|token_types|conv|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
+    r"_norm\.|gate_inp|position_embd|token_types|conv(?!_proj|\.in_proj|\.out_proj)|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
     r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
+    r"|indexer\.[qk]_proj|_clip\.|_res_query"
 )
 _MATRICES = ("weight", ".lora_a", ".lora_b")
 _HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
@@ -37,6 +38,8 @@ def _layer(name: str) -> int:
 def _kind(name: str) -> str:
     """A matrix's role, as the mixes know it."""
     plain = role(name).removesuffix("_exps").removesuffix("_shexp")
+    if "ffn_down" in plain:
+        return "ffn_down"
     return "attn_v" if plain in ("attn_qkv", "attn_qkv_gate", "attn_kv_b") else plain
 
 
@@ -80,6 +83,7 @@ class Planner:
         tensors = self.checkpoint.tensors
         self._depth = 1 + max(map(_layer, tensors), default=0)
         self._value_layers = sorted(_layer(name) for name in tensors if _kind(name) == "attn_v")
+        self._down_layers = sorted({_layer(name) for name in tensors if _kind(name) == "ffn_down"})
         self._experts = next(
             (tensor.shape[0] for name, tensor in tensors.items() if _is_experts(name)), 0
         )
@@ -219,6 +223,8 @@ class Planner:
         if _kind(name) == "attn_v" and layer in self._value_layers:
             layer = self._value_layers.index(layer)
             layers = len(self._value_layers)
+        if _kind(name) == "ffn_down" and not self._experts:
+            layer = self._down_layers.index(layer)
         return Position(layer, layers, sharing, self.calibrated, self._experts)
 
     def _fitting(

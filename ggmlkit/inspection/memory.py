@@ -57,7 +57,9 @@ def _from_graph(ours: Checkpoint, context: int) -> int:
             positions = min(context, layer.window + BATCH)
         else:
             positions = context
-        total += F16_BYTES * layer.kv_heads * (layer.head_size + layer.value_size) * _padded(positions)
+        total += (
+            F16_BYTES * layer.kv_heads * (layer.head_size + layer.value_size) * _padded(positions)
+        )
     return total
 
 

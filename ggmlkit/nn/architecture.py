@@ -112,6 +112,10 @@ class Architecture:
     def to_hf(self) -> Values:
         return {}
 
+    def hf_tensors(self) -> dict[str, Tensor]:
+        """The tensors of a folder that stand for a part of the config."""
+        return {}
+
     def hf_documents(self, checkpoint: Checkpoint, request: Request) -> dict[str, Values]:
         """By file, the keys of a folder that do not follow from the config."""
         return {}

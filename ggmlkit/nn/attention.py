@@ -29,12 +29,29 @@ class Heads(NamedTuple):
 
 
 def head_norms(
-    size: int, eps: float, view: View | None = None, order: Order = Order.HEAD_NORMS
+    size: int,
+    eps: float,
+    view: View | None = None,
+    order: Order = Order.HEAD_NORMS,
+    hf: tuple[str, str] = ("q_norm", "k_norm"),
 ) -> tuple[Module, Module]:
     """For each head's queries, and for its keys."""
-    queries = Weight("attn_q_norm", (size,), "self_attn.q_norm", view, order=order)
-    keys = Weight("attn_k_norm", (size,), "self_attn.k_norm", view, order=order)
+    queries = Weight("attn_q_norm", (size,), f"self_attn.{hf[0]}", view, order=order)
+    keys = Weight("attn_k_norm", (size,), f"self_attn.{hf[1]}", view, order=order)
     return RmsNorm(queries, eps), RmsNorm(keys, eps)
+
+
+def norms_across_heads(heads: Heads, eps: float) -> tuple[Module, Module]:
+    """For all the queries together, and for all the keys."""
+    return head_norms(heads.query_width, eps)[0], head_norms(heads.key_width, eps)[1]
+
+
+class Temperature(NamedTuple):
+    """The fields of `ops.Temperature`."""
+
+    strength: float
+    period: int
+    lead: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,26 +60,30 @@ class SelfAttention(Module):
     matrices: Sequence[Weight]  # attn_q, attn_k and attn_v, or attn_qkv; and attn_output
     clip: float | None = None  # of the queries, keys and values
     gated: bool = False  # each head's query is followed by a gate for its result
+    gate: Weight | None = None  # or the gates have a matrix of their own
     norms: tuple[Module, Module] = (IDENTITY, IDENTITY)  # of the queries, and of the keys
     rope: Rope | None = None
-    temperature: tuple[float, int] | None = None  # the strength and the period of `ops.Temperature`
+    norms_last: bool = False  # they follow the rope
+    temperature: Temperature | None = None
     scale: float | None = None  # of the scores. By default, one over the root of the head size
     window: int | None = None  # the keys that a position sees, itself included
+    chunked: bool = False  # the window starts anew each time that it is full
     cap: float | None = None
     slopes: Callable[[], Floats] | None = None  # gives ALiBi's
     sinks: Weight | None = None
 
     def weights(self) -> list[Weight]:
         norms = [weight for norm in self.norms for weight in norm.weights()]
-        sinks = [self.sinks] if self.sinks else []
-        return [*self.matrices, *norms, *sinks]
+        others = [row for row in (self.gate, self.sinks) if row]
+        return [*self.matrices, *norms, *others]
 
     def __call__(self, x: Node, w: Weights) -> Node:
         q, k, v = self.project(x, w)
-        if not self.gated:
-            return w.linear(self.attend(q, k, v, w), "attn_output")
-        q, gate = q.split(self.heads.size, self.heads.size)
-        return w.linear(ops.Gate(self.attend(q, k, v, w), gate), "attn_output")
+        gate = x @ w[self.gate.name] if self.gate else None
+        if self.gated:
+            q, gate = q.split(self.heads.size, self.heads.size)
+        mixed = w.name("kqv_out", self.attend(x, q, k, v, w))
+        return w.linear(ops.Gate(mixed, gate) if gate else mixed, "attn_output")
 
     def project(self, x: Node, w: Weights) -> Sequence[Node]:
         """Queries, keys and values, from one matrix or from three."""
@@ -77,15 +98,18 @@ class SelfAttention(Module):
 
     def position(self, x: Node, norm: Module, w: Weights) -> Node:
         """Queries or keys, ready to be compared."""
-        x = norm(x, w)
-        return self.rope(x, self.heads.size, w) if self.rope else x
+        if not self.norms_last:
+            x = norm(x, w)
+        if self.rope:
+            x = self.rope(x, self.heads.size, w)
+        return norm(x, w) if self.norms_last else x
 
-    def attend(self, q: Node, k: Node, v: Node, w: Weights) -> Node:
+    def attend(self, x: Node, q: Node, k: Node, v: Node, w: Weights) -> ops.Attention:
         q = self.position(q, self.norms[0], w)
         k = self.position(k, self.norms[1], w)
         if self.temperature:
             q = ops.Temperature(q, *self.temperature)
-        attention = ops.Attention(
+        return ops.Attention(
             w.name("Qcur", q),
             w.name("Kcur", k),
             w.name("Vcur", v),
@@ -95,5 +119,5 @@ class SelfAttention(Module):
             self.cap,
             self.slopes() if self.slopes else None,
             ops.Constant(q, w.values(self.sinks.name)) if self.sinks else None,
+            self.chunked,
         )
-        return w.name("kqv_out", attention)

@@ -26,8 +26,24 @@ class Module:
 IDENTITY = Module()
 
 
+class Composite(Module):
+    """It has the weights of those of its fields that are modules."""
+
+    def modules(self) -> list[Module]:
+        return [value for value in vars(self).values() if isinstance(value, Module)]
+
+    def weights(self) -> list[Weight]:
+        return [weight for module in self.modules() for weight in module.weights()]
+
+    def packings(self) -> list[Packing]:
+        return [packing for module in self.modules() for packing in module.packings()]
+
+    def other_gguf_forms(self) -> list[Packing]:
+        return [form for module in self.modules() for form in module.other_gguf_forms()]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Block(Module):
+class Block(Composite):
     """The mixer lets tokens see each other, and the feed-forward takes each alone.
 
     Each reads the residual stream through a norm, and its result is added to the stream.
@@ -42,18 +58,6 @@ class Block(Module):
     residual_scale: float = 1.0  # of what is added
     parallel: bool = False  # the feed-forward reads the layer's input, and not the mixer's result
 
-    def modules(self) -> list[Module]:
-        return [value for value in vars(self).values() if isinstance(value, Module)]
-
-    def weights(self) -> list[Weight]:
-        return [weight for module in self.modules() for weight in module.weights()]
-
-    def packings(self) -> list[Packing]:
-        return [packing for module in self.modules() for packing in module.packings()]
-
-    def other_gguf_forms(self) -> list[Packing]:
-        return [form for module in self.modules() for form in module.other_gguf_forms()]
-
     def __call__(self, x: Node, w: Weights) -> Node:
         normed = w.name("attn_norm", self.mixer_norm(x, w))
         mixed = w.name("attn_out", self.mixer_post_norm(self.mixer(normed, w), w))
@@ -65,3 +69,14 @@ class Block(Module):
         fed = self.feed_forward(w.name("ffn_norm", normed), w)
         fed = w.name("ffn_out", self.ffn_post_norm(fed, w))
         return Mix(stream, fed, y_share=self.residual_scale)
+
+
+@dataclass(frozen=True)
+class HalfBlock(Composite):
+    """A layer that has a mixer or a feed-forward, and not both."""
+
+    norm: Module
+    body: Module
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        return x + w.name("attn_out", self.body(w.name("attn_norm", self.norm(x, w)), w))

@@ -7,7 +7,7 @@ from ..checkpoint import Tensor
 from ..checkpoint.views import View, regrouped
 from .architecture import Values
 from .attention import SelfAttention
-from .blocks import Block, Module
+from .blocks import IDENTITY, Block, Module
 from .feed_forward import GatedFeedForward
 from .heads import Embedding, LanguageHead
 from .keys import Keys
@@ -22,11 +22,25 @@ FULL = "full_attention"
 PATTERN = "attention.sliding_window_pattern"
 
 
+def by_kind(keys: Keys, key: str, kinds: Sequence[bool]) -> dict[bool, int]:
+    """A key's one value for each of two kinds of layer."""
+    values = keys.items(key, int)
+    if not values:
+        return {}
+    pairs = set(zip(kinds, values * len(kinds) if len(values) == 1 else values))
+    if len(pairs) > len(dict(pairs)):
+        keys.unsupported.append(f"its layers differ in {key} otherwise than by their kind")
+    return {False: values[0], True: values[0]} | dict(pairs)
+
+
 class Decoder(Rotary):
     hf = FolderRules(defaults={"rms_norm_eps": 1e-6}, fixed={"hidden_act": ("silu", "swish")})
     norm_view: ClassVar[View | None] = None  # if a folder stores the gains otherwise
     # Where llama.cpp applies the window and no key says otherwise, one layer in so many has none.
     window_period: ClassVar[int] = 0
+    layer_kinds: ClassVar[tuple[str, str]] = (SLIDING, FULL)  # as config.json calls them
+    # Whether a folder's rope pairs the halves of a head. Where ours does not, the rows differ.
+    folder_halves: ClassVar[bool] = True
 
     # The keys that a position sees, itself included, and the layers in which that holds if not all.
     sliding_window: int | None = setting(
@@ -75,8 +89,8 @@ class Decoder(Rotary):
         heads = self.heads(index)
         queries = (heads.query_width, self.embedding_length)
         keys = (heads.key_width, self.embedding_length)
-        # A folder's rope pairs the halves of a head. Where ours pairs neighbours, the rows differ.
-        rope_order = None if self.rope_halves else regrouped(2, heads.size // 2)
+        is_reordered = self.folder_halves and not self.rope_halves
+        rope_order = regrouped(2, heads.size // 2) if is_reordered else None
         return [
             Weight("attn_q", queries, "self_attn.q_proj", rope_order, qkv_bias),
             Weight("attn_k", keys, "self_attn.k_proj", rope_order, qkv_bias),
@@ -109,13 +123,15 @@ class Decoder(Rotary):
 
     def layer_types_from_hf(self, keys: Keys, otherwise: Sequence[bool]) -> Values:
         kinds = keys.items("layer_types", str)
-        unknown = set(kinds) - {SLIDING, FULL}
+        unknown = set(kinds) - set(self.layer_kinds)
         if unknown:
             keys.unsupported.append(f"its layer_types has {min(unknown)}")
-        return {"sliding_layers": tuple(kind == SLIDING for kind in kinds) or tuple(otherwise)}
+        stated = tuple(kind == self.layer_kinds[0] for kind in kinds)
+        return {"sliding_layers": stated or tuple(otherwise)}
 
     def layer_types_to_hf(self) -> Values:
-        return {"layer_types": [SLIDING if sliding else FULL for sliding in self.windowed()]}
+        sliding, full = self.layer_kinds
+        return {"layer_types": [sliding if each else full for each in self.windowed()]}
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         if PATTERN in keys and isinstance(keys.values[PATTERN], list):
@@ -135,3 +151,17 @@ class Decoder(Rotary):
         if to == "gguf" and self.sliding_window and not self.window_period:
             cause = f"llama.cpp does not apply a sliding window to {self.name}"
             yield Gap(cause, within=self.sliding_window)
+
+
+class PostNormed(Decoder):
+    """Its norms follow each half of a block, and none comes before."""
+
+    def block(self, index: int) -> Block:
+        return Block(
+            mixer_norm=IDENTITY,
+            mixer=self.attention(index),
+            mixer_post_norm=self.norm("post_attention_norm", "post_attention_layernorm"),
+            ffn_norm=IDENTITY,
+            feed_forward=self.feed_forward(index),
+            ffn_post_norm=self.norm("post_ffw_norm", "post_feedforward_layernorm"),
+        )

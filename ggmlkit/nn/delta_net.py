@@ -1,17 +1,19 @@
 """The gated delta rule in place of attention: its state does not grow with the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from ..checkpoint.stacks import fused
 from ..checkpoint.views import NEGATED_EXP, chained, reordered
 from ..graph import ops
 from ..graph.ops import Node
 from ..quant import Array
 from .blocks import Module
 from .packing import Packing, joining, splitting
+from .short_convolution import convolved, taps_weight
 from .weights import Weight, Weights
 
 
@@ -33,11 +35,13 @@ class DeltaNet(Module):
     taps: int  # of the convolution
     eps: float
     fused: bool  # the four matrices that read the input are two
+    sigmoid_gate: bool = False  # and not silu
+    grouped: ClassVar[bool] = False  # each key head's value heads stay together in GGUF too
 
     def _value_order(self, size: int) -> Array:
         """A folder has each key head's value heads together. GGUF goes round the key heads."""
         grid = np.arange(self.value_heads * size).reshape(self.key_heads, -1, size)
-        return grid.swapaxes(0, 1).ravel()
+        return (grid if self.grouped else grid.swapaxes(0, 1)).ravel()
 
     def _channel_order(self) -> Array:
         """Of the queries, keys and values, which the convolution takes together."""
@@ -70,12 +74,8 @@ class DeltaNet(Module):
         values = self._value_order(self.value_size)
         heads = (self.value_heads,)
         by_head = reordered(self._value_order(1))
-        convolution = Weight(
-            "ssm_conv1d",
-            (len(channels), self.taps),
-            "linear_attn.conv1d",
-            reordered(channels),
-            hf_shape=(len(channels), 1, self.taps),
+        convolution = taps_weight(
+            "ssm_conv1d", "linear_attn.conv1d", len(channels), self.taps, reordered(channels)
         )
         by_value = reordered(values, columns=True)
         return [
@@ -114,9 +114,47 @@ class DeltaNet(Module):
 
     def __call__(self, x: Node, w: Weights) -> Node:
         qkv, gate, beta, alpha = self._project(x, w)
-        taps = np.ascontiguousarray(w.values("ssm_conv1d").T)
-        qkv = w.name("conv_output_silu", ops.Convolution(qkv, taps))
+        qkv = w.name("conv_output_silu", convolved(qkv, w, "ssm_conv1d"))
         alpha = ops.Bias(alpha, w.values("ssm_dt.bias"))
-        recalled = ops.DeltaRule(qkv, alpha, beta, w.values("ssm_a"), self.key_heads, self.key_size)
+        keys = self.key_heads, self.key_size, self.grouped
+        recalled = ops.DeltaRule(qkv, alpha, beta, w.values("ssm_a"), *keys)
         normed = ops.RmsNorm(w.name("attn_output", recalled), w.values("ssm_norm"), self.eps)
-        return ops.SwiGlu(gate, normed) @ w["ssm_out"]
+        gated = ops.Gate(normed, gate) if self.sigmoid_gate else ops.SwiGlu(gate, normed)
+        return gated @ w["ssm_out"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedDeltaNet(DeltaNet):
+    """A folder has two input matrices, in which each key head has all its rows together."""
+
+    grouped: ClassVar[bool] = True
+
+    def _input_weights(self) -> list[Weight]:
+        values = self.value_heads * self.value_size
+        return [
+            Weight("attn_qkv", (len(self._channel_order()), self.width)),
+            Weight("attn_gate", (values, self.width)),
+            Weight("ssm_ba", (2 * self.value_heads, self.width), "linear_attn.in_proj_ba"),
+        ]
+
+    def packings(self) -> list[Packing]:
+        values = self.value_heads // self.key_heads * self.value_size
+        bounds = np.cumsum([self.key_size, self.key_size, values, values])
+        by_head = np.arange(self.key_heads * bounds[-1]).reshape(self.key_heads, -1)
+        by_role = reordered(np.concatenate(np.split(by_head, bounds[:-1], axis=1), axis=None))
+        ours = {f"{row.name}.weight": row.shape for row in self._input_weights()[:2]}
+        plain = splitting("linear_attn.in_proj_qkvz.weight", ours)
+        return [
+            replace(
+                plain,
+                unpack=lambda found: plain.unpack([by_role.apply(found[0])]),
+                pack=lambda parts: [by_role.undo(fused(parts))],
+            )
+        ]
+
+    def other_gguf_forms(self) -> list[Packing]:
+        return []
+
+    def _project(self, x: Node, w: Weights) -> list[Node]:
+        sharing = self.value_heads // self.key_heads
+        return [x @ w["attn_qkv"], x @ w["attn_gate"], *(x @ w["ssm_ba"]).split(sharing, sharing)]

@@ -1,14 +1,15 @@
 """A feed-forward of many experts, of which a router chooses a few for each token."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checkpoint import Tensor
-from ..checkpoint.stacks import fused, rows_of, stack, unstack
-from ..graph.ops import Combine, Gate, Node, Route, SwiGlu
-from .blocks import Module
-from .feed_forward import GatedActivation, GatedFeedForward
+from ..checkpoint.stacks import fused, held, rows_of, stack, transposed_stack, unstack
+from ..graph.ops import Combine, Gate, Node, ReluSquared, Route, SwiGlu
+from .blocks import Composite, Module
+from .feed_forward import LLAMA_MATRICES, GatedActivation
 from .packing import Packing, Tensors
 from .weights import Order, Shape, Weight, Weights
 
@@ -27,6 +28,24 @@ def _fuse(gates: Tensors, ups: Tensors) -> Tensor:
     return stack([fused(pair) for pair in zip(gates, ups)])
 
 
+def _transposed(tensors: Tensors) -> Tensors:
+    return [transposed_stack(each) for each in tensors]
+
+
+class Routing(NamedTuple):
+    """How a router departs from a softmax over all the experts. `ops.Route` has the details."""
+
+    sigmoid: bool = False
+    bias: Weight | None = None
+    scale: float = 1.0  # of every share
+    groups: int = 1
+    used_groups: int = 1
+
+
+def choice_bias(count: int, hf: str) -> Weight:
+    return Weight("exp_probs_b.bias", (count,), hf, suffix="")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts(Module):
     count: int
@@ -34,13 +53,15 @@ class Experts(Module):
     width: int
     hidden: int
     normalised: bool  # the chosen experts' shares add up to 1
+    routing: Routing = field(default_factory=Routing)
     fused: bool = False  # gate and up are one tensor
     bias: bool = False
     activation: GatedActivation = SwiGlu
     hf_router: str = "mlp.gate"
     hf_experts: str = "mlp.experts"
-    hf_matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    hf_matrices: tuple[str, ...] = LLAMA_MATRICES
     mlx_experts: str = "mlp.switch_mlp"
+    mlx_matrices: tuple[str, ...] = LLAMA_MATRICES
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -59,7 +80,8 @@ class Experts(Module):
         if self.bias:
             stacks += [replace(row, shape=row.shape[:2], suffix=".bias") for row in stacks]
         router = Weight("ffn_gate_inp", (self.count, self.width), self.hf_router, bias=self.bias)
-        return [replace(row, order=Order.EXPERTS) for row in (router, *stacks)]
+        rows = [router, *stacks, self.routing.bias]
+        return [replace(row, order=Order.EXPERTS) for row in rows if row]
 
     # The forward pass.
 
@@ -68,16 +90,21 @@ class Experts(Module):
 
     def route(self, x: Node, w: Weights) -> Route:
         logits = w.name("ffn_moe_logits", w.linear(x, "ffn_gate_inp"))
-        return Route(logits, self.used, self.normalised, np.ones(self.count, np.float32))
+        sigmoid, bias, scale, *groups = self.routing
+        gains = np.full(self.count, scale, np.float32)
+        biases = w.values(bias.name) if bias else None
+        return Route(logits, self.used, self.normalised, gains, sigmoid, biases, *groups)
 
     def mix(self, x: Node, route: Node, w: Weights) -> Node:
+        return w.name("ffn_moe_out", Combine(self.results(x, route, w), route))
+
+    def results(self, x: Node, route: Node, w: Weights) -> Node:
         if self.fused:
             gate, up = w.experts(x, route, GATE_UP).split(self.hidden, self.hidden)
         else:
             gate = w.experts(x, route, "ffn_gate_exps")
             up = w.experts(x, route, "ffn_up_exps")
-        results = w.experts(self.activation(gate, up), route, "ffn_down_exps")
-        return w.name("ffn_moe_out", Combine(results, route))
+        return w.experts(self.activation(gate, up), route, "ffn_down_exps")
 
     # The ways in which folders hold them.
 
@@ -96,16 +123,15 @@ class Experts(Module):
 
     @property
     def _stack_names(self) -> tuple[str, ...]:
-        roles = ("gate_up", "down") if self.fused else ("gate", "up", "down")
+        roles = ("gate_up", "down") if self.fused else tuple(self.shapes)
         return tuple(f"ffn_{role}_exps.weight" for role in roles)
 
     def _from_matrices(self, matrices: Tensors) -> Tensors:
-        gates = matrices[: self.count]
-        ups = matrices[self.count : 2 * self.count]
-        downs = matrices[2 * self.count :]
+        starts = range(0, len(matrices), self.count)
+        roles = [matrices[start : start + self.count] for start in starts]
         if self.fused:
-            return [_fuse(gates, ups), stack(downs)]
-        return [stack(gates), stack(ups), stack(downs)]
+            return [_fuse(roles[0], roles[1]), stack(roles[2])]
+        return [stack(role) for role in roles]
 
     def _to_matrices(self, stacks: Tensors) -> Tensors:
         separate = [*_halves(stacks[0]), stacks[1]] if self.fused else stacks
@@ -138,42 +164,73 @@ class Experts(Module):
         }
         return Packing(self._stack_names, theirs, unpack, pack)
 
+    def stacked_and_transposed(self) -> Packing:
+        """The same with each matrix as [in, out]."""
+        plain = self.stacked()
+        theirs = {name: (count, b, a) for name, (count, a, b) in plain.theirs.items()}
+
+        def unpack(stacks: Tensors) -> Tensors:
+            return plain.unpack(_transposed(stacks))
+
+        def pack(stacks: Tensors) -> Tensors:
+            assert plain.pack
+            held_stacks = [
+                stack([held(matrix) for matrix in unstack(each)]) for each in plain.pack(stacks)
+            ]
+            return _transposed(held_stacks)
+
+        return Packing(plain.ours, theirs, unpack, pack, transposes=True)
+
     def as_in_mlx(self) -> Packing:
-        """Three stacks."""
+        """A stack for each role."""
 
         def unpack(stacks: Tensors) -> Tensors:
             return self._from_matrices([matrix for each in stacks for matrix in unstack(each)])
 
         theirs = {
-            f"{self.mlx_experts}.{role}_proj.weight": (self.count, *shape)
-            for role, shape in self.shapes.items()
+            f"{self.mlx_experts}.{name}.weight": (self.count, *shape)
+            for name, shape in zip(self.mlx_matrices, self.shapes.values())
         }
         return Packing(self._stack_names, theirs, unpack)
 
 
-@dataclass(frozen=True)
-class SharedExpert(Module):
-    """Beside the routed experts, one more serves every token, through a gate of its own."""
+@dataclass(frozen=True, kw_only=True)
+class UngatedExperts(Experts):
+    """Each has an up matrix, ReLU squared, and a down matrix."""
 
-    routed: Experts
-    hidden: int
+    hf_matrices: tuple[str, ...] = ("up_proj", "down_proj")
+    mlx_matrices: tuple[str, ...] = ("fc1", "fc2")
 
     @property
-    def shared(self) -> GatedFeedForward:
-        width = self.routed.width
-        return GatedFeedForward.of(width, self.hidden, hf="mlp.shared_expert", ending="_shexp")
+    def shapes(self) -> dict[str, Shape]:
+        return {"up": (self.hidden, self.width), "down": (self.width, self.hidden)}
 
-    def weights(self) -> list[Weight]:
-        gate = Weight("ffn_gate_inp_shexp", (1, self.routed.width), "mlp.shared_expert_gate")
-        own = [replace(row, order=Order.EXPERTS) for row in (gate, *self.shared.weights())]
-        return self.routed.weights() + own
+    def results(self, x: Node, route: Node, w: Weights) -> Node:
+        return w.experts(ReluSquared(w.experts(x, route, "ffn_up_exps")), route, "ffn_down_exps")
 
-    def packings(self) -> list[Packing]:
-        return self.routed.packings()
+    def stacked(self) -> Packing:
+        shapes = self.shapes.items()
+        theirs = {f"{self.hf_experts}.{role}_proj": (self.count, *shape) for role, shape in shapes}
+        return Packing(self._stack_names, theirs, list, list)
 
     def other_gguf_forms(self) -> list[Packing]:
-        return self.routed.other_gguf_forms()
+        return []
+
+
+@dataclass(frozen=True)
+class SharedExpert(Composite):
+    """Beside the routed experts, one more serves every token. It may have a gate of its own."""
+
+    routed: Module
+    shared: Module
+    gate: Weight | None = None
+
+    def weights(self) -> list[Weight]:
+        own = [self.gate, *self.shared.weights()]
+        return self.routed.weights() + [replace(row, order=Order.EXPERTS) for row in own if row]
 
     def __call__(self, x: Node, w: Weights) -> Node:
         shared = w.name("ffn_shexp", self.shared(x, w))
-        return Gate(shared, x @ w["ffn_gate_inp_shexp"]) + self.routed(x, w)
+        if self.gate:
+            shared = Gate(shared, x @ w[self.gate.name])
+        return shared + self.routed(x, w)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..graph.ops import Node, SwiGlu
+from ..graph.ops import Node, ReluSquared, SwiGlu
 from .blocks import Module
 from .weights import Weight, Weights
 
 GatedActivation = Callable[[Node, Node], Node]  # of the gate and of what it lets through
+LLAMA_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,14 @@ class FeedForward(Module):
     up: Weight
     down: Weight
     activation: Callable[[Node], Node]
+
+    @classmethod
+    def relu_squared(
+        cls, width: int, hidden: int, *, hf: str = "mlp", ending: str = "", bias: bool = False
+    ) -> "FeedForward":
+        up = Weight(f"ffn_up{ending}", (hidden, width), f"{hf}.up_proj", bias=bias)
+        down = Weight(f"ffn_down{ending}", (width, hidden), f"{hf}.down_proj", bias=bias)
+        return cls(up, down, ReluSquared)
 
     def weights(self) -> list[Weight]:
         return [self.up, self.down]
@@ -33,15 +42,27 @@ class GatedFeedForward(Module):
 
     @classmethod
     def of(
-        cls, width: int, hidden: int, *, hf: str = "mlp", ending: str = "", bias: bool = False
+        cls,
+        width: int,
+        hidden: int,
+        *,
+        hf: str = "mlp",
+        ending: str = "",
+        bias: bool = False,
+        hf_matrices: tuple[str, str, str] = LLAMA_MATRICES,
     ) -> "GatedFeedForward":
-        """Under LLaMA's names."""
+        gate, up, down = hf_matrices
         matrices = [
-            Weight(f"ffn_gate{ending}", (hidden, width), f"{hf}.gate_proj", bias=bias),
-            Weight(f"ffn_down{ending}", (width, hidden), f"{hf}.down_proj", bias=bias),
-            Weight(f"ffn_up{ending}", (hidden, width), f"{hf}.up_proj", bias=bias),
+            Weight(f"ffn_gate{ending}", (hidden, width), f"{hf}.{gate}", bias=bias),
+            Weight(f"ffn_down{ending}", (width, hidden), f"{hf}.{down}", bias=bias),
+            Weight(f"ffn_up{ending}", (hidden, width), f"{hf}.{up}", bias=bias),
         ]
         return cls(matrices, ending=ending)
+
+    @classmethod
+    def fused(cls, width: int, hidden: int) -> "GatedFeedForward":
+        gate_up = Weight("ffn_up", (2 * hidden, width), "mlp.gate_up_proj")
+        return cls([gate_up, Weight("ffn_down", (width, hidden), "mlp.down_proj")])
 
     def weights(self) -> list[Weight]:
         return list(self.matrices)

@@ -9,7 +9,7 @@ from ..graph import ops
 from ..graph.ops import Node
 from ..quant import Array
 from ..text.sampling import log_softmax
-from .blocks import Module
+from .blocks import IDENTITY, Module
 from .weights import Weight, Weights
 
 
@@ -18,15 +18,17 @@ class Embedding:
     table: Weight
     scale: float = 1.0
     positions: Weight | None = None  # a learned table of them
+    norm: Module = IDENTITY
 
     def weights(self) -> list[Weight]:
-        return [self.table, self.positions] if self.positions else [self.table]
+        positions = [self.positions] if self.positions else []
+        return [self.table, *positions, *self.norm.weights()]
 
     def __call__(self, w: Weights) -> Node:
         x = ops.Embed(w[self.table.name]) * self.scale
         if self.positions:
-            return ops.AddPositions(x, w.values(self.positions.name))
-        return x
+            x = ops.AddPositions(x, w.values(self.positions.name))
+        return self.norm(x, w)
 
 
 class Distance(NamedTuple):

@@ -16,12 +16,13 @@ class RmsNorm(Module):
 
     gain: Weight
     eps: float
+    runs: int = 1  # that each have their own part of the gain
 
     def weights(self) -> list[Weight]:
         return [self.gain]
 
     def __call__(self, x: Node, w: Weights) -> Node:
-        return ops.RmsNorm(x, w.values(self.gain.name), self.eps)
+        return ops.RmsNorm(x, w.values(self.gain.name).reshape(self.runs, -1), self.eps)
 
 
 @dataclass(frozen=True)

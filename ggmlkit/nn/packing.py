@@ -28,6 +28,9 @@ class Packing:
     quantised: bool = False  # ours are blocks, and theirs the bytes of those
     transposes: bool = False  # theirs are [..., in, out]
 
+    def only_read(self) -> "Packing":
+        return replace(self, pack=None)
+
     def under(self, ours: str, hf: str) -> "Packing":
         theirs = {hf + name: shape for name, shape in self.theirs.items()}
         return replace(self, ours=tuple(ours + name for name in self.ours), theirs=theirs)
@@ -48,7 +51,7 @@ def joining(ours: str, theirs: Mapping[str, Shape]) -> Packing:
 
 
 def splitting(theirs: str, ours: Mapping[str, Shape]) -> Packing:
-    """One matrix of theirs has the rows of several of ours. It is only read."""
+    """One matrix of theirs has the rows of several of ours."""
     rows = sum(shape[0] for shape in ours.values())
     width = next(iter(ours.values()))[1]
-    return Packing(tuple(ours), {theirs: (rows, width)}, partial(_split, ours))
+    return Packing(tuple(ours), {theirs: (rows, width)}, partial(_split, ours), _joined)

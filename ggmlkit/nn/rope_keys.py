@@ -121,7 +121,7 @@ def _yarn_amplitude_from_hf(section: Keys, factor: float) -> float:
     return section.get("attention_factor", usual)
 
 
-def _scaling_from_hf(config: "Rotary", section: Keys, keys: Keys) -> Values:
+def scaling_from_hf(config: "Rotary", section: Keys, keys: Keys) -> Values:
     original = keys.get(ORIGINAL, section.get(ORIGINAL, config.context_length))
     kind = section.get("rope_type", "default")
     kind = config.hf_rope_keys.kinds.get(kind, kind)
@@ -151,7 +151,7 @@ def _scaling_from_hf(config: "Rotary", section: Keys, keys: Keys) -> Values:
 def from_hf(config: "Rotary", section: Keys, keys: Keys) -> Values:
     values = base_from_hf(config, section, keys)
     values |= _size_from_hf(config, section, keys)
-    return values | _scaling_from_hf(config, section, keys)
+    return values | scaling_from_hf(config, section, keys)
 
 
 def to_hf(config: "Rotary") -> Values:
@@ -192,7 +192,8 @@ def from_gguf(config: "Rotary", keys: Keys, tensors: dict[str, Tensor]) -> Value
             values[field] = tuple(map(as_float32, tensors.pop(name).numpy().ravel()))
         return values | {"rope_scaling": "longrope", "rope_attention_factor": amplitude}
     if kind == "yarn" and kind in config.rope_scalings:
-        if "rope.scaling.yarn_attn_factor" in keys:
+        stated = keys.get("rope.scaling.yarn_attn_factor", yarn_amplitude(factor))
+        if not math.isclose(stated, yarn_amplitude(factor), rel_tol=1e-6):
             keys.notes.append(
                 "its rope.scaling.yarn_attn_factor is taken as YaRN's amplitude, as transformers "
                 "takes attention_factor. llama.cpp passes over that key: to agree with it, give "

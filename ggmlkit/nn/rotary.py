@@ -44,6 +44,7 @@ SCALING_FIELDS = frozenset(f"rope_{field}" for fields in _FIELDS.values() for fi
 class Rotary(Transformer):
     """A family that turns only a part of each head adds the setting `rotary_size`."""
 
+    has_rope: ClassVar[bool] = True  # without it, the rope's keys are neither read nor written
     rope_scalings: ClassVar[tuple[str, ...]] = ("linear", "yarn")
     rope_halves: ClassVar[bool] = False  # in our arrangement, it pairs the halves of a head
     hf_rope_keys: ClassVar[RopeKeys] = RopeKeys()
@@ -98,7 +99,7 @@ class Rotary(Transformer):
     # The forward pass.
 
     def rope(self, index: int) -> Rope | None:
-        return Rope(self.angles, self.rope_halves)
+        return Rope(self.angles, self.rope_halves) if self.has_rope else None
 
     def rope_divisors(self) -> Array:
         """What scaling divides each frequency by. Llama 3 and YaRN slow only the slow ones."""
@@ -141,10 +142,13 @@ class Rotary(Transformer):
         return rope_keys.to_hf(self)
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
-        return super().from_hf(keys, tensors) | self.rope_from_hf(self.hf_rope(keys), keys)
+        values = super().from_hf(keys, tensors)
+        return values | self.rope_from_hf(self.hf_rope(keys), keys) if self.has_rope else values
 
     def to_hf(self) -> Values:
         """Rope settings go where transformers 4 looks, and where 5 does."""
+        if not self.has_rope:
+            return super().to_hf()
         section = self.rope_to_hf()
         return super().to_hf() | {
             self.hf_rope_keys.base: self.rope_base,
@@ -153,10 +157,11 @@ class Rotary(Transformer):
         }
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
-        return super().from_gguf(keys, tensors) | rope_keys.from_gguf(self, keys, tensors)
+        values = super().from_gguf(keys, tensors)
+        return values | rope_keys.from_gguf(self, keys, tensors) if self.has_rope else values
 
     def to_gguf(self) -> Values:
-        return super().to_gguf() | rope_keys.to_gguf(self)
+        return super().to_gguf() | (rope_keys.to_gguf(self) if self.has_rope else {})
 
     def gguf_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.rope_scaling == "longrope":

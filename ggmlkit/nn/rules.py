@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from ..formats.legacy import Header
+from ..formats.reading.documents import Document
 from ..formats.writing.target import StoredOutput
 from ..quant import StorageType
 
@@ -32,8 +33,14 @@ class FolderRules(_Rules):
 
     model_types: tuple[str, ...] = ()  # those that are read. The first is written
     class_name: str = ""
+    # Whether a config is this family's, where several families have its model type.
+    takes: Callable[[Document], bool] = field(default=lambda config: True)
+    # The multimodal model type that is written, where no class has the language model alone.
+    whole_type: str = ""
     # transformers' own values for keys that config.json leaves out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Model types that compute the same with other defaults. A folder of one stays one.
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of keys
     # Settings for which a folder has no key. With any, folders are only read.
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -42,6 +49,7 @@ class FolderRules(_Rules):
     layers: str = "model.layers."
     renames: Mapping[str, str] = field(default_factory=dict)  # other spellings in tensors' names
     buffers: tuple[str, ...] = ()  # globs for tensors that are no weights
+    settings_tensors: tuple[str, ...] = ()  # and for those that `from_hf` reads as settings
     copies: Mapping[str, str] = field(default_factory=dict)  # tensors that may repeat one of ours
     # The types that its packings hold, by quant_method.
     quantised: Mapping[str, StorageType] = field(default_factory=dict)
@@ -63,6 +71,9 @@ class GgufRules(_Rules):
         "attention.layer_norm*epsilon",
     )
     defaulted: tuple[str, ...] = ()
+    restated: tuple[str, ...] = ()  # keys that an older file has otherwise than ours
+    keeps_drafts: bool = True  # whether a folder's draft layers go into it unasked
+    unadapted: tuple[str, ...] = ()  # the roles of matrices to which llama.cpp adds no adapter
 
 
 class GgmlFile(NamedTuple):
@@ -94,3 +105,4 @@ class Gap(NamedTuple):
     cause: str
     within: int | None = None  # a context in which it changes nothing
     is_minor: bool = False  # no file could do better, and the model is still good to use
+    effect: str = "compute other logits"

@@ -9,6 +9,7 @@ from ..formats.reading.cursor import MAX_LAYERS
 from ..formats.reading.documents import Document
 
 MAX_SIZE = 2**31 - 1
+MAX_LONG = 2**63 - 1
 MAX_FLOAT = 1e38
 REQUIRED: Any = object()
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -40,14 +41,12 @@ class Setting:
     annotation: Any  # int, float, bool, str or a tuple of one of them, and perhaps `| None`
     gguf: str | bool = False  # its key under the architecture's name; True for the field's own name
     hf: str | None = None  # its key in config.json; a dot leads into a section
-    default: Any = (
-        REQUIRED  # where a file has no key: a value, or a function of the fields before it
-    )
-    measured: tuple[str, int] | None = (
-        None  # the tensor and axis that tell it, whatever the keys say
-    )
+    # Where a file has no key: a value, or a function of the fields before it.
+    default: Any = REQUIRED
+    measured: tuple[str, int] | None = None  # the tensor and axis that tell it, whatever keys say
     by_tensors: bool = False  # no key need store it, since it follows from which tensors a file has
     may_be_zero: bool = False
+    is_long: bool = False  # an integer of 64 bits
     noted: bool = False  # its default is a guess, so using it gets a note
     minor: bool = False  # a format that cannot store it gets a warning, and is not refused
 
@@ -117,6 +116,8 @@ class Setting:
 
     def _is_in_range(self, number: float) -> bool:
         limit = MAX_SIZE if self.kind is int else MAX_FLOAT
+        if self.is_long:
+            limit = MAX_LONG
         if "layer" in self.name:
             limit = MAX_LAYERS
         return 0 < number <= limit or (number == 0 and self.may_be_zero)

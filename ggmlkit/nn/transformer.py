@@ -75,6 +75,10 @@ class Transformer(Architecture):
     def block(self, index: int) -> Module:
         raise NotImplementedError
 
+    def layer(self, index: int) -> Module:
+        """A family whose layers are no `Block`s has its own."""
+        return self.block(index)
+
     def head(self) -> Head:
         raise NotImplementedError
 
@@ -86,7 +90,7 @@ class Transformer(Architecture):
 
     @cached_property
     def _blocks(self) -> list[Module]:
-        return [self.block(index) for index in range(len(self.stored_layers()))]
+        return [self.layer(index) for index in range(len(self.stored_layers()))]
 
     def weights(self) -> list[Weight]:
         in_layers = []

@@ -31,15 +31,13 @@ class Order(IntEnum):
 class Weight:
     name: str  # ggmlkit's and GGUF's
     shape: Shape  # a matrix is [out, in]
-    hf: str | None = (
-        None  # None if a Hugging Face folder has no such tensor, or has it in a packing
-    )
+    hf: str | None = None  # None if a Hugging Face folder lacks it, or has it in a packing
     view: View | None = None  # from Hugging Face's arrangement to ours
     bias: bool = False  # there is also a .bias, with one value for each row
     optional: bool = False
     suffix: str = ".weight"  # of both names
     hf_suffix: str | None = None  # if Hugging Face's differs
-    hf_shape: Shape | None = None  # if Hugging Face's has more axes of length 1
+    hf_shape: Shape | None = None  # if Hugging Face's has other axes for the same values
     share: float = 1  # how much of it one token passes through
     order: Order = Order.USUAL
 
@@ -49,8 +47,8 @@ class Weight:
 
     @property
     def folder_shape(self) -> Shape:
-        if self.is_transposed:
-            return self.shape[::-1]
+        if self.view and (self.view.transposes or self.view.turns_matrices):
+            return (*self.shape[:-2], *self.shape[:-3:-1])
         return self.hf_shape or self.shape
 
     def under(self, ours: str, hf: str) -> "Weight":

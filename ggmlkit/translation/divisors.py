@@ -16,7 +16,7 @@ Config = TypeVar("Config", bound=Architecture)
 
 
 def _candidates(config: Rotary, largest_divisor: float) -> Iterator[dict[str, object]]:
-    highs = (4.0, 2.0, 8.0, 32.0)
+    highs = (4.0, 1.0, 2.0, 8.0, 32.0)
     contexts = (8192, config.context_length, *(1 << power for power in range(4, 21)))
     factors = dict.fromkeys([largest_divisor, 8.0, 32.0])
     for high, context, factor in product(highs, contexts, factors):

@@ -18,10 +18,10 @@ def context_to_declare(config: Architecture, request: Request) -> int | None:
         if gap.is_minor:
             request.warn(f"{gap.cause}.")
         elif request.lossy:
-            request.warn(f"{gap.cause}, so it will compute other logits.")
+            request.warn(f"{gap.cause}, so it will {gap.effect}.")
         elif gap.within is None:
             raise UnsupportedError(
-                f"{gap.cause}, so it would compute other logits. Keep the model in another "
+                f"{gap.cause}, so it would {gap.effect}. Keep the model in another "
                 "format, or pass --lossy for a file that only ggmlkit runs rightly."
             )
         else:

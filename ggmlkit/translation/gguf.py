@@ -185,7 +185,7 @@ def needed_keys(config: Architecture) -> list[str]:
     rules = config.gguf
     needed = [key for key in keys if any(fnmatchcase(key, glob) for glob in rules.required)]
     needed = [key for key in needed if key not in rules.defaulted]
-    usual_size = keys.get("embedding_length", 0) // keys.get("attention.head_count", 1)
+    usual_size = keys.get("embedding_length", 0) // config.as_config().get("head_count", 1)
     return needed + [key for key in HEAD_SIZES if keys.get(key, usual_size) != usual_size]
 
 
@@ -198,8 +198,11 @@ def _changes(
         _config(family, _keys(family, present, checkpoint.name), dict(tensors), {})
     )
     changed = {
-        key: wanted.get(key) for key in before | wanted if before.get(key) != wanted.get(key)
+        key: wanted.get(key)
+        for key in before | wanted
+        if plain(before.get(key)) != plain(wanted.get(key))
     }
+    changed |= {key: wanted[key] for key in family.gguf.restated if key in wanted}
     if "vocab_size" in checkpoint.overrides and "vocab_size" in present:
         changed["vocab_size"] = wanted["vocab_size"]  # the tensors tell it, so it seems unchanged
     if any(key.startswith("rope.scaling.") for key in changed):
@@ -216,7 +219,8 @@ def _refuse_losses(
 ) -> None:
     family = type(config)
     as_read = {
-        key: list(value) if isinstance(value, tuple) else value for key, value in wanted.items()
+        key: list(value) if isinstance(value, tuple) else plain(value)
+        for key, value in wanted.items()
     }
     restored = _config(family, _keys(family, as_read, request.path), dict(tensors), {})
     if ROPE_DIVISORS in config.gguf_tensors({}):

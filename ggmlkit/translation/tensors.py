@@ -1,6 +1,7 @@
 """Tensors between a folder's arrangement and ours, by a family's views and packings."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..checkpoint import Checkpoint, Tensor
@@ -59,22 +60,30 @@ def _without_prefix(packing: Packing, prefix: str) -> Packing:
     return replace(packing, theirs=theirs)
 
 
+def _fitting(ways: Sequence[Packing], tensors: Tensors, origin: str) -> Packing:
+    """Two ways may have the same names, and differ in their shapes."""
+    for packing in ways:
+        if not _fault(packing, tensors):
+            return packing
+    raise DamagedError(
+        f"{origin} does not match its config.json: {_fault(ways[0], tensors)}. "
+        "Take all from one save of the model."
+    )
+
+
 def unpacked(config: Architecture, tensors: Tensors, origin: str) -> dict[str, Tensor]:
     """What the packings hold comes under our names. The rest stays as it is."""
     left = dict(tensors)
     found: dict[str, Tensor] = {}
     is_headless = not any(name.startswith(config.hf.prefix) for name in tensors)
+    ways: dict[str, list[Packing]] = defaultdict(list)
     for packing in config.packings():
         if is_headless:
             packing = _without_prefix(packing, config.hf.prefix)
-        if packing.ours[0] in found or not any(name in left for name in packing.theirs):
-            continue
-        fault = _fault(packing, left)
-        if fault:
-            raise DamagedError(
-                f"{origin} does not match its config.json: {fault}. "
-                "Take all from one save of the model."
-            )
+        if any(name in left for name in packing.theirs):
+            ways[packing.ours[0]].append(packing)
+    for candidates in ways.values():
+        packing = _fitting(candidates, left, origin)
         theirs = [left.pop(name) for name in packing.theirs]
         found.update(zip(packing.ours, packing.unpack(theirs), strict=True))
     return left | found

@@ -60,9 +60,7 @@ def product(weight, x, backend):
     bound = bind(Graph({"out": ops.Mix(one, passed, 1.0, 0.0) @ weight}), backend, 2, len(x))
     cache = bound.new_cache()
     cache.reserve(0, len(x))
-    return bound.run(Batch.of(range(len(x)), [Span(cache, range(len(x)), len(x))], len(x)))[
-        "out"
-    ]
+    return bound.run(Batch.of(range(len(x)), [Span(cache, range(len(x)), len(x))], len(x)))["out"]
 
 
 def whole_steps(random, tokens, width):

@@ -35,9 +35,9 @@ ROUTES = [
     (sample, to)
     for sample in SAMPLES
     for to in formats_of(sample)
-    if to == "gguf" or sample in OF_GGML
+    if (to == "gguf" or sample in OF_GGML) and sample != "llama4-chunked"  # no key holds its chunk
 ]
-BEYOND_LLAMA_CPP = {"qwen2-window"}  # for YaRN's betas, so that its GGUF needs --lossy
+BEYOND_LLAMA_CPP = {"qwen2-window", "qwen4"}  # so that their GGUFs need --lossy
 IN_GGUF = [sample for sample, to in ROUTES if to == "gguf"]
 
 
@@ -61,6 +61,7 @@ def test_only_the_inputs_of_a_graph_are_left_to_numpy(sample):
     (binding,) = model.runner.backend._bindings.values()
     assert {type(stage) for stage in binding.stages if isinstance(stage, ops.Node)} <= {
         ops.Embed,
+        ops.NgramEmbed,
         ops.Angles,
     }
 

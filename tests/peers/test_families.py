@@ -29,9 +29,15 @@ from ggmlkit.calibration import imatrix
 from ggmlkit.inspection.loadability import verdict
 from ggmlkit.text import splits
 
-IN_GGUF = [sample for sample in make_families.SAMPLES if "gguf" in formats_of(sample)]
-# llama.cpp passes over the windows of these, which are shorter than the text.
-IN_LLAMA_CPP = [sample for sample in IN_GGUF if sample not in ("ministral", "qwen2-window")]
+IN_GGUF = [
+    sample
+    for sample in make_families.SAMPLES
+    if "gguf" in formats_of(sample) and sample != "llama4-chunked"
+]
+# llama.cpp passes over the windows of the first two, which are shorter than the text.
+IN_LLAMA_CPP = [
+    sample for sample in IN_GGUF if sample not in ("ministral", "qwen2-window", "qwen4")
+]
 TEXT = HELDOUT.read_text()[:150].strip()
 REAL_MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m"]
 
@@ -57,9 +63,11 @@ def their_logits(folder, tokens):
 @pytest.mark.parametrize("sample", make_families.SAMPLES)
 def test_transformers_loads_what_comes_back(sample, made, out):
     folder, tokens = made(sample, head_count=4), list(range(5, 105))
-    to = "gguf" if sample in IN_GGUF else "ggml"
+    to = (
+        "gguf" if sample in IN_GGUF else formats_of(sample)[-1 if sample == "llama4-chunked" else 0]
+    )
     back = written(
-        written(folder, out, to, outtype="f32", lossy=sample == "qwen2-window"),
+        written(folder, out, to, outtype="f32", lossy=sample in ("qwen2-window", "qwen4")),
         out.with_name("back"),
         "hf",
     )
@@ -95,7 +103,24 @@ def test_llama_cpp_computes_transformers_logits(sample, made, peer, out):
 
 @pytest.mark.parametrize("outtype", ["q3_k_m", "q4_k_m"])
 @pytest.mark.parametrize(
-    "sample", ["qwen3", "gemma3", "phi3", "gpt2", "gptneox", "mixtral", "qwen3.5-moe", "gemma4-moe"]
+    "sample",
+    [
+        "qwen3",
+        "gemma3",
+        "phi3",
+        "gpt2",
+        "gptneox",
+        "mixtral",
+        "qwen3.5-moe",
+        "gemma4-moe",
+        "qwen4-exp",
+        "deepseek-v3",
+        "lfm2-moe",
+        "nemotron-h",
+        "granite-hybrid",
+        "llama4",
+        "inkling2",
+    ],
 )
 def test_the_types_are_llama_quantizes(sample, outtype, made, peer, out):
     experts = {"mixtral": {"num_local_experts": 8}, "qwen3.5-moe": {"moe_intermediate_size": 256}}
@@ -142,6 +167,60 @@ VARIANTS = [
             "layer_types": ["full_attention", *["sliding_attention"] * 3, "full_attention"],
         },
     ),
+    ("qwen3-next", {"as_in_memory": True, "linear_num_value_heads": 6, "norm_topk_prob": False}),
+    (
+        "qwen4",
+        {
+            "output_gate_type": None,
+            "hc_count": 3,
+            "indexer_compress_ratio": 3,
+            "indexer_n_heads": 13,
+        },
+    ),
+    (
+        "qwen4-exp",
+        {"ngram_size": 4, "ple_embed_dim": 48, "ple_conv_kernel_size": 2, "eos_token_id": 20},
+    ),
+    ("qwen4-exp", {"as_in_memory": True, "ple_layer_ids": None}),
+    (
+        "deepseek-v3",
+        {
+            "as_in_memory": True,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "q_lora_rank": None,
+        },
+    ),
+    (
+        "deepseek-v3",
+        {"rope_parameters": make_families.YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    ),
+    ("deepseek-v3", {"rope_parameters": make_families.YARN, "first_k_dense_replace": 0}),
+    ("glm4-moe-lite", {"mlp_layer_types": ["sparse", "sparse"]}),
+    (
+        "glm4-moe",
+        {"attention_bias": False, "use_qk_norm": False, "n_routed_experts": 8, "n_group": 2},
+    ),
+    ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": None}),
+    ("lfm2-moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    (
+        "nemotron-h",
+        {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_limit": [0.4, 1.0]},
+    ),
+    ("nemotron-h-moe", {"as_in_memory": True, "moe_latent_size": None}),
+    (
+        "granite-hybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+    ("granite-hybrid", {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
+    ("granite-moe", {"as_in_memory": True}),
+    (
+        "llama4",
+        {"use_qk_norm": False, "attention_chunk_size": None, "interleave_moe_layer_step": 1},
+    ),
+    ("muse-glimmer", {"layer_rope_theta": [1e4, 1e4], "post_norm_eps": 0.1}),
+    ("inkling2", {"layer_types": ["hybrid", "hybrid_sliding", "hybrid"], "conv_kernel_size": 3}),
+    ("exaone4", {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}),
 ]
 
 

@@ -165,9 +165,9 @@ def test_a_damaged_folder_is_listed_but_neither_run_nor_verified(tensors, cause,
 
 def test_a_family_that_we_lack_is_named_with_those_we_have(tmp_path, cli):
     said = cli(
-        "eval", edited("qwen3", tmp_path, model_type="olmo2"), "--tokens", "1", status=1
+        "eval", edited("qwen3", tmp_path, model_type="jamba"), "--tokens", "1", status=1
     ).prose
-    for phrase in ("architecture olmo2", "gemma3", "qwen3", "can still be inspected", "hf"):
+    for phrase in ("architecture jamba", "gemma3", "qwen3", "can still be inspected", "hf"):
         assert phrase in said
 
 

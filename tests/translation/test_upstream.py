@@ -3,10 +3,8 @@
 Reading our own files with our own tables would let a misspelt key or a wrong row order cancel out.
 """
 
-import gguf
-import numpy as np
 import pytest
-from make_upstream import NOT_CONVERTED, contents, digest
+from make_upstream import NOT_CONVERTED, contents
 from support import FAMILIES, SAMPLES, expected, written
 
 import ggmlkit
@@ -19,6 +17,10 @@ ALWAYS_STATED = {
     "rope.dimension_count",
     "attention.key_length",
     "attention.value_length",
+}
+NEMOTRON = {
+    "attention.layer_norm_rms_epsilon": ["float32", pytest.approx(1e-5)],
+    "rope.dimension_count": None,
 }
 # Where we mean to differ: each key or tensor as we have it. None is one that we leave out.
 DEPARTURES = {
@@ -40,6 +42,43 @@ DEPARTURES = {
     },
     "qwen3.5": {"full_attention_interval": ["uint32", 2]},
     "qwen3.5-moe": {"full_attention_interval": ["uint32", 2], "feed_forward_length": None},
+    "qwen3-next": {"full_attention_interval": ["uint32", 2], "feed_forward_length": None},
+    "qwen4-exp": {"full_attention_interval": ["uint32", 2], "feed_forward_length": None},
+    # Without this key, llama.cpp guesses how experts are scored.
+    "deepseek-v2": {
+        "expert_gating_func": ["uint32", 1],
+        "expert_weights_norm": ["bool", False],
+        "attention.q_lora_rank": ["uint32", 0],
+    },
+    "deepseek-v3": {"expert_gating_func": ["uint32", 2]},
+    "glm4-moe-lite": {"expert_gating_func": ["uint32", 2]},
+    "minimax-m2": {"expert_gating_func": ["uint32", 2]},
+    # The converter loses the growth of the queries.
+    "mistral4": {
+        "expert_gating_func": ["uint32", 1],
+        "attention.temperature_scale": ["float32", 0.5],
+        "attention.temperature_length": ["uint32", 32],
+    },
+    "llama4-chunked": {"attention.sliding_window_pattern": ["bool", [True, False]]},
+    "nemotron-h": NEMOTRON,
+    "nemotron-h-moe": NEMOTRON,
+    "granite-moe": {"expert_shared_feed_forward_length": ["uint32", 0]},
+    # These say nothing.
+    "cohere2": dict.fromkeys(
+        ["attention.key_length", "attention.value_length", "rope.scaling.type"]
+    ),
+    "hunyuan": {
+        "context_length": ["uint32", 32768],
+        **dict.fromkeys(
+            f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length")
+        ),
+    },
+}
+# The converter joins matrices that older runtimes, Ollama among them, only know apart.
+FUSED = {
+    "qwen3.5": {"fused_inputs": True},
+    "qwen4-exp": {"fused_inputs": True},
+    "mistral4": {"fused_experts": True},
 }
 
 
@@ -48,29 +87,14 @@ def flat(found):
     return keys | found["tensors"]
 
 
-def fuse(digests, path):
-    """The converter joins matrices that older runtimes, Ollama among them, only know apart."""
-    rows = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
-    pairs = {
-        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    }
-    for fused, pair in pairs.items():
-        names = [f"blk.0.{name}.weight" for name in pair]
-        digests[f"blk.0.{fused}.weight"] = digest(np.concatenate([rows[name] for name in names]))
-        for name in names:
-            del digests[name]
-
-
 def test_every_sample_is_pinned():
     assert UPSTREAM.keys() == set(SAMPLES) - set(NOT_CONVERTED)
 
 
 @pytest.mark.parametrize("sample", UPSTREAM)
 def test_keys_and_tensors_are_the_converters(sample, out):
-    ours = contents(written(FAMILIES / sample, out, "gguf", outtype="f32", lossy=True))
-    if sample == "qwen3.5":
-        fuse(ours["tensors"], out)
+    source = ggmlkit.load(FAMILIES / sample, config=FUSED.get(sample))
+    ours = contents(written(source, out, "gguf", outtype="f32", lossy=True))
     assert ours["architecture"] == UPSTREAM[sample]["architecture"]
     wanted = flat(UPSTREAM[sample]) | DEPARTURES.get(sample, {})
     wanted = {name: value for name, value in wanted.items() if value is not None}

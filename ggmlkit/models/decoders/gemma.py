@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from ...checkpoint import Tensor
 from ...checkpoint.views import PLUS_ONE, View
-from ...graph.ops import Angles, GeGlu
+from ...graph.ops import GeGlu
 from ...nn import (
     Block,
     Decoder,
@@ -17,17 +17,13 @@ from ...nn import (
     Keys,
     LanguageHead,
     Part,
-    Rope,
     SelfAttention,
     Values,
-    Weights,
     head_norms,
     setting,
 )
-from ...nn.decoder import FULL, SLIDING
 from ...nn.gpt import gelu_from_hf
-from ...nn.rope import frequencies
-from ...nn.rope_keys import merged_section
+from ...nn.two_ropes import TwoRopes
 
 QUERY_SCALAR = "query_pre_attn_scalar"
 
@@ -129,7 +125,7 @@ class Gemma2(Gemma):
         return replace(super().attention(index), cap=self.attention_cap)
 
 
-class Gemma3(Gemma):
+class Gemma3(TwoRopes, Gemma):
     """It has a norm on each head. Layers with a window have a rope of their own, never scaled."""
 
     name = "gemma3"
@@ -142,36 +138,18 @@ class Gemma3(Gemma):
     layers_of_27b = 62
     window_period = 6
 
-    sliding_rope_base: float = setting(
-        gguf="rope.freq_base_swa", hf="rope_local_base_freq", default=10000.0
-    )
+    sliding_rope_base: float = setting(hf="rope_local_base_freq")
 
     def attention(self, index: int) -> SelfAttention:
         norms = head_norms(self.head_size, self.norm_eps, PLUS_ONE)
         return replace(super().attention(index), norms=norms)
 
-    def rope(self, index: int) -> Rope:
-        return Rope(self.sliding_angles if self.window(index) else self.angles, halves=True)
-
-    def sliding_angles(self, w: Weights) -> Angles:
-        return Angles(frequencies(self.sliding_rope_base, self.head_size))
-
-    def hf_rope(self, keys: Keys) -> Keys:
-        parameters, _ = keys.locate(f"rope_parameters.{FULL}")
-        return merged_section(
-            parameters, FULL, parameters.get(FULL, {}), keys.get("rope_scaling", {})
-        )
-
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
-        parameters, _ = keys.locate(f"rope_parameters.{SLIDING}")
-        sliding = merged_section(parameters, SLIDING, parameters.get(SLIDING, {}))
-        sliding.expect("rope_type", "default")
-        base = sliding.get("rope_theta", self.sliding_rope_base)
-        return super().from_hf(keys, tensors) | {"sliding_rope_base": base}
+        values = super().from_hf(keys, tensors)
+        return values | self.sliding_base_from_hf(keys, self.sliding_rope_base)
 
     def to_hf(self) -> Values:
-        sliding = {"rope_type": "default", "rope_theta": self.sliding_rope_base}
-        return super().to_hf() | {"rope_parameters": {FULL: self.rope_to_hf(), SLIDING: sliding}}
+        return super().to_hf() | self.ropes_to_hf()
 
     def to_gguf(self) -> Values:
         """llama.cpp would apply an amplitude to the layers with a window too, so none is stored."""

@@ -32,7 +32,7 @@ from ...nn import (
     setting,
 )
 from ...nn.attention import Heads
-from ...nn.decoder import FULL, PATTERN, SLIDING
+from ...nn.decoder import FULL, PATTERN, SLIDING, by_kind
 from ...nn.rope import frequencies, require_pairs
 from ...nn.rope_keys import SHARE
 from ...quant import Array
@@ -55,17 +55,6 @@ _USUAL_ROPE: dict[str, Values] = {
     FULL: {"rope_type": "proportional", SHARE: 0.25, "rope_theta": 1e6},
     SLIDING: {"rope_theta": 1e4},
 }
-
-
-def _by_kind(keys: Keys, key: str, kinds: Sequence[bool]) -> dict[bool, int]:
-    """A key's one value for each of two kinds of layer."""
-    values = keys.items(key, int)
-    if not values:
-        return {}
-    pairs = set(zip(kinds, values * len(kinds) if len(values) == 1 else values))
-    if len(pairs) > len(dict(pairs)):
-        keys.unsupported.append(f"its layers differ in {key} in a way that Gemma 4's do not")
-    return {False: values[0], True: values[0]} | dict(pairs)
 
 
 def _one_or_each(values: list[int]) -> int | tuple[int, ...]:
@@ -324,8 +313,8 @@ class Gemma4(Gemma, Mixture):
     def plain_gguf_keys(cls, keys: Keys) -> Values:
         sliding = keys.items(PATTERN, bool)
         first_sharing = len(sliding) - keys.get("attention.shared_kv_layers", 0)
-        kv_heads = _by_kind(keys, KV_HEADS, sliding)
-        hidden = _by_kind(keys, HIDDEN, [index >= first_sharing for index in range(len(sliding))])
+        kv_heads = by_kind(keys, KV_HEADS, sliding)
+        hidden = by_kind(keys, HIDDEN, [index >= first_sharing for index in range(len(sliding))])
         return {
             **keys.values,
             KV_HEADS: kv_heads.get(True),

@@ -1,10 +1,10 @@
 """Granite: LLaMA with constant factors on the embedding, scores, branches and logits."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...checkpoint import Tensor
-from ...checkpoint.names import layer_prefix
+from ...formats.reading.documents import Document
 from ...nn import (
     Block,
     Decoder,
@@ -18,26 +18,48 @@ from ...nn import (
 )
 from ...nn.packing import Packing, splitting
 
+HYBRID = "granitemoehybrid"
+HAS_ROPE = "rope.scaling.finetuned"  # which llama.cpp takes so for Granite
 
-class Granite(Decoder):
-    name = "granite"
-    hf = Decoder.hf.extend(
-        model_types=("granite", "granitemoehybrid"),  # the second's dense models
-        class_name="GraniteForCausalLM",
-        defaults={"attention_multiplier": 1.0},
-        renames={"shared_mlp.output_linear": "mlp.down_proj"},
-        harmless=(
-            "mamba_*",
-            "init_method",
-            "time_step_*",
-            "shared_intermediate_size",
-            "num_experts_per_tok",
-            "num_logits_to_keep",
-            "logits_to_keep",
-        ),
+
+def has_mamba(config: Document) -> bool:
+    """Granite 4 has one model type, whatever its layers are."""
+    kinds = config.items("layer_types", str) or config.items("layers_block_type", str)
+    only_attends = bool(kinds) and set(kinds) <= {"attention", "full_attention"}
+    has_rope = config.get("position_embedding_type", "") == "rope"
+    return config.get("model_type", "") == HYBRID and not (only_attends and has_rope)
+
+
+def has_experts(config: Document) -> bool:
+    return (
+        config.get(
+            "num_local_experts", 0 if config.get("model_type", "granite") == "granite" else 8
+        )
+        > 0
     )
+
+
+@dataclass(frozen=True)
+class SharedMlp(GatedFeedForward):
+    """As Granite 4 has it in a folder, with gate and up as one matrix."""
+
+    def packings(self) -> list[Packing]:
+        widening = (row for row in self.matrices if not row.name.startswith("ffn_down"))
+        ours = {f"{row.name}.weight": row.shape for row in widening}
+        return [splitting("shared_mlp.input_linear.weight", ours)]
+
+
+class Multiplied(Decoder):
+    """What all Granites share."""
+
+    hf = Decoder.hf.extend(
+        defaults={"attention_multiplier": 1.0},
+        harmless=(
+            "mamba_*", "init_method", "time_step_*", "shared_intermediate_size", "layer_types",
+            "layers_block_type", "num_experts_per_tok", "*logits_to_keep",
+        ),
+    )  # fmt: skip
     gguf = Decoder.gguf.extend(
-        fixed={"rope.scaling.finetuned": (True,)},  # llama.cpp takes false for "no rope"
         required=("logit_scale",),
         harmless=("ssm.*", "expert_shared_feed_forward_length"),  # of tensors that it lacks
     )
@@ -53,7 +75,6 @@ class Granite(Decoder):
     residual_scale: float = setting(gguf=True, hf="residual_multiplier", default=1.0)
     logit_divisor: float = setting(gguf="logit_scale", hf="logits_scaling", default=1.0)
     attention_bias: bool = setting(hf="attention_bias", default=False)
-    feed_forward_bias: bool = setting(hf="mlp_bias", default=False)
 
     def embedding(self) -> Embedding:
         return replace(super().embedding(), scale=self.embedding_scale)
@@ -66,36 +87,43 @@ class Granite(Decoder):
         matrices = self.attention_matrices(index, qkv_bias=bias, output_bias=bias)
         return replace(super().attention(index), matrices=matrices, scale=self.attention_scale)
 
-    def feed_forward(self, index: int) -> GatedFeedForward:
-        sizes = self.embedding_length, self.feed_forward_length
-        return GatedFeedForward.of(*sizes, bias=self.feed_forward_bias)
-
     def head(self) -> LanguageHead:
         return replace(super().head(), input_scale=1 / self.logit_divisor)
 
+    def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
+        keys.expect("normalization_function", "rmsnorm")
+        keys.expect("position_embedding_type", "rope")
+        return super().from_hf(keys, tensors)
+
+    def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
+        keys.expect(HAS_ROPE, True)
+        has_bias = any(name.endswith("attn_q.bias") for name in tensors)
+        return super().from_gguf(keys, tensors) | {"attention_bias": has_bias}
+
+
+class Granite(Multiplied):
+    name = "granite"
+    hf = Multiplied.hf.extend(
+        model_types=("granite", HYBRID),
+        class_name="GraniteForCausalLM",
+        takes=lambda config: not (has_mamba(config) or has_experts(config)),
+        renames={"shared_mlp.output_linear": "mlp.down_proj"},
+    )
+    feed_forward_bias: bool = setting(hf="mlp_bias", default=False)
+
+    def feed_forward(self, index: int) -> GatedFeedForward:
+        sizes = self.embedding_length, self.feed_forward_length
+        return SharedMlp.of(*sizes, bias=self.feed_forward_bias)
+
     def packings(self) -> list[Packing]:
-        widening = (self.feed_forward_length, self.embedding_length)
-        ours = {"ffn_gate.weight": widening, "ffn_up.weight": widening}
-        packing = splitting("shared_mlp.input_linear.weight", ours)
-        return [
-            packing.under(layer_prefix(index), hf) for index, hf in enumerate(self.stored_layers())
-        ]
+        return [packing.only_read() for packing in super().packings()]
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
         values = super().from_hf(keys, tensors)
-        keys.expect("normalization_function", "rmsnorm")
-        keys.expect("position_embedding_type", "rope")
-        if keys.get("model_type", "") != "granitemoehybrid":
-            return values
-        kinds = keys.items("layer_types", str) or keys.items("layers_block_type", str)
-        if not kinds or not set(kinds) <= {"attention", "full_attention"}:
-            keys.unsupported.append("it has Mamba layers, which ggmlkit does not compute")
-        if "position_embedding_type" not in keys:
-            keys.unsupported.append("it has no rope (position_embedding_type)")
-        return values | {"feed_forward_length": keys.get("shared_intermediate_size", 1024)}
+        if keys.get("model_type", "") == HYBRID:
+            values["feed_forward_length"] = keys.get("shared_intermediate_size", 1024)
+        return values
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
-        return super().from_gguf(keys, tensors) | {
-            "attention_bias": "blk.0.attn_q.bias" in tensors,
-            "feed_forward_bias": "blk.0.ffn_up.bias" in tensors,
-        }
+        has_bias = "blk.0.ffn_up.bias" in tensors
+        return super().from_gguf(keys, tensors) | {"feed_forward_bias": has_bias}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...checkpoint import Tensor
 from ...nn import Decoder, Keys, Part, SelfAttention, Values, setting
+from ...nn.attention import Temperature
 from ...nn.rope_keys import ORIGINAL
 from .llama import Llama
 
@@ -17,6 +18,7 @@ class Mistral3(Llama):
     hf = Decoder.hf.extend(
         model_types=("ministral3", "mistral3"),
         class_name="Ministral3ForCausalLM",
+        takes=lambda config: config.get("model_type", "") != "mistral4",
         harmless=("rope_parameters.max_position_embeddings",),
     )
     parts = (Part("vision", ("vision_tower", "multi_modal_projector")),)
@@ -36,7 +38,7 @@ class Mistral3(Llama):
         attention = super().attention(index)
         if not self.attention_temperature:
             return attention
-        temperature = self.attention_temperature, self.rope_original_context_length
+        temperature = Temperature(self.attention_temperature, self.rope_original_context_length)
         return replace(attention, temperature=temperature)
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:

@@ -5,9 +5,20 @@ from dataclasses import replace
 from ...checkpoint import Tensor
 from ...checkpoint.stacks import stack
 from ...nn import Experts, Keys, Mixture, Values, setting
+from ...nn.mixture import PureMixture
 
 
-class Mixtral(Mixture):
+def with_mixtral_names(experts: Experts) -> Experts:
+    return replace(
+        experts,
+        hf_router="block_sparse_moe.gate",
+        hf_experts="block_sparse_moe.experts",
+        hf_matrices=("w1", "w3", "w2"),
+        mlx_experts="block_sparse_moe.switch_mlp",
+    )
+
+
+class Mixtral(PureMixture):
     name = "mixtral"
     hf = Mixture.hf.extend(
         model_types=("mixtral",),
@@ -28,20 +39,9 @@ class Mixtral(Mixture):
     rope_scalings = ("linear", "llama3", "yarn")
 
     expert_count: int = setting(hf="num_local_experts")
-    expert_feed_forward_length: int = setting(gguf=False, hf=None)
-
-    def check(self) -> None:
-        super().check()
-        self.expert_feed_forward_length = self.feed_forward_length  # no format has a key for it
 
     def feed_forward(self, index: int) -> Experts:
-        return replace(
-            self.experts(),
-            hf_router="block_sparse_moe.gate",
-            hf_experts="block_sparse_moe.experts",
-            hf_matrices=("w1", "w3", "w2"),
-            mlx_experts="block_sparse_moe.switch_mlp",
-        )
+        return with_mixtral_names(self.experts())
 
     def _stack_experts(self, layer: int, tensors: dict[str, Tensor]) -> None:
         for role, shape in self.experts().shapes.items():

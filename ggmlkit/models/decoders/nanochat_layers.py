@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...graph import ops
 from ...graph.ops import Node
-from ...nn import Block, Embedding, LanguageHead, Module, Order, SelfAttention, Weight, Weights
+from ...nn import Block, Embedding, LanguageHead, Order, SelfAttention, Weight, Weights
 from ...nn.transformer import EMBEDDED, LAYER_RESULT
 
 
@@ -17,11 +17,10 @@ def _scalar(w: Weights, name: str, index: int = 0) -> float:
 class SmearedEmbedding(Embedding):
     """It is normed, and may take a little of the token before."""
 
-    norm: Module
     smears: bool
 
     def __call__(self, w: Weights) -> Node:
-        x = self.norm(super().__call__(w), w)
+        x = super().__call__(w)
         if not self.smears:
             return x
         previous = self.norm(ops.Embed(w["token_embd"], back=1), w)
@@ -35,6 +34,7 @@ class ValueEmbeddingAttention(SelfAttention):
     tokens: int
     gate_channels: int  # 0 without that embedding
     gate_range: float
+    norms_last: bool = True
 
     def weights(self) -> list[Weight]:
         if not self.gate_channels:
@@ -51,10 +51,6 @@ class ValueEmbeddingAttention(SelfAttention):
             own = ops.Embed(w["value_embd"])
             v = ops.GatedAdd(v, own, x, w.values("value_gate"), self.gate_range)
         return q, k, v
-
-    def position(self, x: Node, norm: Module, w: Weights) -> Node:
-        assert self.rope
-        return norm(self.rope(x, self.heads.size, w), w)
 
 
 @dataclass(frozen=True, kw_only=True)

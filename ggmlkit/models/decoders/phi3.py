@@ -33,10 +33,7 @@ class Phi3(Decoder):
         return replace(super().attention(index), matrices=matrices)
 
     def feed_forward(self, index: int) -> GatedFeedForward:
-        width = self.embedding_length
-        hidden = self.feed_forward_length
-        gate_up = Weight("ffn_up", (2 * hidden, width), "mlp.gate_up_proj")
-        return GatedFeedForward([gate_up, Weight("ffn_down", (width, hidden), "mlp.down_proj")])
+        return GatedFeedForward.fused(self.embedding_length, self.feed_forward_length)
 
     def to_hf(self) -> Values:
         is_scaled = self.rope_scaling == "longrope"

@@ -4,17 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...checkpoint import Tensor
-from ...nn import (
-    Keys,
-    Mixture,
-    Module,
-    SelfAttention,
-    SettingError,
-    SharedExpert,
-    Values,
-    head_norms,
-    setting,
-)
+from ...nn import Keys, Mixture, Module, SelfAttention, SettingError, Values, head_norms, setting
 from .qwen2 import Qwen
 
 
@@ -80,7 +70,7 @@ class Qwen2Moe(QwenMoe):
     def feed_forward(self, index: int) -> Module:
         if index in self.dense_layers:
             return super().feed_forward(index)
-        return SharedExpert(self.experts(), self.expert_shared_feed_forward_length)
+        return self.with_gated_shared_expert(self.expert_shared_feed_forward_length)
 
     def has_window(self, index: int, max_window_layers: int) -> bool:
         return index % 2 == 0 and index < max_window_layers

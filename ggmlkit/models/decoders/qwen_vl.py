@@ -15,7 +15,7 @@ from .qwen3 import Qwen3
 
 VISION = Part("vision", ("visual", "vision_tower"))
 SECTIONS = "rope.dimension_sections"
-_HARMLESS = ("vision_*", "rope_parameters.mrope_interleaved")
+HARMLESS = ("vision_*", "rope_parameters.mrope_interleaved")
 
 
 def sections_from_hf(section: Keys) -> Values:
@@ -49,7 +49,7 @@ class Qwen2Vl(QwenVl, Qwen2):
     hf = Qwen2.hf.extend(
         model_types=("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text"),
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
-        harmless=_HARMLESS,
+        harmless=HARMLESS,
     )
     gguf = QwenVl.gguf.extend(defaulted=("attention.layer_norm_rms_epsilon",))
 
@@ -57,20 +57,22 @@ class Qwen2Vl(QwenVl, Qwen2):
         return super().to_hf() | {"model_type": "qwen2"}
 
 
-class Qwen3Vl(QwenVl, Qwen3):
-    name = "qwen3vl"
-    hf = Qwen3.hf.extend(
-        model_types=("qwen3_vl", "qwen3_vl_text"),
-        defaults={"max_position_embeddings": 128000, "rope_theta": 5e5},
-        harmless=_HARMLESS,
-    )
-
+class Deepstacked(QwenVl):
     deepstack_layers: int = setting(gguf="n_deepstack_layers", default=0, may_be_zero=True)
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
         """The first layers take features from inside the tower. llama.cpp must know how many."""
         taps = keys.section("vision_config").items("deepstack_visual_indexes", int)
         return super().from_hf(keys, tensors) | {"deepstack_layers": len(taps)}
+
+
+class Qwen3Vl(Deepstacked, Qwen3):
+    name = "qwen3vl"
+    hf = Qwen3.hf.extend(
+        model_types=("qwen3_vl", "qwen3_vl_text"),
+        defaults={"max_position_embeddings": 128000, "rope_theta": 5e5},
+        harmless=HARMLESS,
+    )
 
     def to_hf(self) -> Values:
         return super().to_hf() | {"model_type": "qwen3"}

@@ -32,9 +32,10 @@ def family_named_in(config: Mapping[str, Any]) -> Family | None:
     document = Document(config, hf.CONFIG)
     for family in families().values():
         if "model_type" in document:
-            if document.values["model_type"] in family.hf.model_types:
-                return family
-        elif family.hf.class_name in document.items("architectures", str):
+            is_named = document.values["model_type"] in family.hf.model_types
+        else:
+            is_named = family.hf.class_name in document.items("architectures", str)
+        if is_named and family.hf.takes(document.section(TEXT) if TEXT in document else document):
             return family
     return None
 
@@ -51,7 +52,7 @@ def _language_config(whole: Document) -> Values:
     tied = [holder.need(TIED, bool) for holder in (whole, text) if TIED in holder]
     inherited = {
         key: whole.values[key]
-        for key in ("model_type", *quantised.KEYS, "vision_config")
+        for key in ("model_type", *quantised.KEYS, "vision_config", "image_token_id")
         if key in whole
     }
     return {**inherited, **text.values, TIED: any(tied) or not tied}
@@ -61,7 +62,8 @@ def language_keys(family: Family, whole: Mapping[str, Any], origin: object) -> K
     """Those of the language model, in the family's spelling and with its defaults."""
     stated = _language_config(Document(whole, origin))
     spelled = {family.hf.aliases.get(key, key): value for key, value in stated.items()}
-    return Keys(spelled, origin, family.hf.defaults)
+    own = family.hf.variants.get(str(stated.get("model_type")), {})
+    return Keys(spelled, origin, {**family.hf.defaults, **own})
 
 
 def locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
@@ -88,6 +90,8 @@ def stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
     """config.json. What the source's says is kept, unless the config says it anew."""
     rules = config.hf
     paths: Values = {"architectures": [rules.class_name], "model_type": rules.model_types[0]}
+    if kept.get("model_type") in rules.variants:
+        paths = {}
     paths |= {
         setting.hf: getattr(config, name) for name, setting in config.settings.items() if setting.hf
     }

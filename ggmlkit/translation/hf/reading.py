@@ -55,6 +55,7 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
     tensors = weights.whole_matrices(family, stored, keys)
     tensors = weights.of_language_model(family, tensors, keys)
     config = config_of(family, keys, tensors, overrides)
+    tensors = weights.without_settings(family, tensors)
     if not keys.unsupported:
         tensors = unpacked(config, tensors, stored.name)
     tensors = weights.under_our_names(config, tensors)
@@ -74,6 +75,7 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
     if keys.unsupported or extras:
         return refused(stored, *keys.unsupported, extras)
     tensors = weights.with_output(config, tensors, keys, stored)
+    tensors = weights.with_usual_axes(config, tensors)
     mismatch = config.table.mismatch(tensors, as_hf=True)
     if mismatch:
         raise DamagedError(

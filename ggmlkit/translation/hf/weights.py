@@ -5,10 +5,12 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import EMBEDDING, OUTPUT
+from ...checkpoint.stacks import reshaped
 from ...errors import DamagedError
 from ...formats import hf, quantised, safetensors, state_dicts
 from ...models import Family
 from ...nn import Architecture, Keys
+from ..config import matches
 from ..outcome import left_out_note
 from ..tensors import Tensors, renamed
 from .config import TIED
@@ -63,6 +65,21 @@ def of_language_model(family: Family, tensors: Tensors, keys: Keys) -> dict[str,
     if others:
         keys.notes.append(left_out_note(len(others), others))
     return own
+
+
+def without_settings(family: Family, tensors: Tensors) -> dict[str, Tensor]:
+    globs = family.hf.settings_tensors
+    return {name: tensor for name, tensor in tensors.items() if not matches(name, globs)}
+
+
+def with_usual_axes(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
+    """mlx-lm has a convolution as [channels, taps, 1], and transformers as [channels, 1, taps]."""
+    found = dict(tensors)
+    for name, tensor in tensors.items():
+        usual = config.table[name].folder_shape
+        if len(usual) == 3 and usual[1] == 1 and tensor.shape == (usual[0], usual[2], 1):
+            found[name] = reshaped(tensor, usual)
+    return found
 
 
 def under_our_names(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:

@@ -68,6 +68,12 @@ def _whole_config(family: Family, whole: Mapping[str, Any], alone: Values) -> Va
     return outer if text is outer else outer | {TEXT: text, TIED: alone[TIED]}
 
 
+def _wrapped_config(family: Family, alone: Values) -> Values:
+    text = {key: value for key, value in alone.items() if key != "architectures"}
+    naming = {"architectures": alone["architectures"], "model_type": family.hf.whole_type}
+    return naming | {TEXT: text, TIED: alone[TIED]}
+
+
 def _refuse_losses(config: Architecture, document: Values, request: Request) -> None:
     reader = family_named_in(document) or type(config)
     keys = language_keys(reader, json.loads(to_json(document)), request.path)
@@ -101,7 +107,7 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     if TEXT in whole or "vision_config" in whole:  # such a config is not the language model's
         alone = replace(checkpoint, metadata={**checkpoint.metadata, hf.CONFIG: {}})
     documents = _documents(config, alone, request)
-    tensors = packed(config, checkpoint.tensors)
+    tensors = packed(config, checkpoint.tensors) | config.hf_tensors()
 
     others = _other_parts(checkpoint) if request.keeps_parts else {}
     if others and checkpoint.lineage and checkpoint.lineage.left_out:
@@ -114,6 +120,9 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     else:
         checkpoint = alone
         context_to_declare(config, request)
+        if family.hf.whole_type:
+            documents[hf.CONFIG] = _wrapped_config(family, documents[hf.CONFIG])
+            tensors = in_whole_model(family, tensors, ["model.language_model.embed_tokens."])
     _refuse_losses(config, documents[hf.CONFIG], request)
     return hf.write_folder(tensors, documents, checkpoint, request)
 
