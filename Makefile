@@ -19,7 +19,7 @@ LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
 LIBRARY_ONLY := -DLLAVA_BUILD=OFF
 RELEASE := da26d26
 
-.PHONY: demo test lint kernels neon-dotprod neon-i8mm peers packaging fuzz bench clean
+.PHONY: demo test lint kernels neon-dotprod neon-i8mm peers newest packaging fuzz bench clean
 
 demo: .venv/installed
 	$(BIN)/ggmlkit eval fixtures/demo-q4_0.bin -i "ROMEO:" -t 0.7 --seed 1
@@ -55,6 +55,10 @@ peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/
 	$(ONE_THREAD) .peers/python/bin/pytest -q -n auto --dist worksteal tests/peers --ignore tests/peers/test_manual.py
 	.peers/python/bin/pytest -q tests/peers/test_manual.py
 
+newest: .peers/bench/installed
+	.peers/bench/bin/pip install -q . pytest
+	.peers/bench/bin/pytest -q tests/newest
+
 packaging: .venv/dev
 	OLDEST_TESTS="$(OLDEST_TESTS)" $(PYTEST) tests/packaging
 
@@ -80,7 +84,8 @@ clean:
 .peers/python/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
-	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0
+	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0 \
+		"mlx[cpu]==0.32.5" mlx-lm==0.32.2
 	touch $@
 
 # Debian's Python for Arm, and our dependencies for it.

@@ -14,7 +14,7 @@ from ..errors import UnsupportedError, UsageError
 from ..formats.gguf import own_keys
 from ..formats.reading.cursor import MAX_LAYERS
 from ..formats.reading.documents import Document
-from ..graph.ops import Convolution, Recurrent
+from ..graph.ops import Caching, ChooseBlocks, Convolution, Join, Node, Product, Recurrent
 from ..quant import F32
 from ..translation import build_graph, family_of, runs
 
@@ -45,21 +45,36 @@ def _state_size(node: Recurrent) -> int:
     return math.prod(node.state_shape) - (node.width if isinstance(node, Convolution) else 0)
 
 
+def _means_before(node: Node) -> list[Node]:
+    """In place of a running mean of an indexer's keys, llama.cpp keeps them all."""
+    if isinstance(node, Convolution):
+        return [node]
+    sources = [] if isinstance(node, Product) else node.inputs
+    return [mean for source in sources for mean in _means_before(source)]
+
+
+def _values_for_each_position(layer: Caching) -> int:
+    if isinstance(layer, ChooseBlocks):
+        return 2 * layer.head_size  # the token's key, and its block's
+    is_latent = layer.v in layer.k.inputs and isinstance(layer.k, Join)
+    return layer.k.width + (0 if is_latent else layer.v.width)
+
+
 def _from_graph(ours: Checkpoint, context: int) -> int:
     """The graph is built without reading a weight, since they may be far away."""
     graph = build_graph(
         replace(ours, tensors={name: _without_values(each) for name, each in ours.tensors.items()})
     )
     applies_windows = getattr(family_of(ours), "window_period", 0) > 0
-    total = F32_BYTES * sum(map(_state_size, graph.states))
+    pooling = [node for node in graph.layers if isinstance(node, ChooseBlocks)]
+    only_ours = {node for each in pooling for node in _means_before(each)}
+    total = F32_BYTES * sum(_state_size(node) for node in graph.states if node not in only_ours)
     for layer in graph.cache_writers:
         if layer.window and applies_windows:
             positions = min(context, layer.window + BATCH)
         else:
             positions = context
-        total += (
-            F16_BYTES * layer.kv_heads * (layer.head_size + layer.value_size) * _padded(positions)
-        )
+        total += F16_BYTES * _values_for_each_position(layer) * _padded(positions)
     return total
 
 

@@ -60,6 +60,7 @@ class Experts(Module):
     hf_router: str = "mlp.gate"
     hf_experts: str = "mlp.experts"
     hf_matrices: tuple[str, ...] = LLAMA_MATRICES
+    hf_stacks: bool = False  # transformers takes only two stacks, and not a matrix for each
     mlx_experts: str = "mlp.switch_mlp"
     mlx_matrices: tuple[str, ...] = LLAMA_MATRICES
 
@@ -92,7 +93,7 @@ class Experts(Module):
         logits = w.name("ffn_moe_logits", w.linear(x, "ffn_gate_inp"))
         sigmoid, bias, scale, *groups = self.routing
         gains = np.full(self.count, scale, np.float32)
-        biases = w.values(bias.name) if bias else None
+        biases = w.values(bias.name) if bias and bias.name in w else None
         return Route(logits, self.used, self.normalised, gains, sigmoid, biases, *groups)
 
     def mix(self, x: Node, route: Node, w: Weights) -> Node:
@@ -109,6 +110,8 @@ class Experts(Module):
     # The ways in which folders hold them.
 
     def packings(self) -> list[Packing]:
+        if self.hf_stacks:
+            return [self.stacked(), self.apart(), self.as_in_mlx()]
         return [self.apart(), self.stacked(), self.as_in_mlx()]
 
     def other_gguf_forms(self) -> list[Packing]:

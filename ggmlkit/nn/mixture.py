@@ -68,9 +68,6 @@ class Mixture(Decoder):
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         keys.expect("expert_weights_norm", self.expert_weights_norm)
-        for name, tensor in tensors.items():
-            if name.endswith("ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:
-                tensors[name] = reshaped(tensor, (1, tensor.width))  # older files have a vector
         values = super().from_gguf(keys, tensors)
         if self.expert_count:
             values["fused_experts"] = any(name.endswith(f"{GATE_UP}.weight") for name in tensors)
@@ -125,6 +122,8 @@ class GroupedMixture(Mixture):
                 f"the router cannot choose {self.expert_used_count} of {self.expert_count} "
                 f"experts from {used} of {groups} groups"
             )
+        if used == groups:  # which llama.cpp takes only of one group
+            self.expert_group_count = self.expert_group_used_count = 1
 
     def routing(self, hf_router: str = "mlp.gate") -> Routing:
         bias = choice_bias(self.expert_count, f"{hf_router}.e_score_correction_bias")

@@ -73,7 +73,7 @@ class GgufRules(_Rules):
     defaulted: tuple[str, ...] = ()
     restated: tuple[str, ...] = ()  # keys that an older file has otherwise than ours
     keeps_drafts: bool = True  # whether a folder's draft layers go into it unasked
-    unadapted: tuple[str, ...] = ()  # the roles of matrices to which llama.cpp adds no adapter
+    unadapted: tuple[str, ...] = ()  # the roles of matrices whose adapters llama.cpp gets wrong
 
 
 class GgmlFile(NamedTuple):

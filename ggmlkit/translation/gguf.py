@@ -18,6 +18,7 @@ from . import hadamard, ollama
 from .config import draft, judge_unread, measure, our_overrides, refuse_losses, their_overrides
 from .gaps import context_to_declare
 from .outcome import accepted, left_out_note, refused
+from ..checkpoint.stacks import reshaped
 
 HEAD_SIZES = ("attention.key_length", "attention.value_length")
 _HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
@@ -94,7 +95,16 @@ def _config(
     locate = partial(_locate, keys)
     config = draft(family, locate, overrides, "the file")
     config = config.changed(**measure(family, tensors, keys.origin, locate) | overrides)
-    return config.changed(**config.from_gguf(keys, tensors) | overrides)
+    config = config.changed(**config.from_gguf(keys, tensors) | overrides)
+    _restore_leading_axes(config, tensors)
+    return config
+
+
+def _restore_leading_axes(config: Architecture, tensors: dict[str, Tensor]) -> None:
+    """To ggml those of length 1 mean nothing, so llama-quantize drops them."""
+    for name, row in config.table.items():
+        if name in tensors and (1, *tensors[name].shape) == row.shape:
+            tensors[name] = reshaped(tensors[name], row.shape)
 
 
 def _judge_foreign_keys(stored: Checkpoint, keys: Keys) -> None:

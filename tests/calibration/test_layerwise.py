@@ -101,7 +101,8 @@ def test_the_stages_that_make_keys_are_found_in_every_family(sample):
     for stage in cut(build_graph(checkpoint)):
         roles = {names[node.weight].split(".")[-2] for node in stage.products}
         assert stage.makes_keys == (
-            bool(roles & {"attn_k", "attn_qkv"}) and "ssm_beta" not in roles
+            bool(roles & {"attn_k", "attn_v", "attn_qkv", "attn_kv_a_mqa"})
+            and not roles & {"ssm_beta", "ssm_ba"}
         )
 
 

@@ -31,7 +31,7 @@ def test_only_the_last_layers_tail_is_cut_down_to_the_wanted_tokens(sample):
 def test_every_named_node_can_be_an_output_of_both_backends(sample):
     checkpoint = ggmlkit.load(FAMILIES / sample)
     names = build_graph(checkpoint).names
-    assert {"inp_embd", "attn_norm-0", "ffn_out-1", "l_out-1", "result_output"} <= names.keys()
+    assert {"inp_embd", "attn_norm-0", "attn_out-1", "l_out-1", "result_output"} <= names.keys()
     rows = [
         Context(ggmlkit.Model(checkpoint, backend).runner.ending_in(names)).feed_all([3, 4, 5])
         for backend in ("numpy", "jit")

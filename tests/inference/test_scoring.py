@@ -108,7 +108,8 @@ def test_logprobs_come_before_any_sampler(cli):
 
 
 @each_backend
-@pytest.mark.parametrize("sample", SAMPLES)
+# Inkling's head reads earlier layers too.
+@pytest.mark.parametrize("sample", [sample for sample in SAMPLES if sample != "inkling2"])
 def test_the_last_hidden_state_leads_to_the_logits(sample, backend):
     model, tokens = (
         ggmlkit.Model(ggmlkit.load(FAMILIES / sample), backend, batch=18),
@@ -116,7 +117,8 @@ def test_the_last_hidden_state_leads_to_the_logits(sample, backend):
     )
     states, checkpoint = model.hidden_states(tokens), model.checkpoint
     config, w = family_of(checkpoint).of(checkpoint), Weights(checkpoint.tensors)
-    assert states.shape == (config.layer_count, 20, config.embedding_length)
+    width = config.embedding_length * checkpoint.config.get("stream_count", 1)
+    assert states.shape == (config.layer_count, 20, width)
     ending = config.head()(ops.Embed(ggmlkit.Tensor.of(states[-1])), w)
     runner = Runner(checkpoint, Graph({"logits": ending}), "numpy", 1, 20)
     logits = Context(runner).feed_all(list(range(20)))

@@ -67,8 +67,22 @@ VARIANTS = [
     ("gpt-oss", EXPERTS),
     ("gemma4-moe", EXPERTS),
     ("qwen3.5", {"target_modules": ["in_proj_z", "in_proj_b", "out_proj"], "use_dora": True}),
+    ("deepseek-v3", EXPERTS | {"target_modules": ["kv_b_proj"]}),
+    ("granite-hybrid", EXPERTS),
+    ("llama4-chunked", EXPERTS),
+    (
+        "nemotron-h-moe",
+        {"target_modules": [], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
+    ),
+    ("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"], "use_dora": True}),
     ("qwen3.5-moe", Q_AND_V | {"modules_to_save": ["in_proj_a"]}),
 ]
+
+
+def all_that_peft_takes(sample):
+    """It refuses Mamba's last matrix, and breaks Llama 4's router."""
+    left_out = {"nemotron": ["out_proj"], "llama4": ["router"]}.get(sample.partition("-")[0])
+    return ALL | {"exclude_modules": left_out}
 
 
 def trained(model, name="default", **options):
@@ -96,7 +110,8 @@ def assert_computes(checkpoint, wanted, backend="numpy", tokens=TOKENS):
 
 
 @pytest.mark.parametrize(
-    ("sample", "options"), [*((sample, ALL) for sample in make_families.SAMPLES), *VARIANTS]
+    ("sample", "options"),
+    [*((sample, all_that_peft_takes(sample)) for sample in make_families.SAMPLES), *VARIANTS],
 )
 def test_running_and_merging_give_pefts_logits(sample, options, out):
     base = FAMILIES / sample

@@ -60,7 +60,9 @@ DEPARTURES = {
         "attention.temperature_length": ["uint32", 32],
     },
     "llama4-chunked": {"attention.sliding_window_pattern": ["bool", [True, False]]},
-    "nemotron-h": NEMOTRON,
+    # The converter knows the feed-forward layers only by an older key.
+    "nemotron-h": NEMOTRON | {"feed_forward_length": ["int32", [0, 0, 32]]},
+    "olmo3": {"attention.sliding_window_pattern": None},  # which is llama.cpp's default
     "nemotron-h-moe": NEMOTRON,
     "granite-moe": {"expert_shared_feed_forward_length": ["uint32", 0]},
     # These say nothing.

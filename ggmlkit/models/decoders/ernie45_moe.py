@@ -40,8 +40,8 @@ class Ernie45Moe(Mixture, Ernie45):
         if index < self.leading_dense_layers or (index + 1) % self.expert_layer_step:
             return super().feed_forward(index)
         bias = choice_bias(self.expert_count, "mlp.moe_statics.e_score_correction_bias")
-        routing = Routing(bias=replace(bias, hf_shape=(1, self.expert_count)))
-        routed = replace(self.experts(), routing=routing)
+        bias = replace(bias, hf_shape=(1, self.expert_count), optional=True)  # mlx-lm drops it
+        routed = replace(self.experts(), routing=Routing(bias=bias))
         hidden = self.expert_shared_count * self.expert_feed_forward_length
         shared = self.shared_feed_forward(hidden, "mlp.shared_experts")
         return SharedExpert(routed, shared) if hidden else routed

@@ -86,7 +86,8 @@ class Gemma4(Gemma, Mixture):
             "attention.*_length_swa",
             "rope.dimension_count_swa",
             "embedding_length_per_layer_input",
-        )
+        ),
+        unadapted=("ffn_down_exps",),  # it adds the adapter after each expert's scale
     )
     tokenizer = TokenizerRules(merged_pieces=True)
     parts = (
@@ -195,6 +196,7 @@ class Gemma4(Gemma, Mixture):
             activation=self.feed_forward(index).activation,
             hf_router="router.proj",
             hf_experts="experts",
+            hf_stacks=True,
             mlx_experts="experts.switch_glu",
         )
         both = DenseBesideExperts(block.ffn_norm, block.feed_forward, experts, self.norm_eps)

@@ -85,8 +85,7 @@ class DenseBesideExperts(Module):
         return [*dense, *self.experts.weights(), of_router, gains, *of_results]
 
     def packings(self) -> list[Packing]:
-        """transformers takes only the stacked form."""
-        return self.experts.packings()[::-1]
+        return self.experts.packings()
 
     def other_gguf_forms(self) -> list[Packing]:
         return self.experts.other_gguf_forms()

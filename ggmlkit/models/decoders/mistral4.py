@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...checkpoint import Tensor
-from ...nn import Keys, Values, setting
+from ...nn import Experts, Keys, Values, setting
 from ...nn.attention import Temperature
 from ...nn.latent import Latent
 from ...nn.latent_attention import LatentAttention
@@ -32,6 +32,9 @@ class Mistral4(Latent):
         gguf="attention.temperature_scale", default=0.0, may_be_zero=True
     )
     temperature_period: int = setting(gguf="attention.temperature_length", default=8192)
+
+    def experts(self) -> Experts:
+        return replace(super().experts(), hf_stacks=True)
 
     def latent_attention(self) -> LatentAttention:
         temperature = Temperature(self.attention_temperature, self.temperature_period)

@@ -1,8 +1,9 @@
 """OLMoE: experts whose shares do not add up to 1, and norms across all heads."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ...nn import SelfAttention, setting
+from ...nn import Gap, SelfAttention, setting
 from ...nn.attention import norms_across_heads
 from ...nn.mixture import PureMixture
 
@@ -24,3 +25,8 @@ class Olmoe(PureMixture):
     def attention(self, index: int) -> SelfAttention:
         norms = norms_across_heads(self.heads(index), self.norm_eps)
         return replace(super().attention(index), norms=norms)
+
+    def runtime_gaps(self, to: str) -> Iterator[Gap]:
+        yield from super().runtime_gaps(to)
+        if to == "gguf" and self.kv_head_count != self.head_count:
+            yield Gap("llama.cpp takes each head to have keys of its own", effect="not load it")
