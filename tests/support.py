@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -395,3 +396,47 @@ def gpt2_tokenizer(folder):
         chat_template=None,
     )
     return path
+
+
+def in_nvfp4(sample, folder, library="modelopt", **sizes):
+    """A random model whose layers' matrices are NVFP4 as that library saves them, and its twin in
+    floats.
+    """
+    plain = written(like(sample, **sizes), folder.with_name("floats"), "hf", outtype="f32")
+    stored = {name: tensor.numpy() for name, tensor in as_stored(plain).tensors.items()}
+    values, random = dict(stored), np.random.default_rng(0)
+    e2m1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    for name in [
+        name for name in stored if re.search(r"(proj|proj_qkv|proj_z|w[123]).weight", name)
+    ]:
+        rows, width = stored.pop(name).shape
+        codes, scales = (
+            random.integers(16, size=(rows, width)),
+            random.integers(48, 64, (rows, width // 16)),
+        )
+        second = random.uniform(0.2, 0.4, 1).astype(np.float32) / np.float32(width**0.5)
+        e4m3 = (1 + scales % 8 / 8) * 2.0 ** (scales // 8 - 7)
+        values[name] = (e2m1[codes] * e4m3.repeat(16, axis=1) * second).astype(np.float32)
+        packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+        stored[f"{name}_scale"] = scales.astype(np.uint8)
+        stem = name.removesuffix(".weight")
+        if library == "modelopt":
+            stored |= {name: packed, f"{name}_scale_2": second, f"{stem}.input_scale": 2 * second}
+        else:
+            stored |= {f"{name}_packed": packed, f"{name}_global_scale": 1 / second}
+    shutil.copytree(plain, folder)
+    settings = (
+        {"quant_algo": "NVFP4"} if library == "modelopt" else {"format": "nvfp4-pack-quantized"}
+    )
+    rewrite_tensors(folder, stored)
+    rewrite_tensors(plain, values)
+    edit_json(folder / "config.json", quantization_config={"quant_method": library, **settings})
+    return folder, plain
+
+
+def rewrite_tensors(folder, arrays):
+    """Give a folder those tensors, under their own names."""
+    tensors = {name: ggmlkit.Tensor.of(values, name) for name, values in arrays.items()}
+    copy = folder.with_name(f"{folder.name}-rewritten")
+    written(replace(as_stored(folder), tensors=tensors), copy, "hf", check=False)
+    (copy / "model.safetensors").replace(folder / "model.safetensors")

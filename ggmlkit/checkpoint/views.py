@@ -64,7 +64,7 @@ def _moves_whole(order: Array, block: int) -> bool:
 
 
 @dataclass(eq=False)
-class _ReorderedColumns(Source):
+class ReorderedColumns(Source):
     """Blocks move as they are."""
 
     original: Tensor
@@ -81,13 +81,13 @@ class _ReorderedColumns(Source):
 def _with_columns(order: Array, tensor: Tensor) -> Tensor:
     """A quantised tensor is decoded only if its blocks would be torn."""
     source = tensor.source
-    if isinstance(source, _ReorderedColumns):
+    if isinstance(source, ReorderedColumns):
         order = source.order[order]
         tensor = source.original
     if np.array_equal(order, np.arange(len(order))):
         return tensor
     movable = _in_blocks_of(tensor, order) or _map(np.asarray, np.asarray, tensor)
-    return replace(movable, source=_ReorderedColumns(movable, order, movable.source.count))
+    return replace(movable, source=ReorderedColumns(movable, order, movable.source.count))
 
 
 def _with_rows(tensor: Tensor, order: Array) -> Tensor:

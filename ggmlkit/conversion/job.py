@@ -13,7 +13,7 @@ from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..inference.sanity import Sanity
 from ..quant import BlockType
-from ..translation import canonical_if_sound, hadamard
+from ..translation import canonical_if_sound, family_of, hadamard, scales
 from .admission import admit
 from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
@@ -42,6 +42,9 @@ class Job:
         if self.request.to == "gguf" and self.source.canonical:
             self.source, keys = hadamard.for_gguf(self.source, keeps=not calibration.are_given)
             self.request = replace(self.request, gguf_keys=keys)
+            family = family_of(self.source)
+            if family and not (self.request.outtype or types.by_glob or calibration.are_given):
+                self.source = scales.for_gguf(self.source, family.of(self.source))
         planner = Planner(self.source, self.target, self.request, types, calibration.are_given)
         self.types = planner.plan()
         self.free_matrices = planner.free_matrices

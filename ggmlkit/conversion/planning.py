@@ -9,7 +9,7 @@ from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, match
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, DecodedType, StorageType
-from ..quant.storage import BorrowedType
+from ..quant.storage import ReadOnlyType
 from ..translation import canonical_if_sound, family_of
 from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Position, mixed_type, output_type
 from .options import TypeOptions
@@ -47,7 +47,7 @@ def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) 
     """The smallest of the types that holds a tensor with no loss, or a negligible one."""
     if isinstance(storage, DecodedType) and storage.stands_for:
         usual = nearest(storage.stands_for, width, types)
-        if isinstance(usual, BorrowedType):
+        if isinstance(usual, ReadOnlyType):
             return nearest(F16, width, types)
         return usual
     if storage in types.values():

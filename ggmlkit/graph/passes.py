@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from ..checkpoint.rotation import Unrotated
-from .ops import Node, Outputs, Product, Rotate
+from ..checkpoint.scaled import apart
+from ..quant import DecodedType
+from .ops import ExpertGain, ExpertMatMul, Gain, Node, Outputs, Product, Rotate
 from .structure import Graph
 
 
@@ -50,3 +52,22 @@ def with_rotated_inputs(graph: Graph) -> Graph:
     sources = [node.weight.source for node in graph.nodes if isinstance(node, Product)]
     is_rotated = any(isinstance(source, Unrotated) for source in sources)
     return rewritten(graph, as_stored) if is_rotated else graph
+
+
+def with_scales_apart(graph: Graph) -> Graph:
+    """Scaled matrices are multiplied as they are stored, and the products are then scaled."""
+
+    def as_stored(node: Node) -> Node:
+        found = apart(node.weight) if isinstance(node, Product) else None
+        if not (found and isinstance(node, Product)):
+            return node
+        base, factors = found
+        product = replace(node, weight=base)
+        if not isinstance(product, ExpertMatMul):
+            return Gain(product, factors[:, 0].copy())
+        gains = factors[:, 0].reshape(base.shape[:2]).copy()
+        return ExpertGain(product, product.route, gains)
+
+    types = {node.weight.storage for node in graph.nodes if isinstance(node, Product)}
+    is_scaled = any(isinstance(kind, DecodedType) for kind in types)
+    return rewritten(graph, as_stored) if is_scaled else graph

@@ -10,7 +10,7 @@ from ..arguments import token_ids
 from ..checkpoint import Checkpoint
 from ..errors import Error, listing
 from ..graph import Batch, Graph
-from ..graph.passes import with_rotated_inputs
+from ..graph.passes import with_rotated_inputs, with_scales_apart
 from ..quant import Floats
 from ..text.tokenizer import Tokenizer
 from .backends import bind
@@ -27,7 +27,7 @@ class Runner:
         self, checkpoint: Checkpoint, graph: Graph, backend: str, threads: int, batch_size: int
     ) -> None:
         self.checkpoint = checkpoint
-        self.graph = with_rotated_inputs(adapters.unmerged(graph))
+        self.graph = with_scales_apart(with_rotated_inputs(adapters.unmerged(graph)))
         self.threads = threads
         self.batch_size = batch_size
         self.backend = bind(self.graph, backend, threads, batch_size)

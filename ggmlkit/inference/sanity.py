@@ -11,6 +11,7 @@ import numpy as np
 from ..adapters.adapted import Adapted
 from ..checkpoint import Checkpoint, Vocabulary
 from ..checkpoint.rotation import Unrotated
+from ..checkpoint.scaled import Scaled
 from ..checkpoint.sources import Joined, Planes, Reordered, Source, Stored, Window
 from ..errors import UnsupportedError
 from ..graph import Graph
@@ -80,7 +81,7 @@ def _lies_in_file(source: Source) -> bool:
             return all(map(_lies_in_file, source.parts))
         case Planes():
             return all(map(_lies_in_file, source.areas.values()))
-        case Adapted() | Unrotated():
+        case Adapted() | Scaled() | Unrotated():
             return _lies_in_file(source.base.source)
     return isinstance(source, Stored)
 

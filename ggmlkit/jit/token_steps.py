@@ -32,6 +32,7 @@ TOKEN_STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
     ),
     ops.Deal: (experts.deal, ()),
     ops.ExpertBias: (experts.add_biases, ("biases",)),
+    ops.ExpertGain: (experts.multiply_by_gains, ("gains",)),
     ops.Combine: (experts.combine, ()),
     ops.ReluSquared: (steps.relu_squared, ()),
     ops.GatedAdd: (steps.gated_add, ("gates", "gain")),

@@ -38,6 +38,7 @@ class Latent(GroupedMixture, Drafting):
     gguf = GroupedMixture.gguf.extend(
         keeps_drafts=False,
         required=("attention.*_lora_rank", "attention.*_mla", "expert_shared_count"),
+        unscaled=("attn_q", "output"),
         restated=(KV_HEADS, KEY_SIZE, VALUE_SIZE, f"{KEY_SIZE}_mla", f"{VALUE_SIZE}_mla"),
         unadapted=(
             "attn_q",

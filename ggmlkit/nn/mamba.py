@@ -13,7 +13,7 @@ from .blocks import Module
 from .hybrid import Hybrid
 from .keys import Keys
 from .norms import RmsNorm
-from .settings import SettingError, setting
+from .settings import MAX_FLOAT, SettingError, setting
 from .short_convolution import convolved, taps_weight
 from .weights import Weight, Weights
 
@@ -101,9 +101,10 @@ class MambaHybrid(Hybrid):
         if len(limits) != 2:
             raise keys.wrong(LIMITS, "two numbers")
         least, greatest = limits
+        is_endless = greatest == INFINITY or (type(greatest) is float and greatest > MAX_FLOAT)
         return super().from_hf(keys, tensors) | {
             "least_time_step": least,
-            "greatest_time_step": None if greatest in (INFINITY, math.inf) else greatest,
+            "greatest_time_step": None if is_endless else greatest,
         }
 
     def to_hf(self) -> Values:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ..checkpoint import Tensor
-from ..checkpoint.stacks import reshaped
 from .architecture import Values
 from .blocks import Module
 from .decoder import Decoder

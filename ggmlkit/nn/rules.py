@@ -74,6 +74,7 @@ class GgufRules(_Rules):
     restated: tuple[str, ...] = ()  # keys that an older file has otherwise than ours
     keeps_drafts: bool = True  # whether a folder's draft layers go into it unasked
     unadapted: tuple[str, ...] = ()  # the roles of matrices whose adapters llama.cpp gets wrong
+    unscaled: tuple[str, ...] = ()  # and of those whose scales it passes over
 
 
 class GgmlFile(NamedTuple):

@@ -67,10 +67,10 @@ GRIDS = {
 
 
 def entries(name: str) -> Bytes:
-    """[entry, weight]"""
+    """[entry, weight]. Those of IQ1 are signed."""
     import gguf
 
     kind = getattr(gguf.quants, name.upper())
     kind.init_grid()
-    table: Bytes = kind.grid.reshape(kind.grid_shape).astype(np.uint8)
+    table: Bytes = kind.grid.reshape(kind.grid_shape).astype(np.int8).view(np.uint8)
     return table

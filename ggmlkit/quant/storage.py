@@ -99,7 +99,7 @@ class ByteFloat(StorageType):
     exponent_bits: int
 
     @cached_property
-    def _values(self) -> Floats:
+    def values(self) -> Floats:
         fraction_bits = 7 - self.exponent_bits
         bias = 2 ** (self.exponent_bits - 1) - 1
         exponent, fraction = np.divmod(np.arange(128), 2**fraction_bits)
@@ -111,7 +111,7 @@ class ByteFloat(StorageType):
         return np.concatenate([values, -values], dtype=np.float32)
 
     def decode(self, rows: Bytes) -> Floats:
-        return self._values[rows]
+        return self.values[rows]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -149,21 +149,21 @@ class UnknownType(StorageType):
         )
 
 
-class BorrowedType(StorageType):
-    """A type whose decoder is the gguf package's."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ReadOnlyType(StorageType):
+    """A type that ggmlkit copies and runs, and does not make."""
+
+    values: Callable[[Bytes], Floats] | None = None  # of blocks. Or else the gguf package knows
 
     def decode(self, rows: Bytes) -> Array:
-        import gguf
+        with np.errstate(all="ignore"):
+            if self.values:
+                weights = self.values(np.ascontiguousarray(rows).reshape(-1, self.size))
+                return weights.reshape(len(rows), rows.shape[1] // self.size * self.block)
+            import gguf
 
-        try:
             kind = gguf.GGMLQuantizationType[self.name.upper()]
-            with np.errstate(all="ignore"):
-                return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
-        except (KeyError, NotImplementedError):
-            raise UnsupportedError(
-                f"ggmlkit lists and copies {self.name} tensors, but cannot decode them. "
-                "Take a file of another type."
-            ) from None
+            return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

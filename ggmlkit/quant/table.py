@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from . import newest
 from .codebook import Codebook, Fp4
 from .layout import Array, Bits, Blocks, Field, Layout
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
 from .search import centred, power_of_two, with_minimum
 from .storage import (
     BlockType,
-    BorrowedType,
     BrainFloat,
     ByteFloat,
     DecodedType,
     NumPyType,
+    ReadOnlyType,
     StorageType,
     UnknownType,
 )
@@ -233,25 +234,30 @@ LAYOUTS: dict[str, dict[str, StorageType]] = {
     for era, kinds in {"ggml": _GGML, "ggjt1": _GGJT1, "ggjt2": _GGJT2, "ggjt3": _TODAY}.items()
 }
 
-_BORROWED = {
-    name: BorrowedType(name, block, size)
+_READ_ONLY = {
+    name: ReadOnlyType(name, block, size)
     for name, block, size in [
         ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq3_xxs", 256, 98), ("iq1_s", 256, 50),
         ("iq3_s", 256, 110), ("iq2_s", 256, 82),
         ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66),
-        ("nvfp4", 64, 36), ("q1_0", 128, 18),
     ]
 }  # fmt: skip
+NVFP4 = ReadOnlyType("nvfp4", 64, 36, values=newest.nvfp4)
+_READ_ONLY |= {
+    "nvfp4": NVFP4,
+    "q1_0": ReadOnlyType("q1_0", 128, 18, values=newest.q1_0),
+    "q2_0": ReadOnlyType("q2_0", 64, 18, values=newest.q2_0),
+}
 
 GGML_IDS = {
     "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q4_2": 4, "q4_3": 5, "q5_0": 6, "q5_1": 7, "q8_0": 8,
     "q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17,
     "iq3_xxs": 18, "iq1_s": 19, "iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "i8": 24,
     "i16": 25, "i32": 26, "i64": 27, "f64": 28, "iq1_m": 29, "bf16": 30, "tq1_0": 34, "tq2_0": 35,
-    "mxfp4": 39, "nvfp4": 40, "q1_0": 41,
+    "mxfp4": 39, "nvfp4": 40, "q1_0": 41, "q2_0": 42, "f8_e4m3": 43,
 }  # fmt: skip
 _NAMES = {number: name for name, number in GGML_IDS.items()}
-_GGUF = PLAIN | _BORROWED | IQ4 | {"mxfp4": MXFP4} | LAYOUTS["ggjt3"]
+_GGUF = PLAIN | _READ_ONLY | IQ4 | {"mxfp4": MXFP4} | LAYOUTS["ggjt3"]
 
 
 def ggml_type(number: int, era: str = "gguf") -> StorageType | None:

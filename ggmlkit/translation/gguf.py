@@ -6,6 +6,7 @@ from functools import partial
 
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import ROPE_DIVISORS
+from ..checkpoint.stacks import reshaped
 from ..errors import DamagedError
 from ..formats import adapter_files, gguf
 from ..formats.gguf.container import plain
@@ -14,11 +15,10 @@ from ..formats.writing.target import Request, Target
 from ..models import Family, families
 from ..nn import Architecture, Keys, Values
 from ..nn.settings import Setting
-from . import hadamard, ollama
+from . import hadamard, ollama, scales
 from .config import draft, judge_unread, measure, our_overrides, refuse_losses, their_overrides
 from .gaps import context_to_declare
 from .outcome import accepted, left_out_note, refused
-from ..checkpoint.stacks import reshaped
 
 HEAD_SIZES = ("attention.key_length", "attention.value_length")
 _HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
@@ -97,6 +97,7 @@ def _config(
     config = config.changed(**measure(family, tensors, keys.origin, locate) | overrides)
     config = config.changed(**config.from_gguf(keys, tensors) | overrides)
     _restore_leading_axes(config, tensors)
+    scales.fold(config, tensors)
     return config
 
 

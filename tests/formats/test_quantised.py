@@ -141,8 +141,8 @@ def test_fp8_as_deepseek_and_qwen_name_it(tmp_path):
     [
         ("gptq", {"checkpoint_format": "marlin"}, "Marlin"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("mlx-4", {"mode": "nvfp4"}, "nvfp4"),
-        ("compressed-int4", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("mlx-4", {"mode": "mxfp8"}, "mxfp8"),
+        ("compressed-int4", {"format": "marlin-24"}, "marlin"),
         ("compressed-int4", {"transform_config": {"config_groups": {}}}, "transforms"),
         ("nf4", {"quant_method": "aqlm"}, "aqlm"),
     ],

@@ -19,7 +19,17 @@ from ggmlkit.inference.backends import bind
 from ggmlkit.jit.compiler.isa import host
 from ggmlkit.jit.kernels.expanding import EXPANSIONS
 from ggmlkit.jit.kernels.unpacking import Weights
-from ggmlkit.quant import BF16, GGML_IDS, HF_MXFP4, IQ4, LAYOUTS, MXFP4, ggml_type, int8_groups
+from ggmlkit.quant import (
+    BF16,
+    GGML_IDS,
+    HF_MXFP4,
+    IQ4,
+    LAYOUTS,
+    MXFP4,
+    PLAIN,
+    ggml_type,
+    int8_groups,
+)
 
 TYPES = [
     *{kind: 0 for era in LAYOUTS.values() for kind in era.values()},
@@ -100,17 +110,21 @@ def test_products_match_on_odd_shapes_and_extreme_values(kind):
 
 
 @pytest.mark.parametrize("name", EXPANSIONS)
-def test_grids_and_ternary_types_multiply_as_the_gguf_package_decodes_them(name):
+def test_grids_and_other_types_without_a_layout_multiply_as_they_decode(name):
     kind, random = ggml_type(GGML_IDS[name]), np.random.default_rng(0)
     for rows, tokens in [(37, 1), (37, 5), (70, 19)]:
         blocks = random.integers(256, size=(rows, 5, kind.size), dtype=np.uint8)
         scale = np.s_[..., -2:] if name.startswith("tq") else np.s_[..., :2]
         blocks[scale] = random.normal(size=(rows, 5, 1)).astype("<f2").view(np.uint8)
+        if name == "iq1_m":  # the top of its scale's exponent
+            blocks[..., -1] &= 0xBF
         data = before_a_guard_page(blocks.reshape(rows, -1))
         weight = ggmlkit.Tensor(
-            (rows, 1280), kind, Computed(rows, lambda start, stop, data=data: data[start:stop])
+            (rows, 5 * kind.block),
+            kind,
+            Computed(rows, lambda start, stop, data=data: data[start:stop]),
         )
-        x = whole_steps(random, tokens, 1280)
+        x = whole_steps(random, tokens, 5 * kind.block)
         bound = 2e-5 * np.abs(x) @ np.abs(weight.numpy()).T
         assert Weights(kind).has_kernels
         assert (np.abs(product(weight, x, "jit") - x @ weight.numpy().T) <= bound).all()
@@ -142,3 +156,12 @@ def test_a_quantised_model_with_its_float16_cache_matches(batch):
     error = np.abs(logits_of(source, "jit", 150, batch=batch) - logits_of(source, count=150))
     assert error.max() < 0.15
     assert error.mean() < 0.02
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 19])
+def test_every_float_of_a_byte_multiplies_as_it_decodes(tokens):
+    data = np.zeros((256, 37), np.uint8)
+    data[np.arange(256), np.arange(256) % 37] = np.arange(256)
+    weight = ggmlkit.Tensor(data.shape, PLAIN["f8_e4m3"], Computed(256, lambda a, b: data[a:b]))
+    x = np.random.default_rng(0).normal(size=(tokens, 37)).astype(np.float32)
+    np.testing.assert_allclose(product(weight, x, "jit"), x @ weight.numpy().T, rtol=1e-6)

@@ -3,18 +3,29 @@
 `make newest` compiles it.
 """
 
+import ctypes
 import re
+from dataclasses import replace
 
 import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from support import FAMILIES, SAMPLES, bpe_tokenizer, every_expert, formats_of, like, written
+from support import (
+    FAMILIES,
+    SAMPLES,
+    bpe_tokenizer,
+    every_expert,
+    formats_of,
+    in_nvfp4,
+    like,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.checkpoint.names import role
 from ggmlkit.models import families
-from dataclasses import replace
+from ggmlkit.quant import GGML_IDS, ggml_type
 
 BEYOND = ("ministral", "qwen2-window", "qwen4", "llama4-chunked")
 each_sample = pytest.mark.parametrize(
@@ -131,3 +142,30 @@ def test_it_applies_every_adapter_that_we_would_export(sample, source, out):
     )
     ours = ggmlkit.Model(ggmlkit.load(out, lora=adapter), "numpy").logits(TOKENS)
     np.testing.assert_allclose(their_logits(out, lora_path=str(adapter)), ours, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["q1_0", "q2_0", "nvfp4", "iq1_s", "iq1_m"])
+def test_the_decoders_are_its_own(name):
+    kind = ggml_type(GGML_IDS[name])
+    blocks = np.random.default_rng(0).integers(256, size=(64, kind.size), dtype=np.uint8)
+    blocks[blocks == 255] = 0  # a NaN with a sign is no scale
+    theirs = np.empty((64, kind.block), np.float32)
+    decode = getattr(llama_cpp.llama_cpp._lib, f"dequantize_row_{name}")
+    decode(
+        *(ctypes.c_void_p(each.ctypes.data) for each in (blocks, theirs)),
+        ctypes.c_int64(theirs.size),
+    )
+    np.testing.assert_array_equal(kind.decode(blocks), theirs)
+
+
+@pytest.mark.parametrize(
+    "sample", ["qwen3", "qwen3-moe", "gemma4-moe", "deepseek-v3", "nemotron-h-moe"]
+)
+def test_it_applies_the_scales_that_we_keep(sample, tmp_path, out):
+    config = ggmlkit.load(FAMILIES / sample).config
+    sizes = {
+        key: 64 for key in config if re.search("(embedding|forward)_length|_rank|latent_s", key)
+    }
+    folder, twin = in_nvfp4(sample, tmp_path / "small", **sizes, **every_expert(sample))
+    wanted = ggmlkit.Model(ggmlkit.load(twin), "numpy").logits(TOKENS)
+    assert np.abs(their_logits(written(folder, out, "gguf")) - wanted).mean() < 0.05

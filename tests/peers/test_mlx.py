@@ -4,9 +4,12 @@ import json
 import shutil
 
 import mlx.core as mx
+import numpy as np
 import pytest
-from mlx_lm.utils import load_model, save_config, save_model
-from support import FAMILIES, family_logit_error
+from mlx_lm.utils import load_model, quantize_model, save_config, save_model
+from support import FAMILIES, family_logit_error, like, written
+
+import ggmlkit
 
 # Keys of the published configs that mlx-lm needs, and transformers no longer saves.
 AS_PUBLISHED = {
@@ -82,3 +85,16 @@ def test_what_it_saves_computes_transformers_logits(sample, tmp_path, out):
     save_model(out, model)
     save_config(config, out / "config.json")
     assert family_logit_error(out, sample) < 1e-4
+
+
+def test_its_nvfp4_keeps_its_codes(tmp_path, out):
+    sizes = {"embedding_length": 64, "feed_forward_length": 128}
+    folder = written(like("qwen3", **sizes, head_size=32), tmp_path / "source", "hf")
+    model, config = quantize_model(*load_model(folder), 16, 4, mode="nvfp4")
+    save_model(folder, model)
+    save_config(config, folder / "config.json")
+    ours = ggmlkit.load(written(folder, out, "gguf")).tensors["blk.0.ffn_down.weight"]
+    matrix = model.layers[0].mlp.down_proj
+    theirs = mx.dequantize(matrix.weight, matrix.scales, mode="nvfp4", dtype=mx.float32)
+    assert ours.type == "nvfp4"
+    assert np.array_equal(ours.numpy(), theirs)

@@ -28,7 +28,6 @@ MAX_ALIGNMENT = 1 << 24
 STRING = 8
 ARRAY = 9
 _CODES = ["u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?", None, None, "<u8", "<i8", "<f8"]
-_UNREAD = {40: "nvfp4", 41: "q1_0", 42: "q2_0", 43: "f8_e4m3"}  # types that are only listed
 _DTYPES = {number: np.dtype(code) for number, code in enumerate(_CODES) if code}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 
@@ -120,7 +119,7 @@ def read_contents(file: File) -> Contents:
     for name, shape, type_id, offset in table:
         if name in tensors or offset % alignment:
             raise file.damaged(f"{name:.80} is listed twice or is not aligned")
-        storage = ggml_type(type_id) or unknown_type(_UNREAD.get(type_id, f"type{type_id}"))
+        storage = ggml_type(type_id) or unknown_type(f"type{type_id}")
         tensors[name] = Tensor.stored(file, cursor.position + offset, shape, storage, name)
         if isinstance(storage, UnknownType):  # all that lies before the next tensor is its own
             end = starts[min(bisect_right(starts, offset), len(starts) - 1)]

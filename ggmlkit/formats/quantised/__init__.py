@@ -14,6 +14,7 @@ KEYS = ("quantization", "quantization_config")  # of config.json. The first is M
 _READERS: dict[str, Callable[[Parts, Document], None]] = {
     "fp8": compressed.read_fp8,
     "fbgemm_fp8": compressed.read_fp8,
+    "modelopt": compressed.read_modelopt,
     "compressed-tensors": compressed.read,
     "bitsandbytes": bitsandbytes.read,
     "gptq": gptq.read_gptq,
@@ -29,8 +30,10 @@ def settings_of(config: Document) -> Document | None:
 
 
 def method_of(settings: Document) -> str:
-    """MLX names none, and neither did bitsandbytes at first."""
-    if "group_size" in settings:
+    """MLX names none, and neither did bitsandbytes and modelopt at first."""
+    if "quant_algo" in settings:
+        unnamed = "modelopt"
+    elif "group_size" in settings:
         unnamed = "mlx"
     elif "load_in_8bit" in settings:
         unnamed = "bitsandbytes"

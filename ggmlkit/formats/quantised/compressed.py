@@ -3,17 +3,20 @@ or each block.
 """
 
 import math
+import re
 
 import numpy as np
 
 from ...checkpoint import Tensor
 from ...quant import Array
 from ..reading.documents import Document
+from . import nvfp4
 from .gptq import with_zeros
 from .parts import NotRead, Parts, Rows, floats, integers, unpack_bits
 
 _FORMATS = (
     "pack-quantized",
+    "nvfp4-pack-quantized",
     "int-quantized",
     "float-quantized",
     "naive-quantized",
@@ -90,6 +93,15 @@ def read_fp8(parts: Parts, settings: Document) -> None:
     _read_scaled(parts, settings.items("weight_block_size", int))
 
 
+def read_modelopt(parts: Parts, settings: Document) -> None:
+    """NVIDIA's tool, whose folders may mix NVFP4 and FP8."""
+    algorithm = settings.get("quant_algo", "NVFP4")
+    if not re.fullmatch("(W4A16_)?NVFP4|FP8.*|MIXED_PRECISION", algorithm):
+        raise NotRead(f"by modelopt to {algorithm:.20}, and ggmlkit reads its NVFP4 and FP8")
+    nvfp4.read_modelopt(parts)
+    _read_scaled(parts, [])
+
+
 def _packed(parts: Parts, name: str, widths: set[int]) -> Tensor:
     """Codes and zeros are stored with half their range added. Zeros are packed down the columns."""
     packed = parts.take(f"{name}_packed", "i32", dimensions=(2,))
@@ -138,6 +150,7 @@ def read(parts: Parts, settings: Document) -> None:
         "transform_config", {}
     ):
         raise NotRead("by compressed-tensors, with sparse storage or transforms")
+    nvfp4.read_compressed(parts)
     for name in parts.stems("_packed"):
         parts.put(name, _packed(parts, name, {scheme.get("num_bits", 8) for scheme in schemes}))
     _read_scaled(

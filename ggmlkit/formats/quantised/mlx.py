@@ -4,6 +4,7 @@ from ...checkpoint import Tensor
 from ...checkpoint.sources import Planes
 from ...quant import HF_MXFP4, Array
 from ..reading.documents import Document
+from . import nvfp4
 from .parts import NotRead, Parts, integers, unpack_bits
 
 
@@ -21,8 +22,10 @@ def _matrix(parts: Parts, stem: str, settings: Document) -> Tensor:
     mode = settings.get("mode", "affine")
     if mode == "mxfp4":
         return _mxfp4(parts, stem)
+    if mode == "nvfp4":
+        return nvfp4.blocks(parts, f"{stem}.weight", f"{stem}.scales")
     if mode != "affine":
-        raise NotRead(f"by MLX in its {mode:.20} mode, and ggmlkit reads affine and mxfp4")
+        raise NotRead(f"by MLX in its {mode:.20} mode, and ggmlkit reads affine, mxfp4 and nvfp4")
     packed = parts.take(f"{stem}.weight", "u32", dimensions=(2, 3))
     bits = settings.size("bits")
     scales = parts.take(f"{stem}.scales")

@@ -30,7 +30,7 @@ from .basic import (
     Slice,
     Times,
 )
-from .experts import Combine, Deal, ExpertBias, ExpertMatMul, Route, by_expert
+from .experts import Combine, Deal, ExpertBias, ExpertGain, ExpertMatMul, Route, by_expert
 from .ngrams import NgramEmbed
 from .norms import ClipLength, LayerNorm, RmsNorm
 from .positions import AddPositions, Angles, Rope, SmoothTemperature, Temperature
@@ -55,6 +55,7 @@ __all__ = [
     "DeltaRule",
     "Embed",
     "ExpertBias",
+    "ExpertGain",
     "ExpertMatMul",
     "Gain",
     "Gate",

@@ -126,6 +126,19 @@ class ExpertBias(Node):
 
 
 @dataclass(eq=False)
+class ExpertGain(Node):
+    """Each slot times its expert's row."""
+
+    x: Node
+    route: Node
+    gains: Floats
+
+    def formula(self, batch: Batch, x: Array, route: Array) -> Array:
+        scaled: Array = x * self.gains[_chosen(route)].reshape(x.shape)
+        return scaled
+
+
+@dataclass(eq=False)
 class Combine(Node):
     """The sum of the slots, each times its share."""
 

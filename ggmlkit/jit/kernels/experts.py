@@ -1,6 +1,8 @@
 """The steps of a mixture of experts. A token's row has one slot for each expert that it chose."""
 
-from ..compiler.arrays import Integers, Matrix
+from collections.abc import Iterator
+
+from ..compiler.arrays import Integers, Lanes, Matrix
 from ..compiler.control import ceil_div, loop, when
 from ..compiler.routines import call
 from ..compiler.vectors import F32, I64, Value, Variable, zeros
@@ -16,12 +18,22 @@ def scratch_bytes(tokens: int, width: int) -> int:
     return tokens * (max(4 * width, row_bytes(width)) + 8)
 
 
-def add_biases(work: Work, out: Matrix, x: Matrix, routes: Matrix, biases: Matrix) -> None:
+def _by_expert(work: Work, routes: Matrix, table: Matrix) -> Iterator[tuple[Value, Lanes, Value]]:
+    """Each token, some columns of its slots, and what the slot's expert has for them."""
     for token in work.tokens():
         for slot in loop(routes.width // 2):
-            for n in work.across(biases.width):
-                column = n + slot * biases.width
-                out[token, column] = x[token, column] + biases[routes[token, slot].to(I64), n]
+            for n in work.across(table.width):
+                yield token, n + slot * table.width, table[routes[token, slot].to(I64), n]
+
+
+def add_biases(work: Work, out: Matrix, x: Matrix, routes: Matrix, biases: Matrix) -> None:
+    for token, n, bias in _by_expert(work, routes, biases):
+        out[token, n] = x[token, n] + bias
+
+
+def multiply_by_gains(work: Work, out: Matrix, x: Matrix, routes: Matrix, gains: Matrix) -> None:
+    for token, n, gain in _by_expert(work, routes, gains):
+        out[token, n] = x[token, n] * gain
 
 
 def deal(work: Work, out: Matrix, x: Matrix, routes: Matrix) -> None:

@@ -3,10 +3,10 @@
 A type's layout says where each bit is; the loads follow from that.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from math import gcd
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Weights:
     def has_kernels(self) -> bool:
         known = isinstance(self.storage, BlockType) or self.storage.name in (
             *FLOAT_TYPES,
+            "f8_e4m3",
             *EXPANSIONS,
         )
         return known and self.storage.block <= LARGEST_BLOCK
@@ -51,9 +52,21 @@ class Weights:
         return self.layout.group if self.layout else EXPANSIONS[self.storage.name].group
 
 
+def _from_e4m3(isa: InstructionSet, data: Value) -> Value:
+    """As a float16, its sign, exponent and fraction give 1/256 of its value."""
+    bits = data.to(I16) << 7 & ~0x4000
+    return (
+        (data & 0x7F)
+        .equals(0x7F)
+        .select(zeros(data, F32, data.lanes) + math.nan, isa.widen(bits) * 256)
+    )
+
+
 def load_floats(isa: InstructionSet, name: str, address: Value, lanes: int) -> Value:
     if name == "f32":
         return address.load(F32, lanes)
+    if name == "f8_e4m3":
+        return _from_e4m3(isa, address.load(I8, lanes))
     bits = address.load(I16, lanes)
     return isa.widen(bits) if name == "f16" else (bits.to(I32, signed=False) << 16).view(F32)
 
@@ -254,7 +267,7 @@ class Span:
 
     def floats(self) -> Iterator[tuple[int, Value]]:
         """The weights as float32, and where each vector starts."""
-        lanes = gcd(self.count, self.isa.lanes)
+        lanes = math.gcd(self.count, self.isa.lanes)
         if not isinstance(self.storage, BlockType):
             for first in range(0, self.count, lanes):
                 yield (
@@ -278,16 +291,17 @@ class Span:
 
 
 class ExpandedSpan(Span):
-    """One block of a type that has no layout."""
+    """Of a type that has no layout."""
 
     def __post_init__(self) -> None:
-        self.blocks = 1
+        self.blocks = self.count // self.storage.block
         self._expansion = EXPANSIONS[self.storage.name]
-        self._codes = self._expansion.codes(self.starts[""])
+        self._blocks = [self.starts[""] + n * self.storage.size for n in range(self.blocks)]
+        self._codes = join([self._expansion.codes(self.isa, block) for block in self._blocks])
 
     def codes_at(self, wanted: Sequence[int], flip: int) -> Value:
         return self._codes.pick(wanted) ^ flip
 
     def affine(self, bias: int) -> tuple[Value, Value]:
-        scales = self._expansion.scales(self.isa, self.starts[""])
+        scales = join([self._expansion.scales(self.isa, block) for block in self._blocks])
         return scales, scales * -bias

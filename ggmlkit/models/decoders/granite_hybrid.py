@@ -66,9 +66,6 @@ class GraniteHybrid(GraniteMoe, MambaHybrid):
             "uses_rope": keys.get(POSITIONS, "") == "rope",
         }
 
-    def hf_naming(self) -> Values:
-        return {}
-
     def to_hf(self) -> Values:
         return super().to_hf() | {
             "layer_types": ["mamba" if each else "attention" for each in self.recurrent_layers],

@@ -51,10 +51,11 @@ class GraniteMoe(PureMixture, Multiplied):
         hidden = self.expert_shared_feed_forward_length
         return SharedExpert(experts, self.shared_mlp(hidden, "_shexp")) if hidden else experts
 
-    def hf_naming(self) -> Values:
-        if not self.expert_shared_feed_forward_length:
-            return {}
-        return {"architectures": ["GraniteMoeSharedForCausalLM"], "model_type": "granitemoeshared"}
-
     def to_hf(self) -> Values:
-        return super().to_hf() | self.hf_naming()
+        if self.hf.model_types[0] == HYBRID or not self.expert_shared_feed_forward_length:
+            return super().to_hf()
+        shared = {
+            "architectures": ["GraniteMoeSharedForCausalLM"],
+            "model_type": "granitemoeshared",
+        }
+        return super().to_hf() | shared

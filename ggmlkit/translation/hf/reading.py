@@ -26,7 +26,7 @@ def _anchor(family: Family) -> str:
 
 
 def _with_side_settings(stored: Checkpoint) -> Values:
-    """GPTQ's and AWQ's tools have kept some of their settings, or all, in a file of their own."""
+    """Some quantisers have kept their settings, or a part of them, in a file of their own."""
     whole = dict(stored.metadata[hf.CONFIG])
     for name, method in hf.QUANTISER_FILES.items():
         if name in stored.metadata and any(key.endswith(".qweight") for key in stored.tensors):
@@ -36,6 +36,9 @@ def _with_side_settings(stored: Checkpoint) -> Values:
                 **stored.metadata[name],
                 **stated,
             }
+    is_named = any(map(whole.get, quantised.KEYS))
+    if not is_named and any(name.endswith(".weight_scale_2") for name in stored.tensors):
+        whole["quantization_config"] = {"quant_method": "modelopt"}
     return whole
 
 
