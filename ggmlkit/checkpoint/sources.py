@@ -13,6 +13,7 @@ from .files import File
 
 
 class Source:
+    __slots__ = ()
     count: int  # rows
     divides_rows = False  # whether a part of a row costs only its share
 
@@ -25,7 +26,7 @@ class Source:
         raise NotImplementedError
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Stored(Source):
     """Rows back to back in a file."""
 

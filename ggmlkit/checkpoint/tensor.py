@@ -20,7 +20,7 @@ MAX_WEIGHTS = 1 << 44
 _BY_DTYPE = {getattr(kind, "dtype", None): kind for kind in PLAIN.values()}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     """Dimensions are in NumPy's order. A row is the last axis, and all other axes count rows."""
 

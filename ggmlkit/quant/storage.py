@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import UnsupportedError
 from .layout import Array, Blocks, Bytes, Floats, Layout
 
+LOOKED_UP = 1 << 16  # bytes at a time
 __all__ = ["Array", "BlockType", "Bytes", "Floats", "StorageType"]
 
 
@@ -111,7 +112,13 @@ class ByteFloat(StorageType):
         return np.concatenate([values, -values], dtype=np.float32)
 
     def decode(self, rows: Bytes) -> Floats:
-        return self.values[rows]
+        """A part at a time, since NumPy first widens each byte to an index."""
+        codes = rows.ravel()
+        values = np.empty(len(codes), np.float32)
+        for start in range(0, len(codes), LOOKED_UP):
+            part = slice(start, start + LOOKED_UP)
+            self.values.take(codes[part], out=values[part], mode="wrap")
+        return values.reshape(rows.shape)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,15 +4,17 @@ or each block.
 
 import math
 import re
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...checkpoint import Tensor
-from ...quant import Array
+from ...checkpoint.sources import Source
+from ...quant import F32, Array, Bytes, decoded_type
 from ..reading.documents import Document
 from . import nvfp4
 from .gptq import with_zeros
-from .parts import NotRead, Parts, Rows, floats, integers, unpack_bits
+from .parts import NotRead, Parts, integers, unpack_bits
 
 _FORMATS = (
     "pack-quantized",
@@ -30,51 +32,64 @@ _OF_ACTIVATIONS = (
 )  # fmt: skip
 
 
-def _grid(
-    parts: Parts, tensor: Tensor, shape: tuple[int, ...], block: list[int]
-) -> tuple[Rows, int]:
-    """Scales or zeros with a row for each of the matrix's, and how many columns share one."""
-    *leading, rows, width = shape
-    each = tensor.size // math.prod(leading)
-    down, across = tensor.shape[-2:] if len(tensor.shape) == len(shape) else (each, 1)
-    stated = (
-        len(block) == 2
-        and min(block) > 0
-        and (down, across) == (-(-rows // block[0]), -(-width // block[1]))
-    )
-    parts.require(down * across * math.prod(leading) == tensor.size, tensor.source_name)
-    parts.require(stated or rows % down == width % across == 0, tensor.source_name)
-    height, group = block if stated else (rows // down, width // across)
+@dataclass(frozen=True, slots=True)
+class _Grid:
+    """Scales or zeros, each for a block of a matrix. A large model has tens of thousands."""
 
-    def values(start: int, stop: int) -> Array:
-        matrix, row = np.divmod(np.arange(start, stop), rows)
-        found: Array = tensor.rows(0, tensor.source.count).reshape(-1, down, across)[
-            matrix, row // height
-        ]
+    tensor: Tensor
+    rows: int  # of the matrix
+    height: int  # of a block
+    group: int  # and its columns
+    across: int  # blocks
+
+    @classmethod
+    def of(cls, parts: Parts, tensor: Tensor, shape: tuple[int, ...], block: list[int]) -> "_Grid":
+        *leading, rows, width = shape
+        each = tensor.size // math.prod(leading)
+        down, across = tensor.shape[-2:] if len(tensor.shape) == len(shape) else (each, 1)
+        is_block = len(block) == 2 and min(block) > 0
+        is_stated = is_block and (down, across) == (-(-rows // block[0]), -(-width // block[1]))
+        parts.require(down * across * math.prod(leading) == tensor.size, tensor.source_name)
+        parts.require(is_stated or rows % down == width % across == 0, tensor.source_name)
+        height, group = block if is_stated else (rows // down, width // across)
+        return cls(tensor, rows, height, group, across)
+
+    def by_row(self, start: int, stop: int) -> Array:
+        matrix, row = np.divmod(np.arange(start, stop), self.rows)
+        down = -(-self.rows // self.height)
+        values = self.tensor.rows(0, self.tensor.source.count).reshape(-1, down, self.across)
+        found: Array = values[matrix, row // self.height]
         return found
 
-    return values, group
+    def by_weight(self, start: int, stop: int, width: int) -> Array:
+        return self.by_row(start, stop).repeat(self.group, axis=1)[:, :width]
+
+
+@dataclass(eq=False, slots=True)
+class _Dequantised(Source):
+    codes: Tensor
+    scales: _Grid
+    zeros: _Grid | None
+    count: int
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        values = self.codes.rows(start, stop).astype(np.float32, copy=False)
+        if self.zeros:
+            values -= self.zeros.by_weight(start, stop, self.codes.width)
+        values *= self.scales.by_weight(start, stop, self.codes.width)
+        return F32.encode(values)
 
 
 def _scaled(parts: Parts, name: str, scale_name: str, block: list[int]) -> Tensor:
     codes = parts.take(name, "f8_e4m3", "f8_e5m2", "i8", dimensions=(2, 3))
-    scales, group = _grid(parts, parts.take(scale_name), codes.shape, block)
-    stored = None
+    scales = _Grid.of(parts, parts.take(scale_name), codes.shape, block)
+    zeros = None
     if f"{name}_zero_point" in parts.tensors:
-        stored = parts.take(f"{name}_zero_point", codes.type)
-    if codes.type == "i8" and stored is None:
-        return integers(codes.shape, 8, codes.rows, scales, None, group)
-    zeros = stored and _grid(parts, stored, codes.shape, block)[0]
-    columns = np.arange(codes.width) // group
-
-    def values(start: int, stop: int) -> Array:
-        centred = codes.rows(start, stop).astype(np.float32) - (
-            zeros(start, stop)[:, columns] if zeros else 0
-        )
-        result: Array = centred * scales(start, stop)[:, columns]
-        return result
-
-    return floats(codes.shape, "int8" if codes.type == "i8" else "fp8", 8, values)
+        zeros = _Grid.of(parts, parts.take(f"{name}_zero_point", codes.type), codes.shape, block)
+    if codes.type == "i8" and zeros is None:
+        return integers(codes.shape, 8, codes.rows, scales.by_row, None, scales.group)
+    storage = decoded_type("int8" if codes.type == "i8" else "fp8", 8)
+    return Tensor(codes.shape, storage, _Dequantised(codes, scales, zeros, codes.source.count))
 
 
 def _read_scaled(parts: Parts, block: list[int]) -> None:

@@ -80,6 +80,7 @@ class Inkling2(Mixture):
         },
         fixed={
             "scoring_func": ("sigmoid",),
+            "use_gate_bias": (True,),
             "use_value_norm_no_gamma": (True,),
             "attn_res_normalize_values": (True,),
         },
