@@ -115,3 +115,32 @@ def experts(bench: Bench) -> Iterator[Row]:
         )
         cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
         yield "Qwen3-30B-A3B's shape", *(f"{size:.1f}" for size in sizes), *cost
+
+
+# The result would take 400 GB, so the disk is said to have room, and the conversion is stopped.
+_BEGINNING = """
+import shutil, sys, ggmlkit
+source, out, threads, enough = sys.argv[1:]
+usage = shutil.disk_usage(".")._replace(free=1 << 50)
+shutil.disk_usage = lambda folder: usage
+def stop(done, total):
+    if done > float(enough):
+        sys.exit()
+ggmlkit.convert(source, out, outtype="q4_k_m", threads=int(threads), progress=stop)
+"""
+
+
+def deepseek(bench: Bench) -> Iterator[Row]:
+    yield "An FP8 folder to q4_k_m", "GB in", "GB written", "Seconds", "Anonymous MB"
+    enough = 9e9  # the embedding, the three dense layers, and the first with experts
+    with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
+        source = models.sparse_fp8_folder(Path(scratch, "source"), models.DEEPSEEK_V3)
+        out = Path(scratch, "out.gguf")
+        start = time.perf_counter()
+        peak = machine.anonymous_bytes(
+            program("python", "-c", _BEGINNING, source, out, bench.threads, enough)
+        )
+        seconds = time.perf_counter() - start
+        size = sum(file.stat().st_size for file in source.iterdir())
+        sizes = f"{size / 1e9:.0f}", f"{enough / 1e9:.0f}"
+        yield "DeepSeek V3's shape", *sizes, f"{seconds:.0f}", f"{peak / 1e6:.0f}"

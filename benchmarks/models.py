@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 import zlib
 from dataclasses import replace
 from itertools import count, islice, product, takewhile
@@ -14,9 +15,13 @@ import ggmlkit
 from ggmlkit.checkpoint import TokenType, Vocabulary
 from ggmlkit.checkpoint.sources import Computed
 from ggmlkit.formats.writing.target import Request
+from ggmlkit.models.decoders.deepseek import DeepSeek
 from ggmlkit.models.decoders.gemma import Gemma3
+from ggmlkit.models.decoders.granite_hybrid import GraniteHybrid
+from ggmlkit.models.decoders.lfm2 import Lfm2
 from ggmlkit.models.decoders.llama import Llama
 from ggmlkit.models.decoders.qwen3 import Qwen3
+from ggmlkit.models.decoders.qwen4_moe import Qwen4Moe
 from ggmlkit.models.decoders.qwen35 import Qwen35
 from ggmlkit.models.decoders.qwen_moe import Qwen3Moe
 from ggmlkit.nn import Transformer
@@ -74,6 +79,39 @@ _MIXTURE = QWEN3_30B.changed(
     expert_count=64,
     expert_feed_forward_length=512,
 )
+DEEPSEEK_V3 = DeepSeek(
+    vocab_size=129280, context_length=163840, embedding_length=7168, feed_forward_length=18432,
+    layer_count=61, head_count=128, head_size=192, rotary_size=64, value_size=128, query_rank=1536,
+    latent_size=512, expert_count=256, expert_used_count=8, expert_feed_forward_length=2048,
+    expert_group_count=8, expert_group_used_count=4, expert_shared_count=1, leading_dense_layers=3,
+)  # fmt: skip
+# Eight of GLM 4.7 Flash's layers, and a vocabulary in proportion.
+_LATENT = DEEPSEEK_V3.changed(
+    vocab_size=32000, embedding_length=2048, feed_forward_length=10240, layer_count=8,
+    head_count=20, head_size=256, value_size=256, query_rank=768, expert_count=64,
+    expert_used_count=4, expert_feed_forward_length=1536, expert_group_count=1,
+    expert_group_used_count=1, leading_dense_layers=1, expert_weights_norm=True,
+)  # fmt: skip
+_GRANITE4 = GraniteHybrid(
+    vocab_size=100352, context_length=131072, embedding_length=1536, feed_forward_length=4096,
+    layer_count=40, head_count=12, kv_head_count=4, convolution_length=4, state_size=128,
+    state_groups=1, state_heads=48, state_head_size=64, uses_rope=False, residual_scale=0.22,
+    recurrent_layers=[layer % 10 != 5 for layer in range(40)],
+)  # fmt: skip
+_LFM2 = Lfm2(
+    vocab_size=65536, context_length=128000, embedding_length=2048, feed_forward_length=8192,
+    layer_count=16, head_count=32, kv_head_count=8, rope_base=1e6,
+    recurrent_layers=[layer not in (2, 5, 8, 10, 12, 14) for layer in range(16)],
+)  # fmt: skip
+# Eight of Qwen 4's layers, with fewer experts, tokens and n-grams to choose from.
+_QWEN4 = Qwen4Moe(
+    vocab_size=49152, context_length=262144, embedding_length=2560, layer_count=8, head_count=24,
+    kv_head_count=2, head_size=256, rope_base=1e7, linear_value_heads=48, expert_count=64,
+    expert_used_count=10, expert_feed_forward_length=640, expert_shared_feed_forward_length=640,
+    indexer_heads=4, indexer_size=128, indexer_budget=2048, indexer_block=4, ngram_layer=1,
+    ngram_multipliers=[23703573157769, 20109073645365, 8052911324071], ngram_sizes=[10007] * 16,
+    ngram_offsets=list(range(0, 160112, 10007)), ngram_rows=160112, ngram_row_length=160,
+)  # fmt: skip
 # Each shape's config and type, and whether its output is tied to its embedding.
 SHAPES = {
     "1.1b": (_llama(2048, 5632, 22, 32, 4), F16, False),
@@ -82,6 +120,10 @@ SHAPES = {
     "gemma3-1b": (_GEMMA3, BF16, True),
     "qwen3.5-0.8b": (_QWEN35, BF16, True),
     "moe-3b": (_MIXTURE, BF16, True),
+    "latent-moe": (_LATENT, BF16, True),
+    "granite4-h-1b": (_GRANITE4, BF16, True),
+    "lfm2-1.2b": (_LFM2, BF16, True),
+    "qwen4-moe": (_QWEN4, BF16, True),
 }
 
 
@@ -95,7 +137,7 @@ def random_checkpoint(config: Transformer, storage: StorageType, tied: bool) -> 
                 stop - start, -1
             )
 
-        if len(shape) == 1:
+        if len(shape) == 1 or "ssm_a" in name.split("."):
             return ggmlkit.Tensor.of(np.full(shape, -0.1 if name.endswith("ssm_a") else 1.0))
         return ggmlkit.Tensor(shape, storage, Computed(math.prod(shape[:-1]), rows))
 
@@ -181,9 +223,36 @@ def invented_vocabulary(size: int, *, scored: bool) -> Vocabulary:
 def sparse_file(path: Path, config: Transformer, to: str = "gguf") -> Path:
     """A GGUF or a folder with weights of zero in f16, which takes no room on the disk."""
     checkpoint = random_checkpoint(config, F16, tied=False)
-    for planned in targets_of(type(config))[to].write(checkpoint, Request(path, to, warn=print)):
+    target = targets_of(type(config))[to]
+    for planned in target.write(target.arrange(checkpoint), Request(path, to, warn=print)):
         planned.path.parent.mkdir(exist_ok=True)
         with planned.path.open("wb") as out:
             out.writelines(takewhile(lambda piece: isinstance(piece, bytes), planned.pieces))
             out.truncate(planned.size)
+    return path
+
+
+def sparse_fp8_folder(path: Path, config: Transformer) -> Path:
+    """As DeepSeek publishes one: the layers have a scale for each block of 128 by 128."""
+    plain = sparse_file(path, config, "hf")
+    tensors = ggmlkit.load(plain, canonical=False).tensors
+    header, offset = {}, 0
+    for name, tensor in tensors.items():
+        parts = {name: ("BF16", 2, tensor.shape)}
+        if "_proj" in name:
+            blocks = [-(-length // 128) for length in tensor.shape]
+            parts = {name: ("F8_E4M3", 1, tensor.shape), f"{name}_scale_inv": ("F32", 4, blocks)}
+        for part, (dtype, size, shape) in parts.items():
+            stop = offset + size * math.prod(shape)
+            header[part] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, stop]}
+            offset = stop
+    for file in path.glob("model*"):
+        file.unlink()
+    text = json.dumps(header).encode()
+    with (path / "model.safetensors").open("wb") as out:
+        out.write(struct.pack("<Q", len(text)) + text)
+        out.truncate(out.tell() + offset)
+    keys = json.loads((path / "config.json").read_text())
+    keys["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (path / "config.json").write_text(json.dumps(keys))
     return path

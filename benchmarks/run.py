@@ -36,6 +36,7 @@ TABLES = {
         speed.scaling,
         speed.families,
         speed.mixtures,
+        speed.hybrids,
         speed.layouts,
         instructions.instructions,
         commands.converting,
@@ -49,6 +50,7 @@ TABLES = {
         memory.memory,
         memory.folders,
         memory.experts,
+        memory.deepseek,
         calibration.calibration,
         calibration.calibrating,
     )

@@ -121,6 +121,11 @@ def families(bench: Bench) -> Iterator[Row]:
     return _races(bench, ["smollm2", "gpt2", "qwen3-0.6b", "gemma3-1b"], ["q4_0", "q8_0", "q4_k_m"])
 
 
+def hybrids(bench: Bench) -> Iterator[Row]:
+    shapes = ["latent-moe", "granite4-h-1b", "lfm2-1.2b", "qwen4-moe"]
+    return _races(bench, shapes, ["q4_0", "q4_k_m"])
+
+
 def mixtures(bench: Bench) -> Iterator[Row]:
     return _races(bench, ["moe-3b", "qwen3.5-0.8b"], ["q4_0", "q4_k_m"])
 
