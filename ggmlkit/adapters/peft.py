@@ -169,9 +169,8 @@ class _Reader:
         require_pair(self.stored, module, down, up)
         # A module with two target_parameters is wrapped twice.
         plain = re.sub(r"(\.base_layer)+$", "", module)
-        stacks = self.places.stacks(plain)
-        if stacks:
-            yield self.experts(plain, stacks, up, down)
+        if self.places.stacks(plain):
+            yield self.experts(plain, up, down, is_inner=module != plain)
             return
         is_parameter = any(
             f"{plain}.weight".endswith(name) for name in self.config.items("target_parameters", str)
@@ -183,22 +182,30 @@ class _Reader:
         if BIAS in parts:
             yield Offset(f"{plain}.bias", f"{module}.{BIAS}", parts.pop(BIAS), scale)
 
-    def experts(
-        self, module: str, stacks: dict[str, tuple[int, ...]], b: Tensor, a: Tensor
-    ) -> LowRank:
-        """A is [experts * rank, in] and B is [out, rank * experts].
-
-        Only their shapes tell which stack they are for.
-        """
+    def _stack_of(self, module: str, b: Tensor, a: Tensor, is_inner: bool) -> str:
+        """The names of A and B do not say which stack they are for, but their shapes mostly do."""
+        stacks = self.places.stacks(module)
         sides = sorted((b.shape[0], a.width))
-        name = next((name for name, shape in stacks.items() if sorted(shape[1:]) == sides), None)
-        if name is None or a.shape[0] != b.width or b.width % stacks[name][0]:
-            raise misfit(
-                self.stored,
-                f"{module}.{A}",
-                f"and its B, {list(a.shape)} and {list(b.shape)}, fit no experts",
-            )
-        count, rows, width = stacks[name]
+        names = [name for name, shape in stacks.items() if sorted(shape[1:]) == sides]
+        if len(names) > 1:  # as where there is no gate
+            targets = tuple(self.config.items("target_parameters", str))
+            names = [name for name in names if name.endswith(targets)]
+        if not names or a.shape[0] != b.width or b.width % stacks[names[0]][0]:
+            shapes = f"{list(a.shape)} and {list(b.shape)}"
+            raise misfit(self.stored, f"{module}.{A}", f"and its B, {shapes}, fit no experts")
+        return names[0] if is_inner else names[-1]
+
+    def _is_taken_transposed(self, name: str) -> bool:
+        """Whether PEFT mistook a stack's inputs for its outputs."""
+        version = tuple(map(int, re.findall(r"\d{1,9}", self.config.get("peft_version", "0"))))
+        if version < (0, 19):  # which took every stack to be [experts, in, out]
+            return not self.places.is_transposed(name)
+        return self.places.config.hf.hides_transposed_experts
+
+    def experts(self, module: str, b: Tensor, a: Tensor, *, is_inner: bool) -> LowRank:
+        """A is [experts * rank, in] and B is [out, rank * experts]."""
+        name = self._stack_of(module, b, a, is_inner)
+        count, rows, width = self.places.stacks(module)[name]
         rank = b.width // count
         columns = [slice(expert, None, count) for expert in range(count)]
         if self.is_grouped:
@@ -206,11 +213,7 @@ class _Reader:
         self.is_ambiguous |= self.layout is None and min(rank, count) > 1
         up = stack([columns_of(b, each) for each in columns])
         down = reshaped(a, (count, rank, a.width))
-        # Before version 0.19, PEFT took every stack to be [experts, in, out], as only some are.
-        version = tuple(map(int, re.findall(r"\d{1,9}", self.config.get("peft_version", "0"))))
-        if a.width != width or (
-            rows == width and version < (0, 19) and not self.places.is_transposed(name)
-        ):
+        if a.width != width or (rows == width and self._is_taken_transposed(name)):
             up, down = transposed_stack(down), transposed_stack(up)
         return LowRank(name, f"{module}.{A}", up, down, self.scale(name, rank))
 

@@ -51,6 +51,8 @@ class FolderRules(_Rules):
     buffers: tuple[str, ...] = ()  # globs for tensors that are no weights
     settings_tensors: tuple[str, ...] = ()  # and for those that `from_hf` reads as settings
     copies: Mapping[str, str] = field(default_factory=dict)  # tensors that may repeat one of ours
+    # Its experts are [in, out], and transformers does not tell PEFT so.
+    hides_transposed_experts: bool = False
     # The types that its packings hold, by quant_method.
     quantised: Mapping[str, StorageType] = field(default_factory=dict)
 

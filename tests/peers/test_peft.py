@@ -74,6 +74,8 @@ VARIANTS = [
         "nemotron-h-moe",
         {"target_modules": [], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
     ),
+    ("nemotron-h-moe", {"target_modules": [], "target_parameters": ["experts.up_proj"]}),
+    ("nemotron-h-moe", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     ("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"], "use_dora": True}),
     ("qwen3.5-moe", Q_AND_V | {"modules_to_save": ["in_proj_a"]}),
 ]

@@ -62,6 +62,7 @@ class Llama4(Mixture):
             "use_qk_norm": True,
         },
         harmless=("for_llm_compressor",),
+        hides_transposed_experts=True,
     )
     gguf = Mixture.gguf.extend(required=(STEP,))
     parts = (Part("vision", ("vision_model", "multi_modal_projector")),)

@@ -8,7 +8,7 @@ from ...nn import Experts, Keys, Values, setting
 from ...nn.attention import Temperature
 from ...nn.latent import Latent
 from ...nn.latent_attention import LatentAttention
-from ...nn.rope_keys import ORIGINAL
+from ...nn.rope_keys import ORIGINAL, SHARE
 from .mistral3 import BETA, Mistral3
 
 
@@ -49,4 +49,4 @@ class Mistral4(Latent):
 
     def rope_to_hf(self) -> Values:
         own = {BETA: self.attention_temperature, ORIGINAL: self.temperature_period}
-        return super().rope_to_hf() | own
+        return super().rope_to_hf() | own | {SHARE: self.rotary_size / self.head_size}
