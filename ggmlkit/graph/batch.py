@@ -1,12 +1,12 @@
 """What one pass over a graph is given: named inputs, and the sequences that they belong to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..quant import Array
+from ..quant import Array, Floats
 
 if TYPE_CHECKING:
     from .cache import Cache
@@ -16,6 +16,19 @@ POSITIONS = "positions"
 HISTORY = 8  # the most tokens before a span that a node may look at
 
 
+class Shown(NamedTuple):
+    """Consecutive tokens that stand for a picture, or for a tile or a line of one."""
+
+    start: int  # in the sequence
+    rows: Floats  # what its tower made of it, in place of their embeddings
+    columns: int  # of the grid that they lie in
+    digest: bytes  # of the picture
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -23,13 +36,39 @@ class Span(NamedTuple):
     places: range  # in the sequence
     length: int  # of the sequence, once all that is being fed is in it
     before: Sequence[int] = ()  # the last `HISTORY` tokens before it
+    pictures: Sequence[Shown] = ()  # all those of the sequence
+
+    def overlaps(self) -> Iterator[tuple[Shown, slice, Floats]]:
+        """Each picture that it has tokens of, which of its tokens those are, and their rows."""
+        for shown in self.pictures:
+            first = max(shown.start, self.places.start)
+            stop = min(shown.stop, self.places.stop)
+            if first < stop:
+                own = slice(first - self.places.start, stop - self.places.start)
+                yield shown, own, shown.rows[first - shown.start : stop - shown.start]
+
+    def coordinates(self, lag: int = 0) -> Array:
+        """The time, row and column of each token. For text they are equal.
+
+        A picture takes as many positions as its longer side has tokens.
+        """
+        places = np.array(self.places) - lag
+        found = np.repeat(places[:, None], 3, axis=1)
+        for shown in self.pictures:
+            count = len(shown.rows)
+            is_inside = (shown.start <= places) & (places < shown.stop)
+            numbers = places[is_inside] - shown.start
+            found[is_inside] -= numbers[:, None]
+            found[is_inside, 1:] += np.stack(np.divmod(numbers, shown.columns), axis=1)
+            found[places >= shown.stop] += max(count // shown.columns, shown.columns) - count
+        return found
 
 
 @dataclass(frozen=True)
 class Batch:
     """Some tokens of one sequence, or the next token of each of several."""
 
-    inputs: Mapping[str, Sequence[int]]  # each has an item for each token
+    inputs: Mapping[str, Any]  # each has an id or a row for each token
     spans: Sequence[Span]
     outputs: int  # how many of the last tokens need their outputs
 
@@ -45,7 +84,7 @@ class Batch:
         return cls.of(tokens, [Span(None, range(count), count)], count)
 
     def __len__(self) -> int:
-        return len(self.inputs[TOKENS])
+        return len(self.inputs[POSITIONS])
 
     def tokens_back(self, distance: int) -> Array:
         """For each token, the one that stands so far before it, or -1 if there is none."""

@@ -1,21 +1,27 @@
 """New graphs from old."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from ..checkpoint.rotation import Unrotated
 from ..checkpoint.scaled import apart
 from ..quant import DecodedType
+from . import ops
 from .ops import ExpertGain, ExpertMatMul, Gain, Node, Outputs, Product, Rotate
 from .structure import Graph
 
+Change = Callable[[Node], Node]
 
-def rewritten(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+
+def rewritten(
+    graph: Graph, change: Change, exceptions: Mapping[Node, Change] | None = None
+) -> Graph:
     """With what `change` makes of each node in its place, and under its names."""
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        new[node] = change(node.with_inputs(new.__getitem__))
+        own_change = (exceptions or {}).get(node, change)
+        new[node] = own_change(node.with_inputs(new.__getitem__))
     outputs = {name: new[node] for name, node in graph.outputs.items()}
     names = {name: new[node] for name, node in graph.names.items() if node in new}
     return Graph(outputs, names)
@@ -71,3 +77,25 @@ def with_scales_apart(graph: Graph) -> Graph:
     types = {node.weight.storage for node in graph.nodes if isinstance(node, Product)}
     is_scaled = any(isinstance(kind, DecodedType) for kind in types)
     return rewritten(graph, as_stored) if is_scaled else graph
+
+
+def with_pictures(
+    graph: Graph, entries: Sequence[str], is_mutual: Callable[[ops.Attention], bool]
+) -> Graph:
+    """A picture token's row has a part for each of the named nodes.
+
+    The first takes that node's place, and the others are added to theirs.
+    """
+    bounds = ops.PictureBounds()
+
+    def entered(number: int, x: Node) -> Node:
+        rows = ops.PictureRows(x.width, number * x.width)
+        return (x if number else ops.Times(x, ops.IsText(x.width))) + rows
+
+    def looking_ahead(node: Node) -> Node:
+        if isinstance(node, ops.Attention) and is_mutual(node):
+            return replace(node, bounds=bounds)
+        return node
+
+    changes = {graph.names[name]: partial(entered, n) for n, name in enumerate(entries)}
+    return rewritten(graph, looking_ahead, changes)

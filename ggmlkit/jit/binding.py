@@ -260,7 +260,7 @@ class Binding:
         by_distance = _NO_COLUMNS if node.by_distance is None else node.by_distance[:, ::-1].copy()
         return (
             abs(node.cap or 0), slopes, self._buffer_of(node.sinks), self._buffer_of(node.relative),
-            by_distance, self._buffer_of(node.chosen), node.block,
+            by_distance, self._buffer_of(node.chosen), node.block, self._buffer_of(node.bounds),
         )  # fmt: skip
 
     def _attention(self, node: ops.Attention, out: Array, q: Array, k: Array, v: Array) -> None:
@@ -281,7 +281,7 @@ class Binding:
         else:
             writing = panels.panel_lanes(host())
             reading = attention.QUERIES
-        writes = node in self.graph.cache_writers
+        writes = node in self.graph.cache_writers or not node.is_kept
         if writes:
             self._add(
                 node, attention.remember, k, v, *cache, pieces=pieces, tokens_per_task=writing

@@ -19,7 +19,7 @@ TOKEN_STEPS: dict[type[ops.Node], tuple[Emitter, tuple[str, ...]]] = {
     ops.SmoothTemperature: (steps.smooth_temperature, ("strength", "floor")),
     ops.Times: (steps.times, ()),
     ops.Constant: (steps.constant, ("row",)),
-    ops.Clamp: (steps.clamp, ("limit",)),
+    ops.Clamp: (steps.clamp, ("low", "high")),
     ops.Gelu: (steps.gelu, ("exact",)),
     ops.GeGlu: (steps.geglu, ("exact",)),
     ops.Mix: (steps.mix, ("x_share", "y_share")),

@@ -93,7 +93,7 @@ class SelfAttention(Module):
         else:
             parts = [w.linear(x, name) for name in ("attn_q", "attn_k", "attn_v")]
         if self.clip:
-            return [ops.Clamp(part, self.clip) for part in parts]
+            return [ops.Clamp(part, -self.clip, self.clip) for part in parts]
         return parts
 
     def position(self, x: Node, norm: Module, w: Weights) -> Node:

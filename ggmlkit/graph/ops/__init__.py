@@ -31,6 +31,7 @@ from .basic import (
     Times,
 )
 from .experts import Combine, Deal, ExpertBias, ExpertGain, ExpertMatMul, Route, by_expert
+from .inputs import Input, IsText, PictureBounds, PictureRows
 from .ngrams import NgramEmbed
 from .norms import ClipLength, LayerNorm, RmsNorm
 from .positions import AddPositions, Angles, Rope, SmoothTemperature, Temperature
@@ -63,6 +64,8 @@ __all__ = [
     "GatedCopies",
     "GeGlu",
     "Gelu",
+    "Input",
+    "IsText",
     "Join",
     "LayerNorm",
     "MatMul",
@@ -70,6 +73,8 @@ __all__ = [
     "NgramEmbed",
     "Node",
     "Outputs",
+    "PictureBounds",
+    "PictureRows",
     "Pool",
     "Product",
     "Recurrent",

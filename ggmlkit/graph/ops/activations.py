@@ -61,10 +61,11 @@ class ReluSquared(Node):
 @dataclass(eq=False)
 class Clamp(Node):
     x: Node
-    limit: float
+    low: float
+    high: float
 
     def formula(self, batch: Batch, x: Array) -> Array:
-        return np.clip(x, -self.limit, self.limit)
+        return np.clip(x, self.low, self.high)
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Causal attention over a cache of keys and values."""
+"""Attention over a cache of keys and values."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ import numpy as np
 from ...quant import Array, Floats
 from ..batch import Batch, Span
 from .basic import Node
+
+QUERIES = 256  # that are scored together, so that memory does not grow with a square
 
 
 @dataclass(eq=False)
@@ -30,6 +32,9 @@ class Attention(Node):
     # A token sees only these blocks of keys, and those after the last whole block.
     chosen: Node | None = None
     block: int = 0
+    # Each token's first and last position. It sees none before the first, and ahead to the last.
+    bounds: Node | None = None
+    is_kept: bool = True  # or else the batch is all there is, and layers take turns at one cache
 
     def _width(self) -> int:
         assert self.k.width % self.head_size == 0 and self.q.width % self.k.width == 0
@@ -51,7 +56,7 @@ class Attention(Node):
 
     @property
     def cached(self) -> object:
-        return self.k, self.v, self.window
+        return (self.k, self.v, self.window) if self.is_kept else (self.k.width, self.v.width)
 
     def slots(self, positions: int) -> int:
         return positions
@@ -65,12 +70,26 @@ class Attention(Node):
         return x.reshape(len(x), self.kv_heads, sharing, -1).transpose(1, 2, 0, 3)
 
     def _attend(self, span: Span, *inputs: Array) -> Array:
-        q, k, v = inputs[:3]
-        given = dict(zip(self.inputs, inputs))
-        new = np.array(span.places)[:, None]
-        oldest = max(0, span.places.start + 1 - (self.window or span.places.stop))
-        seen = np.arange(oldest, span.places.stop)
-        keys, values = self._remember(span, k, v)
+        keys, values = self._remember(span, *inputs[1:3])
+        results = []
+        for start in range(0, len(span.places), QUERIES):
+            some = slice(start, start + QUERIES)
+            given = {node: rows[some] for node, rows in zip(self.inputs, inputs)}
+            results.append(self._mixed(span.places[some], keys, values, given))
+        return np.concatenate(results)
+
+    def _seen(self, places: range, given: dict[Node, Array]) -> Array:
+        """The positions that any of those may see."""
+        oldest = max(0, places.start + 1 - (self.window or places.stop))
+        if not self.bounds:
+            return np.arange(oldest, places.stop)
+        firsts, lasts = given[self.bounds].astype(np.int64).T
+        return np.arange(max(oldest, firsts.min()), max(places.stop, lasts.max() + 1))
+
+    def _mixed(self, places: range, keys: Array, values: Array, given: dict[Node, Array]) -> Array:
+        q = given[self.q]
+        new = np.array(places)[:, None]
+        seen = self._seen(places, given)
         seen_slots = seen % keys.shape[1]
         is_visible = self._visible(new, seen, given)
         mask = np.where(is_visible, np.float32(0), np.float32(-np.inf))
@@ -101,6 +120,9 @@ class Attention(Node):
 
     def _visible(self, new: Array, seen: Array, given: dict[Node, Array]) -> Array:
         is_visible: Array = seen <= new
+        if self.bounds:
+            first, last = np.split(given[self.bounds], 2, axis=1)
+            is_visible = (is_visible | (seen <= last)) & (seen >= first)
         if self.window and self.chunked:
             is_visible &= seen // self.window == new // self.window
         elif self.window:

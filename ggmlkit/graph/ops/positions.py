@@ -22,6 +22,7 @@ class Angles(Node):
     training_length: int = 0
     long_frequencies: Array | None = None
     lag: int = 0  # each token has the angles of the position so far before it
+    axes: Array | None = None  # for each frequency, whether time, row or column turns it
 
     def _width(self) -> int:
         return 2 * len(self.frequencies)
@@ -29,12 +30,18 @@ class Angles(Node):
     def is_long(self, length: int) -> bool:
         return self.long_frequencies is not None and length > self.training_length
 
+    def _positions(self, batch: Batch) -> Array:
+        if self.axes is None or not any(span.pictures for span in batch.spans):
+            return batch.column(POSITIONS) - self.lag
+        coordinates = np.concatenate([span.coordinates(self.lag) for span in batch.spans])
+        return coordinates[:, self.axes].astype(np.float32)
+
     def formula(self, batch: Batch) -> Array:
         frequencies = [
             self.long_frequencies if self.is_long(span.length) else self.frequencies
             for span in batch.spans
         ]
-        angles = (batch.column(POSITIONS) - self.lag) * np.array(frequencies, np.float32)
+        angles = self._positions(batch) * np.array(frequencies, np.float32)
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude
         return BF16.decode(BF16.encode(table)) if self.bf16 else table
 

@@ -15,7 +15,7 @@ from ..compiler.vectors import F32, Value, Variable, zeros
 from ..compiler.work import Work
 from .functions import LOWEST, exp
 from .panels import Panels, panel_lanes
-from .score_terms import HIDDEN, Terms
+from .score_terms import FIRST, HIDDEN, LAST, Terms
 
 QUERIES = 12  # that go through the cache together
 SHORTEST_PART = 256  # positions
@@ -122,14 +122,18 @@ def attend(
         start = (head * layer.parts + part.number) * (size + 2)
         return token, head, out.row(token).part(start, size)
 
+    def last_seen(token: Value) -> Value:
+        return work.position(token).at_least(terms.bound(token, LAST))
+
     last = (part.begin < part.end).select(work.stop, work.first) * sharing
     for first in loop(last, QUERIES, work.first * sharing):
         count = (last - first).at_most(QUERIES)
         # Together they see `length` positions from `oldest` on. That is never none, so the tile
         # writes `mixed`.
         oldest = layer.oldest_seen(work, work.position(first // sharing))
+        oldest = oldest.at_least(terms.bound(first // sharing, FIRST) // lanes * lanes)
         oldest = oldest.at_most((part.end - 1) // lanes * lanes).at_least(part.begin)
-        newest = work.position((first + count - 1) // sharing)
+        newest = last_seen((first + count - 1) // sharing)
         length = ((newest + 1).at_most(part.end) - oldest).at_least(1)
         scores = Matrix(work.scratch, count, round_up(length, lanes))
         mixed = Matrix(scores.end, count, round_up(size, lanes))
@@ -141,9 +145,9 @@ def attend(
         part.cache.score(scores, queries, oldest, tile)
         for row in loop(count):
             token, head, result = query(first + row)
-            position = work.position(token)
-            stop = (position + 1 - oldest).at_least(0).at_most(length)
-            start = (layer.first_seen(position) - oldest).at_least(0).at_most(stop)
+            first_seen = layer.first_seen(work.position(token)).at_least(terms.bound(token, FIRST))
+            stop = (last_seen(token) + 1 - oldest).at_least(0).at_most(length)
+            start = (first_seen - oldest).at_least(0).at_most(stop)
             own = scores.row(row).part(0, length)
             terms.adjust(work, own.part(start, stop - start), token, head, oldest + start)
             sink = part.number.equals(0).select(terms.sink(token, head), HIDDEN)

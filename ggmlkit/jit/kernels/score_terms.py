@@ -9,6 +9,8 @@ from ..compiler.work import Work
 from .functions import soft_capped
 
 HIDDEN = float("-inf")
+FIRST = 0
+LAST = 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Terms(Arguments):
     by_distance: Matrix  # the farthest first, as keys lie
     chosen: Matrix
     block: Value
+    bounds: Matrix
 
     def adjust(self, work: Work, scores: Vector, token: Value, head: Value, first: Value) -> None:
         """The scores are those of the positions from `first` on."""
@@ -37,6 +40,13 @@ class Terms(Arguments):
             self._add_relative(work, scores, token, head, position - first)
         with when(self.block > 0):
             self._hide_others(work, scores, self.chosen.row(token), position, first)
+
+    def bound(self, token: Value, which: int) -> Value:
+        """The first position that a token sees, or the last. 0 says nothing."""
+        position = Variable(token.like(0))
+        with when(self.bounds.width > 0):
+            position.value = self.bounds.row(token)[token.like(which)].to(I64)
+        return position.value
 
     def sink(self, token: Value, head: Value) -> Value:
         score = Variable(self.cap.like(HIDDEN))

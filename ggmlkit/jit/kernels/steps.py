@@ -66,9 +66,9 @@ def smooth_temperature(work: Work, out: Matrix, x: Matrix, strength: Float, floo
         _heat(work, out.row(token), x.row(token), strength, stretch)
 
 
-def clamp(work: Work, out: Matrix, x: Matrix, limit: Float) -> None:
+def clamp(work: Work, out: Matrix, x: Matrix, low: Float, high: Float) -> None:
     for token, n in work.cells(out):
-        out[token, n] = x[token, n].at_most(limit).at_least(0 - limit)
+        out[token, n] = x[token, n].at_most(high).at_least(low)
 
 
 def layer_norm(work: Work, out: Matrix, x: Matrix, gain: Vector, bias: Vector, eps: Float) -> None:
