@@ -15,6 +15,8 @@ from .checkpoint import Checkpoint, Vocabulary, readings
 from .errors import DamagedError, Error, UsageError
 from .formats import adapter_files, hub
 from .formats.vocabularies.finding import find_near, fitted
+from .translation.mmproj import require_mmproj, usual_path
+from .translation.projector import SETTING_PREFIX, Projector
 
 Location = str | os.PathLike[str]
 Scaled = tuple[Location, float]
@@ -32,6 +34,7 @@ def load(
     reading: str | Sequence[str] = (),
     lora: Adapters = (),
     lora_scaled: Adapters = (),
+    mmproj: Location | None = None,
 ) -> Checkpoint:
     """Open a model, and leave its weights in their files.
 
@@ -42,22 +45,43 @@ def load(
     `ignore_keys` names unknown keys of its config that are to be passed over.
     `reading` chooses how an ambiguous file is read.
     `lora` and `lora_scaled` are adapters to merge in: each a path, or a path and a scale.
+    `mmproj` is the file with a GGUF's vision tower.
     """
     chosen = readings.validated(texts("reading", reading))
     adapters = _scaled(lora, lora_scaled)
     if adapters:
-        base = load(path, config=config, ignore_keys=ignore_keys, reading=chosen)
+        base = load(path, config=config, ignore_keys=ignore_keys, reading=chosen, mmproj=mmproj)
         return _with_adapters(base, adapters, tokenizer)
     with _reading(path):
         stored = replace(
             _read(path), ignored_keys=texts("ignore_keys", ignore_keys), readings=chosen
         )
-        if config:
-            stored = translation.overridden(stored, config)
+        stored = _configured(stored, config or {})
         if canonical is not None and not canonical:
             return _own_view(stored, _with_tokenizer(_translated_if_sound(stored), tokenizer))
         model = _canonical(stored, tokenizer)
+    if mmproj is not None or model.vision_overrides:
+        model = with_mmproj(model, mmproj)
     return translation.require_canonical(model, "translate")[1] if canonical else model
+
+
+def _configured(stored: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    of_tower = [key for key in config if str(key).startswith(SETTING_PREFIX)]
+    own = {key: value for key, value in config.items() if key not in of_tower}
+    vision = {key.removeprefix(SETTING_PREFIX): config[key] for key in of_tower}
+    return replace(translation.overridden(stored, own) if own else stored, vision_overrides=vision)
+
+
+def with_mmproj(model: Checkpoint, location: Location | None) -> Checkpoint:
+    """The model with that file's tower, or else its own, which must fit it."""
+    _, model = translation.require_canonical(model, "show pictures to")
+    if location is not None:
+        with _reading(location):
+            stored = require_mmproj(_read(location))
+        model = replace(model, mmproj=stored, files=(*model.files, *stored.files), reread=None)
+    if not (translation.runs(model) and translation.projector_of(model)):
+        raise UsageError(f"{model.name} has no vision tower. A GGUF's is given with --mmproj.")
+    return model
 
 
 def _canonical(stored: Checkpoint, tokenizer: Location | None) -> Checkpoint:
@@ -239,3 +263,12 @@ def _with_tokenizer_of(model: Checkpoint, location: Location) -> Checkpoint:
         )
         vocabulary = vocabulary.with_templates(vocabulary.templates or own.templates)
     return replace(translation.with_vocabulary(model, vocabulary), files=(*model.files, *files))
+
+
+def projector_near(model: Checkpoint) -> Projector | None:
+    """A model's own, or else that of the mmproj that lies beside it under the usual name."""
+    found = translation.projector_of(model)
+    beside = usual_path(model.files[0]) if model.files else None
+    if found is None and beside and beside.exists():
+        return translation.projector_of(with_mmproj(model, beside))
+    return found

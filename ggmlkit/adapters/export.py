@@ -75,6 +75,8 @@ def as_gguf(stored: Checkpoint, base: Checkpoint) -> Checkpoint:
     if not config.gguf.in_llama_cpp:
         raise _cannot_hold(stored, f"changes to {config.name}, which llama.cpp does not run")
     adapter = reading.read(stored, config, 1.0)
+    if not adapter.changes:
+        raise _cannot_hold(stored, "changes to a tower, and it has no others")
     adapter = _products(stored, adapter, base, Places(config, canonical=adapter.canonical))
     merger = Merger(base, config)
     merger.add(stored, adapter)

@@ -18,7 +18,7 @@ from ..formats.gguf.model_keys import RESCALED
 from ..host import is_worth_compiling
 from ..nn import Architecture
 from ..quant import F32, Bytes, decoded_type
-from ..translation import part_tensors, require_canonical
+from ..translation import require_canonical, tower_tensors
 from . import reading
 from .adapted import Adapted
 from .changes import Adapter, Change, LowRank, NewRows, Offset, Replacement, misfit
@@ -238,7 +238,7 @@ def merged(
     }
     earlier = base.lineage or Lineage(base, (), {}, ())
     of_towers = [change for _, adapter in found for change in adapter.of_towers]
-    towers, unplaced = merged_towers(part_tensors(base) if of_towers else {}, of_towers)
+    towers, unplaced = merged_towers(tower_tensors(base) if of_towers else {}, of_towers)
     lineage = Lineage(
         earlier.base,
         (*earlier.adapters, *(stored for stored, _ in found)),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..checkpoint import Checkpoint
-from ..errors import DamagedError, Error, listing
+from ..errors import DamagedError, Error
 from ..formats import adapter_files
 from ..nn import Architecture
 from . import llama_cpp, mlx, peft
@@ -61,13 +61,6 @@ def read(stored: Checkpoint, config: Architecture, scale: float) -> Adapter:
         else:
             cause = f"is for {change.target:.200}, which {config.name} does not have"
             raise misfit(stored, change.key, cause)
-    if not changes:
-        raise misfit(stored, of_towers[0].key, "is for images or sound, like all the rest of it")
-    if of_towers:
-        notes.append(
-            "the adapter's changes to the parts for images and sound are left out wherever those "
-            f"parts are: {listing((change.key for change in of_towers), 2)}."
-        )
     if scale != 1 and not all(map(_is_scalable, changes)):
         notes.append(
             f"the scale {scale:g} is on the low-rank products. "

@@ -1,17 +1,15 @@
 """An adapter's changes to the parts for images and sound, under the names of the base's folder."""
 
-import re
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 
 import numpy as np
 
 from ..checkpoint import Tensor
 from ..checkpoint.sources import Computed
 from ..quant import F32, Bytes, decoded_type
+from ..translation.hf.parts import bare_name
 from .changes import Change, LowRank, Offset, Replacement
-
-# Versions of transformers nest one tower in more or fewer of these.
-_WRAPPERS = re.compile(r"\b(model|vision_model)\.")
 
 
 def _with_product(matrix: Tensor, change: LowRank) -> Tensor:
@@ -40,15 +38,22 @@ def _changed(old: Tensor, change: Change) -> Tensor | None:
     return None
 
 
+def _is_untrained(change: Change) -> bool:
+    """Training on text alone leaves a tower's factors as they began."""
+    return isinstance(change, LowRank) and not (change.magnitudes or change.up.numpy().any())
+
+
 def merged_towers(
     tensors: Mapping[str, Tensor], changes: Iterable[Change]
 ) -> tuple[dict[str, Tensor], list[str]]:
     """The tensors that change, and the keys of the changes that have no place."""
-    names = {_WRAPPERS.sub("", name): name for name in tensors}
+    names = {bare_name(name): name for name in tensors}
     changed: dict[str, Tensor] = {}
     unplaced = []
-    for change in sorted(changes, key=lambda each: not isinstance(each, Replacement)):
-        name = names.get(_WRAPPERS.sub("", change.target), "")
+    for change in sorted(
+        filterfalse(_is_untrained, changes), key=lambda each: not isinstance(each, Replacement)
+    ):
+        name = names.get(bare_name(change.target), "")
         new = _changed(changed.get(name, tensors[name]), change) if name else None
         if new is None:
             unplaced.append(change.key)

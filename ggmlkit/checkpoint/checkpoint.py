@@ -87,6 +87,10 @@ class Checkpoint:
 
     origin: Origin | None = field(default=None, repr=False)
     lineage: Lineage | None = field(default=None, repr=False)
+    # The mmproj that was given with it, in that file's own terms.
+    mmproj: "Checkpoint | None" = field(default=None, repr=False)
+    # The settings of its vision tower that the user changed.
+    vision_overrides: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # Where its files are ambiguous: the readings that the user chose, the others that are
     # possible, and what opens it in one of those.
     readings: tuple[str, ...] = field(default=(), repr=False)

@@ -4,13 +4,13 @@ Nothing is read or copied.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
 
-from ..quant import F32, Bytes
+from ..quant import F32, Array, Bytes
 from .sources import Computed, Joined, Planes, Source, Window
 from .tensor import Tensor
 from .views import TRANSPOSED, View
@@ -137,3 +137,15 @@ def held(matrix: Tensor) -> Tensor:
 
 
 TURNED_MATRICES = View(transposed_stack, transposed_stack, turns_matrices=True)
+
+
+def rearranged(
+    parts: Sequence[Tensor], shape: tuple[int, ...], function: Callable[..., Array]
+) -> Tensor:
+    """What a function makes of the whole arrays of some small tensors."""
+
+    def rows(start: int, stop: int) -> Bytes:
+        values = function(*(part.numpy() for part in parts))
+        return F32.encode(values.reshape(-1, shape[-1])[start:stop])
+
+    return Tensor(shape, F32, Computed(math.prod(shape[:-1]), rows), parts[0].source_name)

@@ -92,7 +92,7 @@ def _turns(first: str | None, conversation: Chat, console: Console) -> Iterator[
 def _show_prompt(conversation: Chat, options: argparse.Namespace) -> dict[str, Any]:
     if options.prompt is None and not _awaits_reply(conversation):
         raise UsageError("--show-prompt needs a message to render. Give one with --prompt.")
-    text, ids = conversation.prompt(options.prompt)
+    text, ids = conversation.prompt(options.prompt, images=options.image)
     if not options.json:
         print("\n".join(map(printable, text.split("\n"))), ",".join(map(str, ids)), sep="\n")
     return {"prompt": text, "prompt_tokens": ids}
@@ -126,11 +126,13 @@ def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[st
         return _show_prompt(conversation, options)
     interactive = sys.stdin.isatty()
     result = {}
+    images = options.image  # they go with the first message
     if interactive:
         console.tell("note", ["/help lists the keys and commands."])
     for turn in _turns(options.prompt, conversation, console):
         try:
-            reply = conversation.say(turn, **limits(options))
+            reply = conversation.say(turn, images=images, **limits(options))
+            images = []
             stream(reply, model, options, console)
         except (KeyboardInterrupt, Error) as error:
             if not interactive:

@@ -10,7 +10,7 @@ import shtab
 from ..conversion.planning import OUTTYPES
 from ..translation import FORMATS
 
-_NAMES_A_FILE = re.compile(r"MODEL|OUT|PATH|FILE|ADAPTER|OTHER|REFERENCE")
+_NAMES_A_FILE = re.compile(r"MODEL|OUT|PATH|FILE|ADAPTER|OTHER|REFERENCE|PICTURE")
 # The parser leaves these to the library, which ignores case and takes several.
 _CHOICES = {"to": FORMATS, "outtype": OUTTYPES}
 

@@ -235,10 +235,18 @@ def _print_table(results: list[Conversion], types: list[str]) -> None:
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for result, name in zip(results, types):
         file = printable(result.files[0].name).replace("|", "\\|")
-        cells = [file, name, in_units(result.bytes), f"{result.bits_per_weight or 0:.2f}"]
+        cells = [
+            file,
+            name,
+            in_units(result.bytes - result.mmproj_bytes),
+            f"{result.bits_per_weight or 0:.2f}",
+        ]
         if checked and result.check:
             cells += [f"{result.check.kl_mean:.3g}", f"{result.check.top1_agreement:.1%}"]
         print(f"| {' | '.join(cells)} |")
+    if results[0].mmproj_bytes:
+        file = printable(results[0].files[-1].name)
+        print(f"\nFor pictures, each needs {file} ({in_units(results[0].mmproj_bytes)}).")
 
 
 def _print(result: Conversion, *, dry_run: bool) -> None:
@@ -275,6 +283,10 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
         sanity = result.sanity
         fields.append(
             ("plain text", f"a loss of {sanity.loss:.1f}, where chance is {sanity.chance:.1f}")
+        )
+    if result.sanity and result.sanity.picture_error is not None:
+        fields.append(
+            ("picture", f"its tokens are {result.sanity.picture_error:.2%} off the source's")
         )
     check = result.check
     if check and check.kl_mean is not None:

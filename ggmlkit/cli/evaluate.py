@@ -14,7 +14,6 @@ from ..errors import UsageError
 from ..formats.reading.plain_text import read_text
 from ..inference import Model
 from ..inference.backends import BACKENDS
-from ..inference.context import Context
 from ..inference.speed import bench
 from ..loading import load
 from . import chat, generating
@@ -48,6 +47,7 @@ _GOES_WITH = {
         {"generate", "save_logits"},
         "a plain prompt. Leave it out, or leave out the other task",
     ),
+    "image": ({"generate", "chat", "save_logits"}, "a prompt or --chat. Leave it out"),
     "logprobs": ({"generate", "chat"}, "generating or --chat. Leave it out"),
 }
 
@@ -72,6 +72,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     one_prompt("-f", "--file", type=Path, metavar="PATH", help="read the prompt from a file")
     one_prompt("--tokens", type=_ids, metavar="1,2,3", help="the prompt as token ids")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="PICTURE",
+        help="show it before the prompt, or at the placeholders of --tokens; it can be repeated",
+    )
     add("--max-tokens", type=int, metavar="N", help="stop after N new tokens")
     add(
         "-n",
@@ -249,17 +256,17 @@ def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[
 
 def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     """Batch by batch, so that they are never all in memory."""
-    ids = options.tokens or model.tokenizer.encode(
-        options.prompt or "", bos=True, special=options.special
-    )
+    ids = model.prompt_ids(options.tokens or options.prompt or "", options.special, options.image)
+    context = model.context_for(ids, options.image)
     shape = len(ids), model.checkpoint.config["vocab_size"]
     with saving(
-        options.save_logits, [*model.checkpoint.files, *filter(None, [options.file])]
+        options.save_logits,
+        [*model.checkpoint.files, *map(Path, options.image), *filter(None, [options.file])],
     ) as out:
         np.lib.format.write_array_header_1_0(
             out, {"descr": "<f4", "fortran_order": False, "shape": shape}
         )
-        for logits in Context(model.runner).advance(ids):
+        for logits in context.advance(ids):
             out.write(np.ascontiguousarray(logits, "<f4").data)
     if not options.json:
         print_fields([("wrote", f"{options.save_logits}: float32 {list(shape)}")])
@@ -307,6 +314,8 @@ def run(options: argparse.Namespace, console: Console) -> None:
     if options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)
+    if options.image:
+        console.tell("note", model.eyes.projector.notes)
     result = (tasks[asked[0]] if asked else generating.generate)(model, options, console)
     if options.json:
         print_json({"backend": model.backend, **result})

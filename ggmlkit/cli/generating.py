@@ -88,7 +88,11 @@ def result_of(generation: Generation, options: argparse.Namespace) -> dict[str, 
 def generate(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     prompt = options.tokens or options.prompt or ""
     generation = model.generate(
-        prompt, special=options.special, **limits(options), **sampling(options)
+        prompt,
+        special=options.special,
+        images=options.image,
+        **limits(options),
+        **sampling(options),
     )
     stream(
         generation, model, options, console, echo=model.tokenizer.decode(generation.prompt_tokens)

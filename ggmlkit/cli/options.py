@@ -76,15 +76,15 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
         metavar=("ADAPTER", "SCALE"),
         help="at a scale",
     )
+    add("--mmproj", dest="projector", metavar="FILE", help="the vision tower of a GGUF")
     add("--json", action="store_true", help="print the result as JSON")
     add("--quiet", action="store_true", help="print no notes, warnings, progress or speeds")
 
 
 def is_as_stored(options: argparse.Namespace) -> bool:
     """Whether no flag changes how the model is opened."""
-    return not any(
-        (options.tokenizer, options.set, options.lora, options.ignore_key, options.reading)
-    )
+    flags = ("tokenizer", "set", "lora", "ignore_key", "reading", "projector")
+    return not any(getattr(options, flag) for flag in flags)
 
 
 def open_model(
@@ -100,6 +100,7 @@ def open_model(
         "lora": options.lora,
         "ignore_keys": options.ignore_key,
         "reading": options.reading,
+        "mmproj": options.projector,
     }
     return (load_for_keys if for_keys else load)(
         path or options.model, canonical=canonical, **changes

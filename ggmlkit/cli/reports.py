@@ -77,6 +77,16 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         yield "tokenizer", "none"
     if "sha256" in report:
         yield "sha256", report["sha256"]
+    vision = report.get("vision")
+    if vision:
+        tower = vision["config"]
+        side = tower["patch_size"] * tower["merge"]
+        yield (
+            "pictures",
+            f"{vision['architecture']}, of {in_units(vision['bytes'])}. "
+            f"{side} by {side} pixels become a token of {tower['output_length']:,} values, "
+            f"for {' or '.join(vision['for'])}",
+        )
     memory = report.get("memory")
     if memory:
         weights = memory["weights"]

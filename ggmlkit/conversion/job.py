@@ -18,7 +18,7 @@ from .admission import admit
 from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
 from .planning import Planner
-from .recoding import Recoded, method
+from .recoding import Recoded, method, recoded
 from .results import Conversion, ConvertedTensor
 
 
@@ -72,12 +72,12 @@ class Job:
             if old.storage is not self.types[name]
         }
         compiled = is_worth_compiling(sum(tensor.size for tensor in changed.values()))
-        tensors = {}
-        for name, old in changed.items():
-            source = Recoded(
+        tensors = {
+            name: recoded(
                 name, old, self.types[name], compiled=compiled, importance=self.importance.get(name)
             )
-            tensors[name] = Tensor(old.shape, self.types[name], source, old.source_name)
+            for name, old in changed.items()
+        }
         return arranged.replace(tensors=tensors)
 
     def outputs(self) -> OutputSet:

@@ -20,6 +20,7 @@ from .go_template import frame_of, go_template
 
 RUNS_JINJA = "0.30.0"
 _BEYOND_PLAIN_CHAT = re.compile(r"\btools\b|think|reasoning|strftime_now")
+_NEWER_TOWERS = ("qwen3", "qwen4", "gemma4")
 _QWEN35_MARKS = ("<|im_start|>", "<function=", "<think>")
 
 
@@ -60,6 +61,17 @@ def _template(model: Checkpoint, request: Request) -> list[str]:
     return [f'TEMPLATE """{go_template(frame)}"""']
 
 
+def _for_pictures(model: Checkpoint, request: Request) -> list[str]:
+    """Ollama 0.24 gives any model with an mmproj to a llama.cpp that is too old for some."""
+    if not (model.architecture or "").startswith(_NEWER_TOWERS):
+        return []
+    request.warn(
+        f"with its mmproj, this model needs Ollama {RUNS_JINJA} or later. "
+        "For an older one, give --no-mmproj."
+    )
+    return [f"REQUIRES {RUNS_JINJA}"]
+
+
 def _is_quotable(text: str) -> bool:
     return bool(text) and text.isprintable() and '"' not in text
 
@@ -98,12 +110,16 @@ class Modelfile:
     base: Checkpoint | None  # of an adapter
     is_alone: bool  # with several outputs, each one's is named after it
     force: bool
+    mmproj: Path | None = None
     _content: bytes = b""  # which no later choice of types changes
 
     def _lines(self, written: Checkpoint, request: Request) -> list[str]:
         folder = request.path.parent
         own = _path(request.path, folder)
         lines = [f"FROM {own}"]
+        if self.mmproj:
+            lines.append(f"FROM {_path(self.mmproj, folder)}")
+            lines += _for_pictures(written, request)
         if adapter_files.is_adapter(written):
             if self.base is None or self.base.format != "gguf":
                 raise UsageError(
@@ -113,7 +129,10 @@ class Modelfile:
             lines = [f"FROM {_path(self.base.files[0], folder)}", f"ADAPTER {own}"]
             written = self.base
         stops = _stops(written.require_vocabulary())
-        return [*lines, *_template(written, request), *stops, *_parameters(written)]
+        return [
+            *dict.fromkeys([*lines, *_template(written, request), *stops]),
+            *_parameters(written),
+        ]
 
     def _place(self, request: Request) -> Path:
         name = "Modelfile"

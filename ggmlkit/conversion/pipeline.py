@@ -1,6 +1,7 @@
 """The steps of a conversion, in order."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,12 +19,13 @@ from ..formats.writing.output_set import OutputSet
 from ..formats.writing.target import Request
 from ..host import Progress, thread_count
 from ..inference.readings import settled
-from ..loading import Adapters, Location, as_adapter, as_checkpoint, load, load_whole
+from ..loading import Adapters, Location, as_adapter, as_checkpoint, load, load_whole, with_mmproj
 from ..translation import build_graph, canonical_if_sound, require_canonical, runs
 from .admission import format_name
 from .budget import SMALLEST_OUTTYPE
 from .calibrating import Calibrating
 from .export import Export
+from .eyes import Mmproj, plan_mmproj, refuse_lost_changes
 from .job import Job
 from .modelfile import Modelfile
 from .options import CalibrationOptions, RunOptions, TypeOptions, with_text_values
@@ -73,7 +75,7 @@ def convert(
     lora_scaled: Adapters = (),
     base: Location | Checkpoint | None = None,
     modelfile: bool = False,
-    mmproj: bool = True,
+    mmproj: Location | bool = True,
     take: str | Sequence[str] = (),
     take_from: Location | Checkpoint | None = None,
 ) -> Conversion | list[Conversion]:
@@ -87,6 +89,8 @@ def convert(
         dry_run, force, check is None or check, thread_count(threads), progress, stage_progress
     )
 
+    if isinstance(mmproj, str | os.PathLike):
+        source = with_mmproj(as_checkpoint(source), mmproj)
     export = None
     if take or take_from is not None:
         checkpoint = _mended(
@@ -114,19 +118,29 @@ def convert(
         meta=with_text_values(meta),
         remove_meta=texts("remove_meta", remove_meta),
         lossy=lossy,
-        keeps_parts=mmproj,
+        keeps_parts=bool(mmproj),
         quantisation_version=quantisation_version,
     )
     jobs = _jobs(checkpoint, request, types, calibration)
+    eyes = None if export else plan_mmproj(jobs, Path(out))
+    if export:
+        refuse_lost_changes(export.merged(export.adapter), jobs[0].request, has_mmproj=False)
     if modelfile:
         for job in jobs:
-            job.modelfile = Modelfile(export.base if export else None, len(jobs) == 1, force)
+            job.modelfile = Modelfile(
+                export.base if export else None, len(jobs) == 1, force, eyes.path if eyes else None
+            )
     calibrating = Calibrating(calibration, jobs, running)
-    outputs = planned(jobs, calibrating) if dry_run else write(jobs, calibrating, export, running)
+    if dry_run:
+        outputs = planned(jobs, eyes, calibrating)
+    else:
+        outputs = write(jobs, eyes, calibrating, export, running)
 
     results = []
     for job, files in zip(jobs, outputs):
         result = replace(_report(job, files, running), estimate=calibrating.estimate)
+        if eyes:
+            result = _with_mmproj_in(result, eyes, outputs[len(jobs)])
         if not calibration.are_given and _would_gain(job):
             result = replace(result, notes=(*result.notes, _HINT))
         if check and not dry_run:
@@ -189,6 +203,16 @@ def _report(job: Job, outputs: OutputSet, running: RunOptions) -> Conversion:
             f"{listing(outputs.replaced())} already exists, so the real run will need --force."
         )
     return job.report(outputs, dry_run=running.dry_run)
+
+
+def _with_mmproj_in(result: Conversion, eyes: Mmproj, outputs: OutputSet) -> Conversion:
+    return replace(
+        result,
+        files=(*result.files, eyes.path),
+        bytes=result.bytes + outputs.size,
+        mmproj_bytes=outputs.size,
+        notes=(*result.notes, *eyes.projector.notes),
+    )
 
 
 def _would_gain(job: Job) -> bool:

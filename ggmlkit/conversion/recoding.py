@@ -161,3 +161,12 @@ class Recoded(Source):
             f"{name} holds values up to {np.abs(values).max():.3g}, beyond the range of "
             f"{self._target}. Give it a wider type, such as f32, with --outtype or --tensor-type."
         )
+
+
+def recoded(
+    name: str, old: Tensor, kind: StorageType, *, compiled: bool, importance: Array | None = None
+) -> Tensor:
+    if old.storage is kind:
+        return old
+    source = Recoded(name, old, kind, compiled=compiled, importance=importance)
+    return Tensor(old.shape, kind, source, old.source_name)

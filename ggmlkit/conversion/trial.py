@@ -6,13 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
+from ..comparison.pictures import MOST_ERROR, picture_error
 from ..errors import Error, UnsupportedError, listing
 from ..formats import adapter_files
 from ..formats.writing.publish import Staged
 from ..inference.sanity import Sanity, measure
 from ..loading import load
 from ..translation import canonical_if_sound, family_of, is_quantised_folder, runs
+from ..translation.mmproj import read as read_mmproj
 from .export import Export
+from .eyes import Mmproj
 from .job import Job
 
 LEAST_DAMAGE = 0.5  # in nats. Sound rounding may take a model across a line that it was close to
@@ -139,3 +142,20 @@ def try_on_text(job: Job, staged: Staged, export: Export | None, threads: int) -
         cause = f"the result {symptom}. Before {step}, the loss was {before.loss:.1f}"
         _refuse_unless_lossy(job, cause, remedy)
     return found
+
+
+def try_on_picture(job: Job, mmproj: Mmproj, staged: Staged, threads: int) -> float | None:
+    """How far the tokens that the written tower makes are from those of its source."""
+    try:
+        written = load(staged.path_of(staged.outputs.files[0]))
+        error = picture_error(mmproj.projector, read_mmproj(written, job.model), threads)
+    except Error as fault:
+        cause = f"the mmproj does not run ({str(fault).rstrip('.')})"
+        _refuse_unless_lossy(job, cause, "Give --no-mmproj")
+        return None
+    del written
+    gc.collect()
+    if error > MOST_ERROR:
+        cause = f"what the mmproj makes of a picture is {error:.0%} off its source's"
+        _refuse_unless_lossy(job, cause, "Choose --outtype f32, or give --no-mmproj")
+    return error

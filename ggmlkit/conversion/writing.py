@@ -1,6 +1,7 @@
 """From planned jobs to published files: calibrate, write, try, and only then publish."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..errors import Error, listing
 from ..formats.writing.output_set import OutputSet, refuse_overwrite, refuse_shared_names
@@ -8,13 +9,16 @@ from ..formats.writing.publish import Staged, publish, staging
 from . import trial
 from .calibrating import Calibrating
 from .export import Export
+from .eyes import Mmproj
 from .job import Job
 from .options import RunOptions
 
 
-def planned(jobs: Sequence[Job], calibrating: Calibrating) -> list[OutputSet]:
-    """One for each job, and then any others."""
-    sets = [*(job.outputs() for job in jobs), *calibrating.outputs()]
+def planned(
+    jobs: Sequence[Job], mmproj: Mmproj | None, calibrating: Calibrating
+) -> list[OutputSet]:
+    """One for each job, then the mmproj's, and then any others."""
+    sets = [each.outputs() for each in (*jobs, mmproj) if each] + list(calibrating.outputs())
     refuse_shared_names(sets)
     return sets
 
@@ -28,15 +32,19 @@ def _publish_or_keep(written: Sequence[Staged], force: bool) -> None:
 
 
 def write(
-    jobs: Sequence[Job], calibrating: Calibrating, export: Export | None, running: RunOptions
+    jobs: Sequence[Job],
+    mmproj: Mmproj | None,
+    calibrating: Calibrating,
+    export: Export | None,
+    running: RunOptions,
 ) -> list[OutputSet]:
     inputs = trial.Inputs(jobs[0].inputs)
-    sets = planned(jobs, calibrating)
+    sets = planned(jobs, mmproj, calibrating)
     for outputs in sets:
         refuse_overwrite(outputs, running.force)
     is_calibrated = calibrating.run(sum(outputs.size for outputs in sets))
     if is_calibrated:
-        sets = planned(jobs, calibrating)
+        sets = planned(jobs, mmproj, calibrating)
     progress = running.progress or (lambda done, total: None)
     with staging(sets, running.threads, progress) as written:
         inputs.refuse_changes()
@@ -44,6 +52,12 @@ def write(
             trial.refuse_nan(job, staged)
             if running.tries_text:
                 job.sanity = trial.try_on_text(job, staged, export, running.threads)
+        if mmproj:
+            trial.refuse_nan(jobs[0], written[len(jobs)])
+        if mmproj and running.tries_text:
+            error = trial.try_on_picture(jobs[0], mmproj, written[len(jobs)], running.threads)
+            for job in jobs:
+                job.sanity = job.sanity and replace(job.sanity, picture_error=error)
         if is_calibrated:
             _publish_or_keep(written, running.force)
         else:

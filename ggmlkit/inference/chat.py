@@ -2,16 +2,26 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..arguments import checked
 from ..errors import ArgumentError, UsageError
+from ..text.content import picture_parts, without_pictures
 from ..text.conversation import Message, chat_stop_ids, chosen_template, prompt_parts
 from .context import Context
 from .decoding import Decoding
 from .generation import Generation, token_limit
-from .model import Model
+from .model import Images, Model, as_list
 from .sampler import sampler_for
+
+if TYPE_CHECKING:
+    from .eyes import Picture
+
+
+class _Rendered(NamedTuple):
+    parts: list[str | int]
+    ids: list[int]
+    pictures: list["Picture"]
 
 
 def _template_variables(variables: Mapping[str, Any], **more: Any) -> dict[str, Any]:
@@ -65,6 +75,7 @@ class Chat:
         self._tools = self._variables.get("tools") or ()
         self._system = system
         self._messages: list[Message] = []
+        self._seen: dict[int, tuple[Message, Picture]] = {}
         self._reply: Generation | None = None
         self._reply_message: Message = {}
         self._told = ("", 0)  # the text and the number of tokens that its message was last made of
@@ -89,17 +100,35 @@ class Chat:
         self.messages = [{"role": "system", "content": self._system}] if self._system else []
 
     @checked
-    def prompt(self, text: str | None = None) -> tuple[str, list[int]]:
+    def prompt(self, text: str | None = None, *, images: Images = ()) -> tuple[str, list[int]]:
         """What the model would be given if this were said: the rendered template, and its ids."""
+        parts, ids, _ = self._rendered([*self.messages, *self._turn(text, images)])
+        tokens = self._vocabulary.tokens
+        return "".join(part if isinstance(part, str) else tokens[part] for part in parts), ids
+
+    def _pictures(self, messages: Sequence[Message]) -> list["Picture"]:
+        """Each is read and encoded once, for as long as its part stays in the conversation."""
+        parts = picture_parts(messages)
+        known = self._seen
+        self._seen = {
+            id(part): known.get(id(part)) or (part, self._model.eyes.look(part.get("image")))
+            for part in parts
+        }
+        return [self._seen[id(part)][1] for part in parts]
+
+    def _rendered(self, messages: Sequence[Message]) -> _Rendered:
         vocabulary = self._vocabulary
-        messages = [*self.messages, *self._turn(text)]
-        parts = prompt_parts(vocabulary, messages, self._template, self._variables)
+        pictures = self._pictures(messages)
+        marks = [self._model.eyes.tower.marker] if pictures else []
+        parts = prompt_parts(
+            vocabulary, without_pictures(messages), self._template, self._variables, marks
+        )
+        if pictures:
+            parts = self._model.eyes.expanded(parts, pictures)
         ids = self._model.tokenizer.encode_parts(parts)
         if vocabulary.add_bos and ids[:1] != [vocabulary.bos]:
             ids = self._model.tokenizer.encode("", bos=True) + ids
-        return "".join(
-            part if isinstance(part, str) else vocabulary.tokens[part] for part in parts
-        ), ids
+        return _Rendered(parts, ids, pictures)
 
     @checked
     def say(
@@ -110,17 +139,21 @@ class Chat:
         steps: int | None = None,
         stop: str | Sequence[str] = (),
         logprobs: int | None = None,
+        images: Images = (),
     ) -> Generation:
         """The model's reply, piece by piece. Without a text it replies to `messages` as they are,
         as after a tool's result.
 
-        `steps` limits the positions of the whole conversation.
+        `steps` limits the positions of the whole conversation. `images` come before the text.
         """
-        turn = self._turn(text)
-        _, prompt = self.prompt(text)
+        turn = self._turn(text, images)
+        _, prompt, pictures = self._rendered([*self.messages, *turn])
+        shown = self._model.eyes.placed(prompt, pictures) if pictures else []
+        if shown and self._context.runner is not self._model.eyes.runner:
+            self._context = Context(self._model.eyes.runner)
         stop_ids = chat_stop_ids(self._vocabulary)
         limit = token_limit(len(prompt), max_tokens, steps)
-        decoding = Decoding(self._context, prompt, self._sampler, stop_ids, limit, logprobs)
+        decoding = Decoding(self._context, prompt, self._sampler, stop_ids, limit, logprobs, shown)
         reply = Generation(decoding, stop, is_reply=True, tools=self._tools)
         self._end_reply()
         self._reply = reply
@@ -129,7 +162,10 @@ class Chat:
         self._messages += [*turn, self._reply_message]
         return reply
 
-    def _turn(self, text: str | None) -> list[Message]:
+    def _turn(self, text: str | None, images: Images) -> list[Message]:
+        parts = [{"type": "image", "image": source} for source in as_list(images)]
+        if parts:
+            return [{"role": "user", "content": [*parts, {"type": "text", "text": text or ""}]}]
         if text is not None:
             return [{"role": "user", "content": text}]
         if not self.messages or self.messages[-1].get("role") in ("assistant", "system"):

@@ -1,19 +1,20 @@
 """One sequence and its cache; and several, which take a step together."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ..errors import UsageError
 from ..graph import Batch, Span
-from ..graph.batch import HISTORY
+from ..graph.batch import HISTORY, Shown
 from ..quant import Floats
 from .runner import Runner
 
 
 class Context:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, pictures: Sequence[Shown] = ()) -> None:
         self.runner = runner
+        self.pictures = pictures  # of the whole sequence, also where it is not yet fed
         self.cache = runner.backend.new_cache()
         self.tokens: list[int] = []
         self._cached = 0  # how many of them the cache holds. The rest are computed again
@@ -58,8 +59,16 @@ class Context:
         del self.tokens[length:]
         self._cached = min(self._cached, len(self.tokens))
 
+    def show(self, pictures: Sequence[Shown]) -> None:
+        """Tokens do not tell pictures apart, so it forgets all from the first that differs."""
+        old, new = (
+            {(each.start, each.digest) for each in own} for own in (self.pictures, pictures)
+        )
+        self.rewind(min((start for start, _ in old ^ new), default=len(self.tokens)))
+        self.pictures = pictures
+
     def fork(self) -> "Context":
-        other = Context(self.runner)
+        other = Context(self.runner, self.pictures)
         other.cache.copy_from(self.cache)
         other.tokens = self.tokens.copy()
         other._cached = self._cached
@@ -98,20 +107,36 @@ class Context:
 
     def _run(self, ids: list[int], *, first_wanted: int, length: int) -> Iterator[Floats]:
         """The tokens that the cache lacks, and then the new ones."""
-        waiting = self.tokens[self._cached :] + ids
-        size = self.runner.batch_size
-        for start in range(0, len(waiting), size):
-            tokens = waiting[start : start + size]
-            wanted = min(len(tokens), max(0, self._cached + len(tokens) - first_wanted))
+        sequence = self.tokens + ids
+        while self._cached < len(sequence):
+            stop = self._batch_end(len(sequence))
+            tokens = sequence[self._cached : stop]
+            wanted = min(len(tokens), max(0, stop - first_wanted))
             span = self._begin(len(tokens), length)
-            rows = self.runner.run(Batch.of(tokens, [span], wanted))
+            rows = self.runner.run(Batch.of(self._looked_up(tokens, span), [span], wanted))
             self._finish(tokens)
             yield rows
+
+    def _batch_end(self, length: int) -> int:
+        stop = min(length, self._cached + self.runner.batch_size)
+        for shown in self.pictures if self.runner.keeps_pictures_whole else ():
+            if self._cached < shown.start < stop < shown.stop:
+                return shown.start
+        return stop
+
+    def _looked_up(self, tokens: list[int], span: Span) -> list[int]:
+        ids = tokens.copy()
+        if self.runner.picture_token is not None:
+            for _, own, rows in span.overlaps():
+                ids[own] = [self.runner.picture_token] * len(rows)
+        return ids
 
     def _begin(self, count: int, length: int) -> Span:
         self.cache.states.length = None
         before = self.tokens[max(0, self._cached - HISTORY) : self._cached]
-        return Span(self.cache, range(self._cached, self._cached + count), length, before)
+        return Span(
+            self.cache, range(self._cached, self._cached + count), length, before, self.pictures
+        )
 
     def _finish(self, tokens: list[int]) -> None:
         start = self._cached

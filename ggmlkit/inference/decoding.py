@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import UsageError
+from ..graph.batch import Shown
 from ..quant import Floats
 from ..text.sampling import Sampler, log_softmax
 from ..text.tokenizer import Tokenizer
@@ -49,6 +50,7 @@ class Decoding:
         stop_ids: Container[int],
         limit: int | None,
         logprobs: int | None,
+        pictures: Sequence[Shown] = (),
     ) -> None:
         for name, count in (("max_tokens", limit), ("logprobs", logprobs)):
             if count is not None and count < 0:
@@ -61,6 +63,7 @@ class Decoding:
         self.batch: deque[Decoding] = deque()
         self.stopped_by: str | None = None
         self._context = context
+        self._pictures = pictures
         self._sampler = sampler
         self._stop_ids = stop_ids
         self._tokens_left = limit
@@ -86,6 +89,7 @@ class Decoding:
     def _begin(self) -> None:
         """The cache keeps what it has of the prompt. The last token runs again, for its logits."""
         context = self._context
+        context.show(self._pictures)
         context.rewind(common_prefix_length(context.tokens, self.prompt[:-1]))
         self._waiting = self.prompt[len(context.tokens) :]
         self._sampler.begin()

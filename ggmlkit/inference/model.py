@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import adapters, translation
 from ..arguments import checked, require
@@ -26,6 +26,14 @@ DEFAULT_BATCH = 256
 LARGEST_BATCH = 4096
 DEFAULT_STEPS = 256
 Text = str | Sequence[int]
+Images = Any  # a path or a picture of pillow's, or a list of them
+
+if TYPE_CHECKING:
+    from .eyes import Eyes
+
+
+def as_list(images: Images) -> list[Any]:
+    return list(images) if isinstance(images, list | tuple) else [images]
 
 
 def _several(name: str, texts: Iterable[Text]) -> list[Text]:
@@ -77,10 +85,25 @@ class Model:
         """An empty sequence with a cache of its own."""
         return State(Context(self.runner))
 
+    @cached_property
+    def eyes(self) -> "Eyes":
+        from .eyes import Eyes  # which imports pillow
+
+        return Eyes(self.runner)
+
+    def context_for(self, tokens: list[int], images: Images) -> Context:
+        """An empty one, for ids whose placeholders those pictures fill."""
+        sources = as_list(images)
+        if not sources:
+            return Context(self.runner)
+        pictures = [self.eyes.look(source) for source in sources]
+        return Context(self.eyes.runner, self.eyes.placed(tokens, pictures))
+
     @checked
-    def logits(self, tokens: Iterable[int]) -> Floats:
+    def logits(self, tokens: Iterable[int], *, images: Images = ()) -> Floats:
         """float32 [tokens, vocabulary]. Row t is the prediction after tokens 0 to t."""
-        return Context(self.runner).feed_all(self.runner.valid_ids(tokens))
+        ids = self.runner.valid_ids(tokens)
+        return self.context_for(ids, images).feed_all(ids)
 
     @checked
     def hidden_states(self, tokens: Iterable[int]) -> Floats:
@@ -103,16 +126,19 @@ class Model:
         stop: str | Sequence[str] = (),
         special: bool = False,
         logprobs: int | None = None,
+        images: Images = (),
         **sampling: float,
     ) -> Generation:
         """The text that follows a prompt, piece by piece.
 
         `max_tokens` counts new tokens. `steps` counts positions, the prompt's included, as
-        llama2.c does. `sampling` takes the fields of `Sampling`.
+        llama2.c does. `sampling` takes the fields of `Sampling`. `images` come before a text, or
+        fill the placeholders among ids.
         """
         ends = ending_ids(self.checkpoint.require_vocabulary())
         sampler = sampler_for(self.checkpoint, sampling)
-        tokens = self._prompt_ids(prompt, special)
+        tokens = self.prompt_ids(prompt, special, images)
+        context = self.context_for(tokens, images)
         if steps is None and max_tokens is None:
             if len(tokens) <= DEFAULT_STEPS // 2:  # then as in llama2.c
                 steps = DEFAULT_STEPS
@@ -121,7 +147,7 @@ class Model:
         if steps is not None and steps > 0:
             tokens = tokens[: steps + 1]
         limit = token_limit(len(tokens), max_tokens, steps)
-        decoding = Decoding(Context(self.runner), tokens, sampler, ends, limit, logprobs)
+        decoding = Decoding(context, tokens, sampler, ends, limit, logprobs, context.pictures)
         return Generation(decoding, stop)
 
     @checked
@@ -147,7 +173,7 @@ class Model:
         self, prompt: Text, continuations: Iterable[Text], *, special: bool = False
     ) -> list[float]:
         """The summed log probability of each continuation's tokens. The prompt is computed once."""
-        tokens = self._prompt_ids(prompt, special)
+        tokens = self.prompt_ids(prompt, special)
         endings = []
         for text in _several("continuations", continuations):
             if not isinstance(text, str):
@@ -159,8 +185,12 @@ class Model:
         self.runner.require_room(len(tokens) + max(map(len, endings), default=0) - 1)
         return scores(Context(self.runner), tokens, endings)
 
-    def _prompt_ids(self, prompt: Text, special: bool) -> list[int]:
-        if isinstance(prompt, str):
+    def prompt_ids(self, prompt: Text, special: bool, images: Images = ()) -> list[int]:
+        if isinstance(prompt, str) and as_list(images):
+            ids = self.tokenizer.encode(prompt, special=special)
+            pictures = [self.eyes.look(source) for source in as_list(images)]
+            prompt = self.tokenizer.encode("", bos=True) + self.eyes.before(ids, pictures)
+        elif isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, bos=True, special=special)
         tokens = self.runner.valid_ids(prompt)
         if tokens:

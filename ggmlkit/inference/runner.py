@@ -31,6 +31,8 @@ class Runner:
         self.threads = threads
         self.batch_size = batch_size
         self.backend = bind(self.graph, backend, threads, batch_size)
+        self.picture_token: int | None = None  # under which a picture's tokens are looked up
+        self.keeps_pictures_whole = False  # in one batch, since their tokens see each other
 
     def ending_in(self, names: Iterable[str]) -> "Runner":
         """One whose outputs are those nodes."""

@@ -41,6 +41,7 @@ class Sanity:
 
     loss: float
     chance: float
+    picture_error: float | None = None  # of an mmproj, relative to what its source makes of one
 
     @property
     def predicts_text(self) -> bool:

@@ -17,6 +17,7 @@ from ..formats.reading.documents import Document
 from ..graph.ops import Caching, ChooseBlocks, Convolution, Join, Node, Product, Recurrent
 from ..quant import F32
 from ..translation import build_graph, family_of, runs
+from ..translation.mmproj import is_mmproj
 
 PADDING = 256  # of a cache's positions
 BATCH = 512  # llama.cpp's default, which a window's cache holds beside the window
@@ -93,13 +94,18 @@ def _from_keys(keys: Document, context: int) -> int:
     return F16_BYTES * sizes * sum(heads) * _padded(context)
 
 
-def memory_needed(ours: Checkpoint, context: int | None) -> tuple[dict[str, int], list[str]]:
+def memory_needed(
+    ours: Checkpoint, context: int | None, tower_bytes: int
+) -> tuple[dict[str, int], list[str]]:
     """The estimate, and what it assumes. Without a `context` it is the model's own."""
     if context is not None and context < 1:
         raise UsageError(f"a context cannot have {context} tokens. Give 1 or more.")
     weights = sum(tensor.file_bytes or tensor.nbytes for tensor in ours.tensors.values())
+    if is_mmproj(ours):
+        return {"weights": weights, "kv_cache": 0, "context": 0}, []
     if runs(ours):
         context = context or ours.config["context_length"]
+        weights += tower_bytes
         return {"weights": weights, "kv_cache": _from_graph(ours, context), "context": context}, []
     keys = Document(
         own_keys(ours.metadata, ours.architecture) if ours.format == "gguf" else {}, ours.name

@@ -11,10 +11,12 @@ from ..formats import hub
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..translation import canonical_if_sound, family_of, is_quantised_folder, runs
+from ..translation.mmproj import is_mmproj
 from .hashing import digests
 from .memory import memory_needed
 from .metadata import entries
 from .statistics import statistics
+from .vision import described
 
 _TOKENIZERS = {
     "sentencepiece": "SentencePiece",
@@ -105,8 +107,16 @@ def inspect(
         report["sha256"], each = digests(checkpoint, progress)
         for entry in report["tensors"]:
             entry["sha256"] = each[entry["name"]]
+    vision, notes = described(ours)
+    report["notes"] += notes
+    if vision:
+        report["vision"] = vision
+    if vision and is_mmproj(ours):
+        report["runs_with"] = [f"{name}, beside its model" for name in ("ggmlkit", "llama.cpp")]
     if memory:
-        report["memory"], assumptions = memory_needed(ours, context)
+        report["memory"], assumptions = memory_needed(
+            ours, context, vision["bytes"] if vision else 0
+        )
         report["notes"] += assumptions
     return report
 

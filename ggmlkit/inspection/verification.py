@@ -15,9 +15,13 @@ from ..models.speech.whisper import Whisper
 from ..nn.table import Misspelt
 from ..text.tokenizer import Tokenizer
 from ..translation import FORMATS, canonical, family_of, is_buffer
+from ..translation.mmproj import is_mmproj
+from ..translation.mmproj import read as read_mmproj
 from .loadability import verdict
+from .vision import require_whole_for_llama_cpp
 
 PAGE = 4096
+_LIMITS = ("put_min", "put_max")
 SMALLEST_SUSPECT = 1024  # weights. A small gate may well be all zeros
 
 
@@ -122,13 +126,22 @@ def _scan_all(
     for done, (name, tensor) in enumerate(stored.tensors.items(), 1):
         label = with_alias(aliases.get(name, name), tensor)
         try:
-            if not is_buffer(stored, name):  # a mask may well hold infinities
+            if not (is_buffer(stored, name) or name.endswith(_LIMITS)):  # which may be infinite
                 scans[label] = _scan(tensor)
         except UnsupportedError:
             unread.append(label)
         if progress:
             progress(done, len(stored.tensors))
     return scans, unread
+
+
+def _is_known_mmproj(stored: Checkpoint) -> bool:
+    """Raises for one that is not whole."""
+    if is_mmproj(stored):
+        with suppress(UnsupportedError):
+            require_whole_for_llama_cpp(read_mmproj(stored, None))
+            return True
+    return False
 
 
 def verification(checkpoint: Checkpoint, progress: Progress | None) -> dict[str, Any]:
@@ -145,7 +158,7 @@ def verification(checkpoint: Checkpoint, progress: Progress | None) -> dict[str,
         for label, scan in scans.items()
         if scan.bad
     ]
-    known = family_of(ours)
+    known = family_of(ours) or _is_known_mmproj(ours)
     if known:  # adapters and optimiser states start as zeros, but no model ends so
         faults += [f"{label} is all zeros" for label, scan in scans.items() if scan.all_zero]
     if faults:
@@ -163,4 +176,7 @@ def verification(checkpoint: Checkpoint, progress: Progress | None) -> dict[str,
         remarks.append(f"values were not checked in {listing(unread)}.")
     if checkpoint.tensors and not known:
         remarks.append("ggmlkit does not know which tensors this model should have.")
+    if ours.mmproj:
+        remarks += verification(ours.mmproj, progress)["remarks"]
+        remarks.append(f"{ours.mmproj.name} fits it, by its kind and its sizes.")
     return {"remarks": remarks, "verified": True} | ({"llama_cpp": judged} if judged else {})

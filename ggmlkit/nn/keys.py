@@ -3,7 +3,7 @@
 What was not read is known afterwards, so nothing is passed over.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ..formats.reading.documents import Document
@@ -44,18 +44,24 @@ class Keys(Document):
             part.unsupported = self.unsupported
         return self._parts[name]
 
+    def part_at(self, name: str) -> "Keys":
+        return self.part(name, self.get(name, {}))
+
     def locate(self, path: str) -> tuple["Keys", str]:
         """The keys that hold `section.key`, and its last part."""
         name, dot, key = path.partition(".")
         if not dot:
             return self, path
-        return self.part(name, self.get(name, {})), key
+        return self.part_at(name), key
 
     def expect(self, key: str, *computed: object) -> None:
         """The first to ask decides, so a family can overrule its base."""
         if key not in self._expected and key in self and self.values[key] not in computed:
             self.refuse(key)
         self._expected.add(key)
+
+    def pass_over(self, keys: Iterable[str]) -> None:
+        self._read.update(keys)
 
     def refuse(self, key: str) -> None:
         self.unsupported.append(

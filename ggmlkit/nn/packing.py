@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 from ..checkpoint import Tensor
-from ..checkpoint.stacks import fused, rows_of
+from ..checkpoint.stacks import fused, reshaped, rows_of
 from .weights import Shape
 
 Tensors = Sequence[Tensor]
@@ -55,3 +55,21 @@ def splitting(theirs: str, ours: Mapping[str, Shape]) -> Packing:
     rows = sum(shape[0] for shape in ours.values())
     width = next(iter(ours.values()))[1]
     return Packing(tuple(ours), {theirs: (rows, width)}, partial(_split, ours), _joined)
+
+
+def splitting_vector(theirs: str, ours: Mapping[str, int]) -> Packing:
+    """The same for a bias."""
+    rows = splitting(theirs, {name: (length, 1) for name, length in ours.items()})
+
+    def as_columns(vectors: Tensors) -> Tensors:
+        return [reshaped(vector, (vector.size, 1)) for vector in vectors]
+
+    def as_vectors(columns: Tensors) -> Tensors:
+        return [reshaped(column, (column.size,)) for column in columns]
+
+    return Packing(
+        rows.ours,
+        {theirs: (sum(ours.values()),)},
+        lambda whole: as_vectors(rows.unpack(as_columns(whole))),
+        lambda parts: as_vectors(_joined(as_columns(parts))),
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph import ops
-from ..graph.ops import Angles, Node
+from ..graph.ops import Node
 from ..quant import Array
 from .settings import SettingError
 from .weights import Weights
@@ -18,7 +18,7 @@ BETA_SLOW = 1.0
 
 @dataclass(frozen=True)
 class Rope:
-    angles: Callable[[Weights], Angles]  # layers that give the same function share its node
+    angles: Callable[[Weights], Node]  # layers that give the same function share its node
     halves: bool = False  # it pairs the halves of a head, and not neighbours
 
     def __call__(self, x: Node, head_size: int, w: Weights) -> Node:

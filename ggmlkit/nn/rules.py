@@ -109,3 +109,13 @@ class Gap(NamedTuple):
     within: int | None = None  # a context in which it changes nothing
     is_minor: bool = False  # no file could do better, and the model is still good to use
     effect: str = "compute other logits"
+
+
+class Whole(NamedTuple):
+    """How transformers holds a language model together with its vision tower."""
+
+    family: str  # of the language model
+    model_type: str
+    class_name: str
+    language_prefix: str = "model.language_model."
+    text_type: str = ""  # of its text_config, if not that of the family's own folder

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from ..checkpoint.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ..errors import UnsupportedError, UsageError
 from . import templates
 from .channels import HARMONY, has_markers
+from .content import Message as Message
+from .content import in_parts, plain_texts
 from .endings import ending_ids, special_ids
 
-Message = dict[str, Any]
 Variables = Mapping[str, Any] | None
 TOOL_TEMPLATE = "tool_use"
 TEMPLATE_SECONDS = 5
@@ -90,8 +92,25 @@ def syntax_error(template: str) -> str | None:
     return _in_sandbox(template, None)[0].error
 
 
+def _rendered_cases(template: str, cases: Sequence[Mapping[str, Any]]) -> list[Rendered]:
+    """A template for pictures may know only content in parts, and drop a plain text unsaid."""
+    if "image" not in template:
+        return _in_sandbox(template, *cases)
+
+    def texts_kept(result: Rendered, case: Mapping[str, Any]) -> int:
+        kept = sum(text.strip() in result.text for text in plain_texts(case["messages"]))
+        return -1 if result.error else kept
+
+    listed = [{**case, "messages": in_parts(case["messages"])} for case in cases]
+    results = _in_sandbox(template, *cases, *listed)
+    return [
+        max(both, key=partial(texts_kept, case=case))
+        for case, *both in zip(cases, results, results[len(cases) :])
+    ]
+
+
 def render(template: str, variables: Mapping[str, Any]) -> str:
-    (result,) = _in_sandbox(template, variables)
+    (result,) = _rendered_cases(template, [variables])
     if result.error:
         has_system = any(message["role"] == "system" for message in variables["messages"])
         remedy = "Try it without a system prompt, or replace" if has_system else "Replace"
@@ -161,7 +180,7 @@ def render_all(vocabulary: Vocabulary, conversations: Sequence[Conversation]) ->
     for name in set(names):
         own = [each for each, wanted in zip(conversations, names) if wanted == name]
         cases = [_all_variables(vocabulary, each.messages, each.variables) for each in own]
-        results[name] = iter(_in_sandbox(_known_templates(vocabulary)[name], *cases))
+        results[name] = iter(_rendered_cases(_known_templates(vocabulary)[name], cases))
     return [next(results[name]) for name in names]
 
 
@@ -178,12 +197,14 @@ def prompt_parts(
     messages: Sequence[Message],
     template: str | None = None,
     variables: Variables = None,
+    marks: Sequence[str] = (),
 ) -> list[str | int]:
     """Text and special ids, ready for the assistant's reply.
 
-    Only the template can make a special token.
+    Only the template can make a special token, or one of the `marks`.
     """
     specials = special_ids(vocabulary)
+    specials |= {mark: vocabulary.ids[mark] for mark in marks if mark in vocabulary.ids}
     pattern = (
         "|".join(map(re.escape, sorted(filter(None, specials), key=len, reverse=True))) or "(?!)"
     )

@@ -3,6 +3,7 @@
 reading, targets       the way in, and the formats that a family can be written in
 config, tensors        what all containers share: settings from keys, and tensors by the table
 gguf, hf/, ggml        the containers that hold many families
+mmproj, seeing         a vision tower in its own GGUF, and finding a model's
 native/                the formats that hold one family only
 """
 
@@ -22,6 +23,7 @@ from .reading import (
     translated,
     with_vocabulary,
 )
+from .seeing import projector_of, tower_tensors
 from .targets import FORMATS, all_targets, copier, is_fit_to_copy, targets_of
 
 __all__ = [
@@ -38,11 +40,13 @@ __all__ = [
     "is_quantised_folder",
     "overridden",
     "part_tensors",
+    "projector_of",
     "read",
     "require_canonical",
     "runs",
     "targets_of",
     "tokenizer_needs",
+    "tower_tensors",
     "translated",
     "with_vocabulary",
 ]

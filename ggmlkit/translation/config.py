@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from ..checkpoint import Checkpoint, Tensor, assumed
 from ..errors import UnsupportedError, listing
@@ -15,6 +15,7 @@ from ..models import Family
 from ..nn import Architecture, Keys, Values
 from ..nn.settings import REQUIRED, Setting
 
+Kind = TypeVar("Kind", bound=Architecture)
 Locate = Callable[[Setting], tuple[Keys, str] | None]  # where a format keeps a setting
 # An unknown key with one of these words in its name may well change the result.
 _COMPUTING_WORDS = re.compile(
@@ -35,7 +36,7 @@ def their_overrides(family: Family, checkpoint: Checkpoint) -> Values:
     }
 
 
-def draft(family: Family, locate: Locate, overrides: Values, source: str) -> Architecture:
+def draft(family: type[Kind], locate: Locate, overrides: Values, source: str) -> Kind:
     """The config from the settings that are stored key for key. What tensors tell is 1 for now."""
     values: Values = {}
     guessed = []

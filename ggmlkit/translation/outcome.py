@@ -33,6 +33,6 @@ def refused(stored: Checkpoint, *causes: str | None) -> Checkpoint:
 
 def left_out_note(count: int, modules: Iterable[str]) -> str:
     return (
-        "only the language model runs, and goes into another format. That leaves out "
-        f"{count:,} tensors of {listing(dict.fromkeys(modules))}, so it takes only text."
+        f"ggmlkit does not run {listing(dict.fromkeys(modules))}, so another format leaves out "
+        f"those {count:,} tensors."
     )

@@ -5,6 +5,7 @@ sides, findings, mending    the two models, what a stage finds, and the command 
 template, tokens, stops     the text stages, on the conversations of `probes`
 config, weights             with `rounding`, which a type explains, and `changes`, which it does not
 activations, replies        where the computations part, and the loss on a user's own replies
+towers                      the settings and weights with which they see a picture
 runtime, servers            a running llama-server or Ollama
 """
 

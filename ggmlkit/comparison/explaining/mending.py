@@ -63,5 +63,5 @@ def command(faults: Sequence[Fault], model: Checkpoint, ours: Place, theirs: Pla
     else:
         words = [_argument(theirs.base or theirs.path), *_out(model), *_type_flags(model)]
         words += ["--lora", _argument(theirs.path)] if theirs.base else []
-    words += [flag for fault in faults for flag in fault.flags]
+    words += [flag for flags in dict.fromkeys(fault.flags for fault in faults) for flag in flags]
     return shlex.join(["ggmlkit", "convert", *words])

@@ -28,6 +28,7 @@ from . import (
     stops,
     template,
     tokens,
+    towers,
     weights,
 )
 from .findings import Explanation, Fault, Finding
@@ -177,6 +178,7 @@ def explain(
             raise
         sides.notes.append("it computes NaN or infinity, so its logits are not compared.")
         of_server = []
-    findings, mend = _findings([*faults, *of_model, *of_server], ours, our_place, their_place)
+    faults += [*of_model, *towers.faults(ours, theirs, sides.notes), *of_server]
+    findings, mend = _findings(faults, ours, our_place, their_place)
     notes = tuple(dict.fromkeys([*ours.notes, *theirs.notes, *sides.notes]))
     return Explanation(not findings, findings, mend, kl, layer_errors, reply_loss, notes)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...checkpoint import Tensor
-from ...nn import Decoder, Keys, Values, setting
+from ...nn import Decoder, Keys, Part, Values, setting
 
 MISTRAL_WINDOW = 4096  # where the key is absent; null turns it off
 
@@ -11,10 +11,11 @@ MISTRAL_WINDOW = 4096  # where the key is absent; null turns it off
 class Llama(Decoder):
     name = "llama"
     hf = Decoder.hf.extend(
-        model_types=("llama", "mistral", "ministral"),
+        model_types=("llama", "mistral", "ministral", "idefics3", "smolvlm"),
         class_name="LlamaForCausalLM",
         harmless=("is_llama_config", "*_bias", "sliding_window", "layer_types"),
     )
+    parts = (Part("vision", ("vision_model", "connector")),)
     rope_scalings = ("linear", "llama3", "yarn")
 
     sliding_window: int | None = setting(hf=None)

@@ -59,6 +59,7 @@ class Qwen4Base(QwenHybrid):
     # The tokens in a block. Without one, attention sees every key.
     indexer_block: int | None = setting(hf="indexer_compress_ratio", default=None)
     sigmoid_gate: bool = setting(default=True)  # of a recurrent layer's result; or else silu
+    fused_inputs: bool = setting(default=True)  # any llama.cpp that has the family loads them
     fused_connections: bool = setting(default=lambda config: config.fused_inputs, by_tensors=True)
 
     def check(self) -> None:

@@ -11,6 +11,7 @@ from typing import ClassVar
 from ...checkpoint import Tensor
 from ...checkpoint.stacks import reshaped
 from ...checkpoint.views import PLUS_ONE
+from ...graph.ops import Angles
 from ...nn import (
     Block,
     Decoder,
@@ -24,13 +25,14 @@ from ...nn import (
     SettingError,
     SharedExpert,
     Values,
+    Weights,
     head_norms,
     setting,
 )
 from ...nn.decoder import FULL
 from ...nn.delta_net import DeltaNet
 from ...nn.rope_keys import SHARE
-from .qwen_vl import SECTIONS, VISION, sections_from_hf
+from .qwen_vl import SECTIONS, VISION, interleaved_axes, sections_from_hf
 
 LINEAR = "linear_attention"
 PERIOD = 4
@@ -145,6 +147,10 @@ class QwenHybrid(Decoder):
         for name in filter(_SHIFTED_BY_MLX.search, tensors if turned else ()):
             tensors[name] = PLUS_ONE.undo(tensors[name])
         return tensors
+
+    def angles(self, w: Weights) -> Angles:
+        axes = interleaved_axes(self.rope_sections, self.rotary_size // 2)
+        return replace(super().angles(w), axes=axes)
 
     def rope_from_hf(self, section: Keys, keys: Keys) -> Values:
         return super().rope_from_hf(section, keys) | sections_from_hf(section)

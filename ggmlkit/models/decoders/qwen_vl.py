@@ -1,15 +1,20 @@
 """The language models inside Qwen2-VL, Qwen2.5-VL and Qwen3-VL.
 
 Their rope gives each section of a head its own kind of position: time, row or column. For text all
-three are the token's, so they compute what Qwen 2 and 3 do, and become those in a folder of their
-own. GGUF keeps the sections, which llama.cpp needs beside a vision projector.
+three are the token's, so they compute what Qwen 2 and 3 do, and become those in a folder without
+their tower.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
 
 from ...checkpoint import Tensor
-from ...nn import Gap, Keys, Part, Values, setting
+from ...graph.ops import Angles
+from ...nn import Gap, Keys, Part, Values, Weights, setting
 from ...nn.rope_keys import RopeKeys
+from ...quant import Array
 from .qwen2 import Qwen, Qwen2
 from .qwen3 import Qwen3
 
@@ -24,6 +29,12 @@ def sections_from_hf(section: Keys) -> Values:
     return {"rope_sections": (*sizes, 0, 0, 0)[:4]} if sizes else {}
 
 
+def interleaved_axes(sections: tuple[int, ...], pairs: int) -> Array:
+    """The pairs take time, row and column by turns, until the last two have had their sections."""
+    rounds, axes = np.divmod(np.arange(pairs), 3)
+    return np.where(rounds < np.array((*sections, 0, 0, 0))[axes], axes, 0)
+
+
 class QwenVl(Qwen):
     gguf = Qwen.gguf.extend(required=(SECTIONS,))
     hf_rope_keys = RopeKeys(kinds={"mrope": "default"})
@@ -32,6 +43,12 @@ class QwenVl(Qwen):
     rope_sections: tuple[int, ...] = setting(
         gguf=SECTIONS, default=lambda config: (config.head_size // 2, 0, 0, 0), may_be_zero=True
     )
+
+    def rope_axes(self) -> Array:
+        return interleaved_axes(self.rope_sections, self.rotated_size // 2)
+
+    def angles(self, w: Weights) -> Angles:
+        return replace(super().angles(w), axes=self.rope_axes())
 
     def rope_from_hf(self, section: Keys, keys: Keys) -> Values:
         return super().rope_from_hf(section, keys) | sections_from_hf(section)
@@ -52,6 +69,11 @@ class Qwen2Vl(QwenVl, Qwen2):
         harmless=HARMLESS,
     )
     gguf = QwenVl.gguf.extend(defaulted=("attention.layer_norm_rms_epsilon",))
+
+    def rope_axes(self) -> Array:
+        """Its sections follow each other."""
+        ends = np.cumsum(self.rope_sections[:2])
+        return np.searchsorted(ends, np.arange(self.rotated_size // 2), "right")
 
     def to_hf(self) -> Values:
         return super().to_hf() | {"model_type": "qwen2"}

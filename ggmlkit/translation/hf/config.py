@@ -15,7 +15,7 @@ from ..config import draft, judge_unread
 TIED = "tie_word_embeddings"
 TEXT = "text_config"  # the language model's section, in a multimodal folder
 # Keys of every config, which are for bookkeeping, training or generating.
-_HARMLESS = (
+HARMLESS = (
     "_*", "architectures", "model_type", "auto_map", "custom_pipelines", "*version",
     "transformers.js_config", "unsloth_*", "*dtype", "use_cache", "cache_implementation",
     "attn_implementation", "tokenizer_class", "*_token_id", "*_token_index", "initializer_range",
@@ -83,7 +83,7 @@ def judge(family: Family, keys: Keys, ignored: tuple[str, ...]) -> None:
     for path, computed in {**_FIXED, **family.hf.fixed}.items():
         holder, key = keys.locate(path)
         holder.expect(key, *computed)
-    judge_unread(keys, (*_HARMLESS, *family.hf.harmless), ignored)
+    judge_unread(keys, (*HARMLESS, *family.hf.harmless), ignored)
 
 
 def stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
@@ -99,7 +99,12 @@ def stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
     paths |= config.to_hf()
 
     outdated = ("layer_types", "original_max_position_embeddings", *quantised.KEYS, *rules.aliases)
-    document = {key: value for key, value in kept.items() if key not in outdated}
+    return with_paths({key: value for key, value in kept.items() if key not in outdated}, paths)
+
+
+def with_paths(keys: Mapping[str, Any], paths: Values) -> Values:
+    """A dot in a path leads into a section."""
+    document = dict(keys)
     for path, value in paths.items():
         section, _, key = path.rpartition(".")
         if section:

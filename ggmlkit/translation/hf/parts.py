@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ...checkpoint import Checkpoint, Tensor
 from ...formats import quantised, state_dicts
 from ...formats.hf import CONFIG
 from ...formats.reading.documents import Document
-from ...models import Family
+from ...models import Family, towers
 from ...nn import Part
+from ...nn.tower import Tower
 from .config import family_of
 
-_LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
+_LANGUAGE_MODEL = re.compile(r"(model\.)?(language|text)_model\.(model\.)?")
 _WRAPPERS = re.compile(r"((model|language_model)\.)*")
 
 
@@ -20,9 +22,27 @@ def module_of(name: str) -> str:
     return _WRAPPERS.sub("", name, 1).partition(".")[0]
 
 
+def bare_name(name: str) -> str:
+    """Versions of transformers nest one tower in more or fewer wrappers."""
+    return re.sub(r"\b(model|vision_model)\.", "", name)
+
+
+def tower_of(whole: Mapping[str, Any]) -> type[Tower] | None:
+    """That of a config.json's model, if ggmlkit knows it."""
+    for tower in towers().values():
+        if any(each.model_type == whole.get("model_type") for each in tower.wholes):
+            return tower
+    return None
+
+
 def part_of(family: Family, name: str) -> Part | None:
     """None for the language model."""
     return next((part for part in family.parts if module_of(name) in part.hf_modules), None)
+
+
+def is_of_vision(family: Family, name: str) -> bool:
+    part = part_of(family, name)
+    return part is not None and part.name == "vision"
 
 
 def language_name(family: Family, name: str) -> str:

@@ -56,7 +56,7 @@ def read(family: Family, stored: Checkpoint) -> Checkpoint:
     overrides = our_overrides(family, stored)
 
     tensors = weights.whole_matrices(family, stored, keys)
-    tensors = weights.of_language_model(family, tensors, keys)
+    tensors = weights.of_language_model(family, tensors, keys, whole)
     config = config_of(family, keys, tensors, overrides)
     tensors = weights.without_settings(family, tensors)
     if not keys.unsupported:

@@ -9,12 +9,12 @@ from ...checkpoint.stacks import reshaped
 from ...errors import DamagedError
 from ...formats import hf, quantised, safetensors, state_dicts
 from ...models import Family
-from ...nn import Architecture, Keys
+from ...nn import Architecture, Keys, Values
 from ..config import matches
 from ..outcome import left_out_note
 from ..tensors import Tensors, renamed
 from .config import TIED
-from .parts import language_name, module_of, part_of
+from .parts import language_name, module_of, part_of, tower_of
 
 USUAL_OUTPUT = "lm_head.weight"
 
@@ -53,14 +53,18 @@ def whole_matrices(family: Family, stored: Checkpoint, keys: Keys) -> dict[str, 
     return found
 
 
-def of_language_model(family: Family, tensors: Tensors, keys: Keys) -> dict[str, Tensor]:
+def of_language_model(
+    family: Family, tensors: Tensors, keys: Keys, whole: Values
+) -> dict[str, Tensor]:
     tensors = family.plain_folder_tensors(dict(tensors))
+    known = ("vision",) if tower_of(whole) else ()
     own = {}
     others = []
     for name, tensor in tensors.items():
-        if part_of(family, name):
+        part = part_of(family, name)
+        if part and part.name not in known:
             others.append(module_of(name))
-        elif not is_buffer(family, name):
+        elif not (part or is_buffer(family, name)):
             own[language_name(family, name)] = tensor
     if others:
         keys.notes.append(left_out_note(len(others), others))

@@ -10,21 +10,23 @@ from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import OUTPUT
 from ...checkpoint.sources import Computed
 from ...checkpoint.stacks import as_floats
-from ...errors import listing
 from ...formats import hf, quantised
 from ...formats.reading.documents import to_json
 from ...formats.vocabularies.side_files import suppression
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
-from ...models import Family
+from ...models import Family, families
 from ...nn import Architecture, Transformer, Values
 from ...quant import BF16, F16, PLAIN, DecodedType
 from ..config import refuse_losses
 from ..divisors import without_divisors
 from ..gaps import context_to_declare
+from ..projector import Projector
 from ..tensors import as_hf, packed
 from .config import TEXT, TIED, config_of, family_named_in, language_keys, stored_keys
 from .parts import in_whole_model, part_tensors
+from .tower import given_tower, in_folder
+from .whole import for_processor, whole_documents, whole_of
 
 _NAMING = ("architectures", "model_type")
 
@@ -100,6 +102,22 @@ def _in_floats(tensor: Tensor) -> Tensor:
     return Tensor(tensor.shape, narrow, source, tensor.source_name)
 
 
+def _write_pair(
+    projector: Projector,
+    tensors: Mapping[str, Tensor],
+    documents: Mapping[str, Values],
+    model: Checkpoint,
+    request: Request,
+) -> list[OutputFile]:
+    tower = projector.config
+    embedding = f"{whole_of(tower, model).language_prefix}embed_tokens."
+    tensors = in_whole_model(families()[model.architecture or ""], tensors, [embedding])
+    tensors |= {name: _in_floats(each) for name, each in in_folder(projector).items()}
+    documents = {**documents, **whole_documents(tower, model, documents[hf.CONFIG])}
+    files = hf.write_folder(tensors, documents, model, request)
+    return for_processor(files, tower, model.vocabulary) if model.vocabulary else files
+
+
 def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     config = without_divisors(family.of(checkpoint), checkpoint.tensors, request)
     whole = checkpoint.metadata.get(hf.CONFIG, {}) if checkpoint.format == "hf" else {}
@@ -109,11 +127,11 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     documents = _documents(config, alone, request)
     tensors = packed(config, checkpoint.tensors) | config.hf_tensors()
 
+    if checkpoint.mmproj and request.keeps_parts:
+        _refuse_losses(config, documents[hf.CONFIG], request)
+        projector = given_tower(checkpoint, checkpoint.mmproj)
+        return _write_pair(projector, tensors, documents, alone, request)
     others = _other_parts(checkpoint) if request.keeps_parts else {}
-    if others and checkpoint.lineage and checkpoint.lineage.left_out:
-        changes = listing(checkpoint.lineage.left_out, 2)
-        remedy = "Merge it with PEFT, or give --no-mmproj for the language model alone"
-        request.cannot_store(f"the adapter's changes to a tower ({changes})", remedy)
     if others and checkpoint.origin:
         documents[hf.CONFIG] = _whole_config(family, whole, documents[hf.CONFIG])
         tensors = in_whole_model(family, tensors, checkpoint.origin.stored.tensors) | others

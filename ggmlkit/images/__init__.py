@@ -1,0 +1,1 @@
+"""Pictures: reading them, the sizes that each family gives them, and their patches."""

@@ -1,0 +1,1 @@
+"""The towers that turn pictures into tokens for a language model."""
