@@ -13,6 +13,7 @@ import instructions
 import machine
 import memory
 import models
+import pictures
 import speed
 from setting import HERE, Bench, engine, result
 
@@ -37,6 +38,7 @@ TABLES = {
         speed.families,
         speed.mixtures,
         speed.hybrids,
+        pictures.pictures,
         speed.layouts,
         instructions.instructions,
         commands.converting,

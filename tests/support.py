@@ -34,6 +34,9 @@ DEMO, META, HF, HELDOUT = (
 WISP = FIXTURES / "llama2c" / "wisp-v0.bin"
 NANOCHAT = FIXTURES / "nanochat" / "2026-07"
 FAMILIES = FIXTURES / "families"
+VISION = FIXTURES / "vision"
+SIGHTED = sorted(folder.name for folder in VISION.glob("*/"))
+PICTURES = [VISION / "wide.png", VISION / "tall.png"]
 TUNES = FIXTURES / "tunes"
 SAMPLES = sorted(folder.name for folder in FAMILIES.glob("*/"))
 PIECES = META / "tokenizer.model"
@@ -440,3 +443,18 @@ def rewrite_tensors(folder, arrays):
     copy = folder.with_name(f"{folder.name}-rewritten")
     written(replace(as_stored(folder), tensors=tensors), copy, "hf", check=False)
     (copy / "model.safetensors").replace(folder / "model.safetensors")
+
+
+def picture_logit_error(model, sample, backend="numpy", **options):
+    """From transformers' logits, for a turn with both pictures."""
+    reference = np.load(VISION / "logits.npz")
+    ours = ggmlkit.Model(opened(model), backend, **options)
+    logits = ours.logits(reference[f"{sample} tokens"], images=PICTURES)
+    return np.abs(logits[-len(reference[sample]) :] - reference[sample]).max()
+
+
+def pair(source, out, **options):
+    """A model as a GGUF with its mmproj, opened again."""
+    path = out.with_suffix(".gguf")
+    result = ggmlkit.convert(source, path, **{"outtype": "f32", "check": False} | options)
+    return ggmlkit.load(path, mmproj=result.files[-1])

@@ -194,9 +194,10 @@ def test_a_folder_from_a_folder_keeps_every_tensor(sample, settings, out):
 
 @pytest.mark.parametrize("sample", ["gemma3", "mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3.5"])
 def test_what_a_multimodal_folder_loses_is_noted(sample, cli, out):
-    assert "leaves out" in cli("convert", FAMILIES / sample, out, "--to", "gguf").prose
+    ran = cli("convert", FAMILIES / sample, out, "--to", "gguf").prose
+    assert "no mmproj is written" in ran  # these samples have only a stub of a tower
     assert (
-        "leaves out"
+        "no mmproj"
         not in cli("convert", FAMILIES / sample, out.with_name("copy"), "--to", "hf").prose
     )
 
