@@ -15,8 +15,8 @@ from .checkpoint import Checkpoint, Vocabulary, readings
 from .errors import DamagedError, Error, UsageError
 from .formats import adapter_files, hub
 from .formats.vocabularies.finding import find_near, fitted
-from .translation.mmproj import require_mmproj, usual_path
-from .translation.projector import SETTING_PREFIX, Projector
+from .translation.mmproj import require_mmproj
+from .translation.projector import SETTING_PREFIX
 
 Location = str | os.PathLike[str]
 Scaled = tuple[Location, float]
@@ -263,12 +263,3 @@ def _with_tokenizer_of(model: Checkpoint, location: Location) -> Checkpoint:
         )
         vocabulary = vocabulary.with_templates(vocabulary.templates or own.templates)
     return replace(translation.with_vocabulary(model, vocabulary), files=(*model.files, *files))
-
-
-def projector_near(model: Checkpoint) -> Projector | None:
-    """A model's own, or else that of the mmproj that lies beside it under the usual name."""
-    found = translation.projector_of(model)
-    beside = usual_path(model.files[0]) if model.files else None
-    if found is None and beside and beside.exists():
-        return translation.projector_of(with_mmproj(model, beside))
-    return found

@@ -14,9 +14,8 @@ from ..graph.batch import Shown
 from ..graph.passes import with_pictures
 from ..images.reading import name_of, read_picture
 from ..images.sizes import Size
-from ..loading import projector_near
 from ..quant import Array, Floats
-from ..translation import build_graph
+from ..translation import build_graph, projector_near
 from ..translation.projector import Projector
 from .encoder import Encoder
 from .runner import Runner

@@ -23,7 +23,7 @@ from .reading import (
     translated,
     with_vocabulary,
 )
-from .seeing import projector_of, tower_tensors
+from .seeing import projector_near, projector_of, tower_tensors
 from .targets import FORMATS, all_targets, copier, is_fit_to_copy, targets_of
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "is_quantised_folder",
     "overridden",
     "part_tensors",
+    "projector_near",
     "projector_of",
     "read",
     "require_canonical",

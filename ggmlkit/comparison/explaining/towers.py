@@ -6,7 +6,7 @@ import numpy as np
 
 from ...checkpoint import Checkpoint, Tensor
 from ...errors import Error, listing
-from ...loading import projector_near
+from ...translation import projector_near
 from ...translation.projector import SETTING_PREFIX, Projector
 from ..settings import changes
 from .findings import Fault
