@@ -17,6 +17,7 @@ import ggmlkit
 from ggmlkit.inference.encoder import Encoder
 from ggmlkit.models.vision.qwen3 import Qwen3Vision
 from ggmlkit.translation import mmproj, projector_of
+from ggmlkit.translation.gguf import as_read
 from ggmlkit.translation.projector import Projector
 
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -91,9 +92,8 @@ def _qwen35(bench: Bench) -> ggmlkit.Checkpoint:
     }
     vocabulary = models.invented_vocabulary(language.config["vocab_size"], scored=False)
     language = language.replace(vocabulary=vocabulary)
-    return replace(
-        language, mmproj=mmproj.as_stored(Projector(QWEN35, tensors, "random"), language)
-    )
+    stored = mmproj.as_stored(Projector(QWEN35, tensors, "random"), language)
+    return replace(language, mmproj=replace(stored, metadata=as_read(stored.metadata)))
 
 
 def _pair(bench: Bench, shape: str, outtype: str) -> tuple[Path, Path]:

@@ -256,8 +256,8 @@ def _bench(model: Model, options: argparse.Namespace, console: Console) -> dict[
 
 def _save_logits(model: Model, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     """Batch by batch, so that they are never all in memory."""
-    ids = model.prompt_ids(options.tokens or options.prompt or "", options.special, options.image)
-    context = model.context_for(ids, options.image)
+    prompt = options.tokens or options.prompt or ""
+    ids, context = model.prepared(prompt, options.special, options.image)
     shape = len(ids), model.checkpoint.config["vocab_size"]
     with saving(
         options.save_logits,

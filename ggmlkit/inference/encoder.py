@@ -7,7 +7,6 @@ import numpy as np
 from ..graph import Batch, Graph, Span
 from ..graph.backend import Backend
 from ..graph.batch import POSITIONS
-from ..images.sizes import Size
 from ..quant import Array, Floats
 from ..translation.projector import Projector
 from .backends import bind
@@ -52,5 +51,5 @@ class Encoder:
                 f"{self.projector.name} computed NaN or infinity. "
                 "Check its weights with `ggmlkit inspect --verify`."
             )
-        order = tower.grid(Size(pixels.shape[1], len(pixels))).order()
+        order = tower.grid_of(pixels).order()
         return rows[np.argsort(order)]

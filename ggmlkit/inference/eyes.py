@@ -13,7 +13,6 @@ from ..errors import Error, UnsupportedError, UsageError, listing
 from ..graph.batch import Shown
 from ..graph.passes import with_pictures
 from ..images.reading import name_of, read_picture
-from ..images.sizes import Size
 from ..quant import Array, Floats
 from ..translation import build_graph, projector_near
 from ..translation.projector import Projector
@@ -30,7 +29,7 @@ class View:
         tower = encoder.projector.config
         self._pixels = pixels
         self._encoder = encoder
-        self.grid = tower.grid(Size(pixels.shape[1], len(pixels)))
+        self.grid = tower.grid_of(pixels)
         self.digest = hashlib.sha256(pixels.tobytes()).digest() + repr(pixels.shape).encode()
         self.run_count = self.grid.rows if tower.line_breaks else 1  # of consecutive tokens
 
@@ -71,9 +70,15 @@ class Eyes:
         self._encoder = Encoder(self.projector, runner.backend.name, runner.threads)
         graph = with_pictures(build_graph(model), tower.entries(), tower.is_mutual)
         batch_size = max(runner.batch_size, tower.most_mutual_tokens)
-        self.runner = Runner(model, graph, runner.backend.name, runner.threads, batch_size)
-        self.runner.picture_token = tower.stand_in(model)
-        self.runner.keeps_pictures_whole = tower.most_mutual_tokens > 0
+        self.runner = Runner(
+            model,
+            graph,
+            runner.backend.name,
+            runner.threads,
+            batch_size,
+            picture_token=tower.stand_in(model),
+            keeps_pictures_whole=tower.most_mutual_tokens > 0,
+        )
 
     def look(self, source: Any) -> Picture:
         """At a path, or a picture of pillow's."""

@@ -15,6 +15,7 @@ from ..text.endings import ending_ids
 from ..text.tokenizer import Tokenizer
 from .context import Context
 from .decoding import Decoding
+from .eyes import Picture
 from .generation import Generation, token_limit
 from .readings import settled
 from .runner import Runner
@@ -91,19 +92,28 @@ class Model:
 
         return Eyes(self.runner)
 
-    def context_for(self, tokens: list[int], images: Images) -> Context:
-        """An empty one, for ids whose placeholders those pictures fill."""
-        sources = as_list(images)
-        if not sources:
+    def prepared(self, prompt: Text, special: bool, images: Images) -> tuple[list[int], Context]:
+        """A prompt's ids, and an empty context in which the pictures fill their placeholders."""
+        pictures = self._looked_at(images)
+        if pictures and isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, special=special)
+            prompt = self.tokenizer.encode("", bos=True) + self.eyes.before(ids, pictures)
+        tokens = self._prompt_ids(prompt, special)
+        return tokens, self._context_for(tokens, pictures)
+
+    def _looked_at(self, images: Images) -> list[Picture]:
+        return [self.eyes.look(source) for source in as_list(images)]
+
+    def _context_for(self, tokens: list[int], pictures: list[Picture]) -> Context:
+        if not pictures:
             return Context(self.runner)
-        pictures = [self.eyes.look(source) for source in sources]
         return Context(self.eyes.runner, self.eyes.placed(tokens, pictures))
 
     @checked
     def logits(self, tokens: Iterable[int], *, images: Images = ()) -> Floats:
         """float32 [tokens, vocabulary]. Row t is the prediction after tokens 0 to t."""
         ids = self.runner.valid_ids(tokens)
-        return self.context_for(ids, images).feed_all(ids)
+        return self._context_for(ids, self._looked_at(images)).feed_all(ids)
 
     @checked
     def hidden_states(self, tokens: Iterable[int]) -> Floats:
@@ -137,8 +147,7 @@ class Model:
         """
         ends = ending_ids(self.checkpoint.require_vocabulary())
         sampler = sampler_for(self.checkpoint, sampling)
-        tokens = self.prompt_ids(prompt, special, images)
-        context = self.context_for(tokens, images)
+        tokens, context = self.prepared(prompt, special, images)
         if steps is None and max_tokens is None:
             if len(tokens) <= DEFAULT_STEPS // 2:  # then as in llama2.c
                 steps = DEFAULT_STEPS
@@ -173,7 +182,7 @@ class Model:
         self, prompt: Text, continuations: Iterable[Text], *, special: bool = False
     ) -> list[float]:
         """The summed log probability of each continuation's tokens. The prompt is computed once."""
-        tokens = self.prompt_ids(prompt, special)
+        tokens = self._prompt_ids(prompt, special)
         endings = []
         for text in _several("continuations", continuations):
             if not isinstance(text, str):
@@ -185,12 +194,8 @@ class Model:
         self.runner.require_room(len(tokens) + max(map(len, endings), default=0) - 1)
         return scores(Context(self.runner), tokens, endings)
 
-    def prompt_ids(self, prompt: Text, special: bool, images: Images = ()) -> list[int]:
-        if isinstance(prompt, str) and as_list(images):
-            ids = self.tokenizer.encode(prompt, special=special)
-            pictures = [self.eyes.look(source) for source in as_list(images)]
-            prompt = self.tokenizer.encode("", bos=True) + self.eyes.before(ids, pictures)
-        elif isinstance(prompt, str):
+    def _prompt_ids(self, prompt: Text, special: bool) -> list[int]:
+        if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, bos=True, special=special)
         tokens = self.runner.valid_ids(prompt)
         if tokens:

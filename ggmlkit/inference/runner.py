@@ -24,15 +24,23 @@ class Runner:
     """A token's result is one row, in which the graph's outputs lie side by side."""
 
     def __init__(
-        self, checkpoint: Checkpoint, graph: Graph, backend: str, threads: int, batch_size: int
+        self,
+        checkpoint: Checkpoint,
+        graph: Graph,
+        backend: str,
+        threads: int,
+        batch_size: int,
+        *,
+        picture_token: int | None = None,
+        keeps_pictures_whole: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.graph = with_scales_apart(with_rotated_inputs(adapters.unmerged(graph)))
         self.threads = threads
         self.batch_size = batch_size
         self.backend = bind(self.graph, backend, threads, batch_size)
-        self.picture_token: int | None = None  # under which a picture's tokens are looked up
-        self.keeps_pictures_whole = False  # in one batch, since their tokens see each other
+        self.picture_token = picture_token  # under which a picture's tokens are looked up
+        self.keeps_pictures_whole = keeps_pictures_whole  # in one batch: its tokens see each other
 
     def ending_in(self, names: Iterable[str]) -> "Runner":
         """One whose outputs are those nodes."""

@@ -25,7 +25,7 @@ def described(model: Checkpoint) -> tuple[dict[str, Any] | None, list[str]]:
     tensors = (projector.stored or projector).tensors.values()
     description = {
         "architecture": projector.config.name,
-        "for": list(dict.fromkeys(whole.family for whole in projector.config.wholes)),
+        "for": projector.config.families,
         "config": projector.config.as_config(),
         "parameters": sum(tensor.size for tensor in tensors),
         "bytes": sum(tensor.file_bytes or tensor.nbytes for tensor in tensors),

@@ -14,6 +14,7 @@ def _is_family(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Architecture) and "name" in vars(value)
 
 
+@cache
 def _all_named() -> list[Family]:
     """Each class with a `name` of its own."""
     package = import_module(__package__)

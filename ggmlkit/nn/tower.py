@@ -16,8 +16,10 @@ from .architecture import Architecture, Values
 from .attention import Heads
 from .blocks import IDENTITY, Module
 from .keys import Keys
+from .norms import LayerNorm, RmsNorm
 from .packing import Packing
 from .patch_layers import ACTIVATIONS, PATCHES, TANH_GELU, WHOLE_BOUNDS
+from .rope_keys import as_float32
 from .rules import FolderRules, GgufRules, Whole
 from .settings import SettingError, setting
 from .transformer import EMBEDDED, LAYER_RESULT
@@ -117,7 +119,7 @@ class Tower(Architecture):
     def _for_each_colour(values: tuple[float, ...]) -> tuple[float, ...]:
         if len(values) not in (1, 3):
             raise SettingError(f"a picture has 3 colours, and not {len(values)}")
-        return tuple(float(str(np.float32(value))) for value in (values * 3)[:3])
+        return tuple(map(as_float32, (values * 3)[:3]))
 
     @classmethod
     def implied_by(cls, language: Checkpoint) -> Values:
@@ -125,6 +127,11 @@ class Tower(Architecture):
         ids = language.vocabulary.ids if language.vocabulary else {}
         width = language.config["embedding_length"]
         return {"output_length": width, "placeholder_id": ids.get(cls.placeholder)}
+
+    @property
+    def families(self) -> list[str]:
+        """Of the language models that it serves."""
+        return list(dict.fromkeys(whole.family for whole in self.wholes))
 
     @property
     def unit(self) -> int:
@@ -144,6 +151,13 @@ class Tower(Architecture):
         return Weight("patch_embd", shape, hf, bias=bias)
 
     # The modules.
+
+    def rms_norm(self, name: str, hf: str) -> Module:
+        return RmsNorm(Weight(name, (self.embedding_length,), hf), self.norm_eps)
+
+    def layer_norm(self, name: str, hf: str, width: int = 0) -> Module:
+        gain = Weight(name, (width or self.embedding_length,), hf, bias=True)
+        return LayerNorm(gain, self.norm_eps)
 
     def embedding(self) -> Module:
         raise NotImplementedError
@@ -204,7 +218,7 @@ class Tower(Architecture):
 
     def inputs(self, pixels: Array, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
         """For the bytes of a view, as [height, width, colour]."""
-        grid = self.grid(Size(pixels.shape[1], len(pixels)))
+        grid = self.grid_of(pixels)
         mean, std = np.array([self.mean, self.std], np.float32)
         values = (pixels.astype(np.float32) / 255 - mean) / std
         return {
@@ -217,6 +231,9 @@ class Tower(Architecture):
 
     def grid(self, view: Size) -> Grid:
         return Grid(view.height // self.unit, view.width // self.unit, self.merge)
+
+    def grid_of(self, pixels: Array) -> Grid:
+        return self.grid(Size(pixels.shape[1], len(pixels)))
 
     def pieces(self, picture: "Image") -> Pieces:
         """What takes the marker's place: text, and the views that the tower is shown."""
@@ -256,10 +273,10 @@ class Tower(Architecture):
 
     def misfits(self, language: Checkpoint) -> Iterator[str]:
         """Why it cannot be that model's tower."""
-        families = dict.fromkeys(whole.family for whole in self.wholes)
         width = language.config["embedding_length"]
-        if language.architecture not in families:
-            yield f"it is for {' or '.join(families)}, and the model is {language.architecture}"
+        if language.architecture not in self.families:
+            fitting = " or ".join(self.families)
+            yield f"it is for {fitting}, and the model is {language.architecture}"
         elif width != self.output_length:
             yield f"it gives {self.output_length} values for a token, and the model takes {width}"
 

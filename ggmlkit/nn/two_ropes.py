@@ -20,12 +20,12 @@ class TwoRopes(Decoder):
         return Angles(frequencies(self.sliding_rope_base, self.head_size))
 
     def hf_rope(self, keys: Keys) -> Keys:
-        parameters, _ = keys.locate(f"rope_parameters.{FULL}")
+        parameters = keys.part_at("rope_parameters")
         older: Values = keys.get("rope_scaling", {})
         return merged_section(parameters, FULL, parameters.get(FULL, {}), older)
 
     def sliding_base_from_hf(self, keys: Keys, otherwise: float) -> Values:
-        parameters, _ = keys.locate(f"rope_parameters.{SLIDING}")
+        parameters = keys.part_at("rope_parameters")
         sliding = merged_section(parameters, SLIDING, parameters.get(SLIDING, {}))
         sliding.expect("rope_type", "default")
         return {"sliding_rope_base": sliding.get("rope_theta", otherwise)}

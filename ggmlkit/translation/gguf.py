@@ -225,15 +225,19 @@ def _changes(
     return changed
 
 
+def as_read(keys: Values) -> Values:
+    """What a reader would find after they were written."""
+    return {
+        key: list(value) if isinstance(value, tuple) else plain(value)
+        for key, value in keys.items()
+    }
+
+
 def _refuse_losses(
     config: Architecture, wanted: Values, tensors: dict[str, Tensor], request: Request
 ) -> None:
     family = type(config)
-    as_read = {
-        key: list(value) if isinstance(value, tuple) else plain(value)
-        for key, value in wanted.items()
-    }
-    restored = _config(family, _keys(family, as_read, request.path), dict(tensors), {})
+    restored = _config(family, _keys(family, as_read(wanted), request.path), dict(tensors), {})
     if ROPE_DIVISORS in config.gguf_tensors({}):
         # They hold all the scaling, and a reader keeps them as a tensor.
         scaling = {name: value for name, value in config.as_config().items() if "rope" in name}

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..checkpoint import Checkpoint, Tensor
 from ..errors import DamagedError, UnsupportedError, UsageError
 from ..formats import gguf
-from ..formats.gguf.container import plain
 from ..formats.gguf.model_card import NAME
 from ..models import towers
 from ..nn import Gap, Keys, SettingError, Values
 from ..nn.settings import Setting
 from ..nn.tower import Tower
 from .config import draft, is_same, judge_unread, measure
-from .gguf import stored_keys
+from .gguf import as_read, stored_keys
 from .projector import Projector, checked
 
 ARCHITECTURE = "clip"
@@ -91,13 +89,9 @@ def read(stored: Checkpoint, language: Checkpoint | None) -> Projector:
     return replace(checked(config, tensors, keys, stored.name, language), stored=stored)
 
 
-def _as_read(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else plain(value)
-
-
 def _unstored(projector: Projector, language: Checkpoint) -> Values:
     config = projector.config
-    keys = Keys({key: _as_read(value) for key, value in stored_keys(config).items()}, "the keys")
+    keys = Keys(as_read(stored_keys(config)), "the keys")
     restored = _config(type(config), keys, dict(projector.tensors), config.implied_by(language))
     theirs = restored.as_config()
     ours = config.as_config().items()

@@ -25,12 +25,11 @@ def _readable(model: Checkpoint, notes: list[str]) -> Projector | None:
 def _is_beyond_rounding(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape:
         return True
+    own = ours.numpy()
     values = theirs.numpy()
     bits = min(ours.storage.original.bits, theirs.storage.original.bits)
     allowed = (LEAST_ERROR + 4 * 2**-bits) * np.linalg.norm(values)
-    return not (
-        np.array_equal(ours.numpy(), values) or np.linalg.norm(ours.numpy() - values) <= allowed
-    )
+    return not (np.array_equal(own, values) or np.linalg.norm(own - values) <= allowed)
 
 
 def _faults(ours: Projector, theirs: Projector) -> Iterator[Fault]:

@@ -1,11 +1,12 @@
 """The nodes that bring in values from outside the graph: patches, and what became of pictures."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...quant import Array
-from ..batch import Batch
+from ..batch import Batch, Shown
 from .basic import Node
 
 
@@ -16,6 +17,12 @@ class _Given(Node):
 
     def _width(self) -> int:
         return self.count
+
+    def _of_pictures(self, batch: Batch, values: Array) -> Iterator[tuple[Shown, Array, Array]]:
+        """Each picture, its tokens' part of the values, and their rows."""
+        for span, own in zip(batch.spans, np.split(values, len(batch.spans))):
+            for shown, tokens, rows in span.overlaps():
+                yield shown, own[tokens], rows
 
 
 @dataclass(eq=False)
@@ -35,9 +42,8 @@ class PictureRows(_Given):
 
     def formula(self, batch: Batch) -> Array:
         values = np.zeros((len(batch), self.count), np.float32)
-        for span, own in zip(batch.spans, np.split(values, len(batch.spans))):
-            for _, tokens, rows in span.overlaps():
-                own[tokens] = rows[:, self.start : self.start + self.count]
+        for _, own, rows in self._of_pictures(batch, values):
+            own[:] = rows[:, self.start : self.start + self.count]
         return values
 
 
@@ -47,9 +53,8 @@ class IsText(_Given):
 
     def formula(self, batch: Batch) -> Array:
         values = np.ones((len(batch), self.count), np.float32)
-        for span, own in zip(batch.spans, np.split(values, len(batch.spans))):
-            for _, tokens, _ in span.overlaps():
-                own[tokens] = 0
+        for _, own, _ in self._of_pictures(batch, values):
+            own[:] = 0
         return values
 
 
@@ -61,7 +66,6 @@ class PictureBounds(_Given):
 
     def formula(self, batch: Batch) -> Array:
         values = np.zeros((len(batch), self.count), np.float32)
-        for span, own in zip(batch.spans, np.split(values, len(batch.spans))):
-            for shown, tokens, _ in span.overlaps():
-                own[tokens, 1] = shown.stop - 1
+        for shown, own, _ in self._of_pictures(batch, values):
+            own[:, 1] = shown.stop - 1
         return values

@@ -16,7 +16,6 @@ from ...nn import (
     GatedFeedForward,
     Keys,
     Module,
-    RmsNorm,
     SettingError,
     Values,
     Weight,
@@ -121,9 +120,6 @@ class Gemma4Vision(RotaryTower):
     def heads(self) -> Heads:
         return Heads(self.head_count, self.kv_head_count, self.head_size)
 
-    def _norm(self, name: str, hf: str) -> RmsNorm:
-        return RmsNorm(Weight(name, (self.embedding_length,), hf), self.norm_eps)
-
     def embedding(self) -> Module:
         shape = (2, self.position_count, self.embedding_length)
         hf = "patch_embedder.position_embedding_table"
@@ -149,12 +145,12 @@ class Gemma4Vision(RotaryTower):
             self.embedding_length, self.feed_forward_length, hf_matrices=names
         )
         return (ClippedBlock if self.clipped else Block)(
-            mixer_norm=self._norm("ln1", "input_layernorm"),
+            mixer_norm=self.rms_norm("ln1", "input_layernorm"),
             mixer=self._attention(),
-            mixer_post_norm=self._norm("attn_post_norm", "post_attention_layernorm"),
-            ffn_norm=self._norm("ln2", "pre_feedforward_layernorm"),
+            mixer_post_norm=self.rms_norm("attn_post_norm", "post_attention_layernorm"),
+            ffn_norm=self.rms_norm("ln2", "pre_feedforward_layernorm"),
             feed_forward=replace(gated, activation=GATED_ACTIVATIONS[self.activation]),
-            ffn_post_norm=self._norm("ffn_post_norm", "post_feedforward_layernorm"),
+            ffn_post_norm=self.rms_norm("ffn_post_norm", "post_feedforward_layernorm"),
         )
 
     def projectors(self) -> dict[str, Module]:

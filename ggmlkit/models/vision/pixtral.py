@@ -89,11 +89,8 @@ class Pixtral(RotaryTower):
     def implied_by(cls, language: Checkpoint) -> Values:
         return super().implied_by(language) | {"projector_eps": language.config["norm_eps"]}
 
-    def _norm(self, name: str, hf: str) -> RmsNorm:
-        return RmsNorm(Weight(name, (self.embedding_length,), hf), self.norm_eps)
-
     def embedding(self) -> Module:
-        return Chain(PatchEmbedding(self.kernel("patch_conv")), self._norm("pre_ln", "ln_pre"))
+        return Chain(PatchEmbedding(self.kernel("patch_conv")), self.rms_norm("pre_ln", "ln_pre"))
 
     def block(self, index: int) -> Module:
         width = self.embedding_length
@@ -106,9 +103,9 @@ class Pixtral(RotaryTower):
         ]
         gated = GatedFeedForward.of(width, self.feed_forward_length, hf="feed_forward")
         return Block(
-            mixer_norm=self._norm("ln1", "attention_norm"),
+            mixer_norm=self.rms_norm("ln1", "attention_norm"),
             mixer=PatchAttention(heads=self.heads, matrices=matrices, rope=Rope(self.angles)),
-            ffn_norm=self._norm("ln2", "ffn_norm"),
+            ffn_norm=self.rms_norm("ln2", "ffn_norm"),
             feed_forward=replace(gated, activation=GATED_ACTIVATIONS[self.activation]),
         )
 

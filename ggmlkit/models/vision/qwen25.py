@@ -12,7 +12,6 @@ from ...nn import (
     Keys,
     Module,
     Packing,
-    RmsNorm,
     Rope,
     SettingError,
     Values,
@@ -72,9 +71,6 @@ class Qwen25Vision(QwenTower):
         if self.window < self.unit:
             raise SettingError(f"a window of {self.window} pixels holds no token")
 
-    def _norm(self, name: str, hf: str) -> RmsNorm:
-        return RmsNorm(Weight(name, (self.embedding_length,), hf), self.norm_eps)
-
     def embedding(self) -> Module:
         return TwoFrames(self.kernel(None))
 
@@ -89,14 +85,14 @@ class Qwen25Vision(QwenTower):
         )
         gated = GatedFeedForward.of(width, self.feed_forward_length, bias=True)
         return Block(
-            mixer_norm=self._norm("ln1", "norm1"),
+            mixer_norm=self.rms_norm("ln1", "norm1"),
             mixer=attention,
-            ffn_norm=self._norm("ln2", "norm2"),
+            ffn_norm=self.rms_norm("ln2", "norm2"),
             feed_forward=replace(gated, activation=GATED_ACTIVATIONS[self.activation]),
         )
 
     def last_norm(self) -> Module:
-        return self._norm("v.post_ln", "visual.merger.ln_q")
+        return self.rms_norm("v.post_ln", "visual.merger.ln_q")
 
     def projectors(self) -> dict[str, Module]:
         return {ENCODED: self.merger(("mm.0", "mm.2"), ("merger.mlp.0", "merger.mlp.2"))}

@@ -8,18 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...checkpoint import Checkpoint, Tensor
 from ...images.patches import Grid, stretched
-from ...nn import (
-    Block,
-    FeedForward,
-    Keys,
-    LayerNorm,
-    Module,
-    Rope,
-    SettingError,
-    Values,
-    Weight,
-    setting,
-)
+from ...nn import Block, FeedForward, Keys, Module, Rope, SettingError, Values, Weight, setting
 from ...nn.patch_layers import ACTIVATIONS, POSITION_ROWS, Chain, PatchAttention
 from ...nn.rules import Whole
 from ...nn.tower import ENCODED, VISION
@@ -72,10 +61,6 @@ class Qwen3Vision(QwenTower):
     def side(self) -> int:
         return math.isqrt(self.position_count)
 
-    def _norm(self, name: str, hf: str, width: int = 0) -> Module:
-        gain = Weight(name, (width or self.embedding_length,), hf, bias=True)
-        return LayerNorm(gain, self.norm_eps)
-
     def embedding(self) -> Module:
         shape = (self.position_count, self.embedding_length)
         return TwoFrames(self.kernel(None, bias=True), Weight("position_embd", shape, "pos_embed"))
@@ -89,9 +74,9 @@ class Qwen3Vision(QwenTower):
         ]
         rope = Rope(self.angles, halves=True)
         return Block(
-            mixer_norm=self._norm("ln1", "norm1"),
+            mixer_norm=self.layer_norm("ln1", "norm1"),
             mixer=PatchAttention(heads=self.heads, matrices=matrices, rope=rope),
-            ffn_norm=self._norm("ln2", "norm2"),
+            ffn_norm=self.layer_norm("ln2", "norm2"),
             feed_forward=FeedForward(
                 Weight("ffn_up", (hidden, width), "mlp.linear_fc1", bias=True),
                 Weight("ffn_down", (width, hidden), "mlp.linear_fc2", bias=True),
@@ -100,12 +85,12 @@ class Qwen3Vision(QwenTower):
         )
 
     def last_norm(self) -> Module:
-        return self._norm("v.post_ln", f"{self.hf_tower}merger.norm")
+        return self.layer_norm("v.post_ln", f"{self.hf_tower}merger.norm")
 
     def _tap(self, number: int, layer: int) -> Module:
         ours = f"v.deepstack.{layer}"
         hf = f"deepstack_merger_list.{number}"
-        norm = self._norm(f"{ours}.norm", f"{self.hf_tower}{hf}.norm", self.merged_length)
+        norm = self.layer_norm(f"{ours}.norm", f"{self.hf_tower}{hf}.norm", self.merged_length)
         names = (f"{ours}.fc1", f"{ours}.fc2"), (f"{hf}.linear_fc1", f"{hf}.linear_fc2")
         return Chain(norm, self.merger(*names))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ...checkpoint import Tensor
 from ...images.patches import Grid
-from ...nn import Block, FeedForward, LayerNorm, Module, SettingError, Weight, setting
+from ...nn import Block, FeedForward, Module, SettingError, Weight, setting
 from ...nn.patch_layers import ACTIVATIONS, POSITION_ROWS, PatchAttention, PatchEmbedding
 from ...nn.tower import MAX_SIDE, VISION, Tower
 from ...quant import Array
@@ -35,9 +35,6 @@ class Siglip(Tower):
     def view_tokens(self) -> int:
         return (self.side // self.merge) ** 2
 
-    def _norm(self, name: str, hf: str) -> Module:
-        return LayerNorm(Weight(name, (self.embedding_length,), hf, bias=True), self.norm_eps)
-
     def embedding(self) -> Module:
         shape = (self.side**2, self.embedding_length)
         positions = Weight("position_embd", shape, "embeddings.position_embedding")
@@ -51,9 +48,9 @@ class Siglip(Tower):
             for name, hf in _MATRICES.items()
         ]
         return Block(
-            mixer_norm=self._norm("ln1", "layer_norm1"),
+            mixer_norm=self.layer_norm("ln1", "layer_norm1"),
             mixer=PatchAttention(heads=self.heads, matrices=matrices),
-            ffn_norm=self._norm("ln2", "layer_norm2"),
+            ffn_norm=self.layer_norm("ln2", "layer_norm2"),
             feed_forward=FeedForward(
                 Weight("ffn_up", (hidden, width), "mlp.fc1", bias=True),
                 Weight("ffn_down", (width, hidden), "mlp.fc2", bias=True),
@@ -62,7 +59,7 @@ class Siglip(Tower):
         )
 
     def last_norm(self) -> Module:
-        return self._norm("v.post_ln", f"{self.hf_tower}post_layernorm")
+        return self.layer_norm("v.post_ln", f"{self.hf_tower}post_layernorm")
 
     def position_inputs(self, grid: Grid, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
         table = tensors["v.position_embd.weight"].numpy().reshape(self.side, self.side, -1)

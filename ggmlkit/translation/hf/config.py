@@ -78,12 +78,23 @@ def config_of(
     return config.changed(**config.from_hf(keys, tensors) | overrides)
 
 
-def judge(family: Family, keys: Keys, ignored: tuple[str, ...]) -> None:
-    """Once all has been read: add to `keys.unsupported` whatever else could change the result."""
-    for path, computed in {**_FIXED, **family.hf.fixed}.items():
+def expect_fixed(keys: Keys, fixed: Mapping[str, tuple[object, ...]]) -> None:
+    for path, computed in fixed.items():
         holder, key = keys.locate(path)
         holder.expect(key, *computed)
+
+
+def judge(family: Family, keys: Keys, ignored: tuple[str, ...]) -> None:
+    """Once all has been read: add to `keys.unsupported` whatever else could change the result."""
+    expect_fixed(keys, {**_FIXED, **family.hf.fixed})
     judge_unread(keys, (*HARMLESS, *family.hf.harmless), ignored)
+
+
+def stored_paths(config: Architecture) -> Values:
+    settings = config.settings.items()
+    simple = {setting.hf: getattr(config, name) for name, setting in settings if setting.hf}
+    fixed = {path: computed[0] for path, computed in config.hf.fixed.items()}
+    return simple | fixed | config.to_hf()
 
 
 def stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
@@ -92,11 +103,7 @@ def stored_keys(config: Architecture, kept: Mapping[str, Any]) -> Values:
     paths: Values = {"architectures": [rules.class_name], "model_type": rules.model_types[0]}
     if kept.get("model_type") in rules.variants:
         paths = {}
-    paths |= {
-        setting.hf: getattr(config, name) for name, setting in config.settings.items() if setting.hf
-    }
-    paths |= {path: computed[0] for path, computed in rules.fixed.items()}
-    paths |= config.to_hf()
+    paths |= stored_paths(config)
 
     outdated = ("layer_types", "original_max_position_embeddings", *quantised.KEYS, *rules.aliases)
     return with_paths({key: value for key, value in kept.items() if key not in outdated}, paths)

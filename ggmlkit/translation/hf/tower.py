@@ -19,7 +19,7 @@ from .. import mmproj
 from ..config import draft, judge_unread, matches, measure
 from ..projector import Projector, checked, require_supported
 from ..tensors import arranged, packed, unpacked, viewed
-from .config import HARMLESS, TEXT, locate
+from .config import HARMLESS, TEXT, expect_fixed, locate
 from .parts import bare_name, is_of_vision, part_tensors, tower_of
 
 PROCESSOR_FILE = "processor_config.json"
@@ -70,9 +70,7 @@ def _has(keys: Keys, path: str) -> bool:
 
 
 def _judge(tower: type[Tower], keys: Keys, model: Checkpoint) -> None:
-    for path, computed in tower.hf.fixed.items():
-        holder, key = keys.locate(path)
-        holder.expect(key, *computed)
+    expect_fixed(keys, tower.hf.fixed)
     others = [key for key in keys.values if key not in (VISION, PROCESSOR)]  # the language model's
     harmless = (*HARMLESS, *tower.hf.harmless, f"{TEXT}.*")
     keys.pass_over(others)

@@ -9,7 +9,7 @@ from ...formats.writing.output import OutputFile
 from ...nn import Values
 from ...nn.rules import Whole
 from ...nn.tower import PROCESSOR, Tower
-from .config import TEXT, TIED, with_paths
+from .config import TEXT, TIED, stored_paths, with_paths
 from .tower import PICTURES_FILE, PROCESSOR_FILE
 
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -33,10 +33,8 @@ def whole_documents(tower: Tower, model: Checkpoint, alone: Values) -> dict[str,
     whole = whole_of(tower, model)
     ids = model.vocabulary.ids if model.vocabulary else {}
     paths: Values = {"architectures": [whole.class_name], "model_type": whole.model_type}
-    paths |= {each.hf: getattr(tower, name) for name, each in tower.settings.items() if each.hf}
-    paths |= {path: computed[0] for path, computed in tower.hf.fixed.items()}
+    paths |= stored_paths(tower)
     paths |= {key: ids[token] for key, token in tower.token_keys.items() if token in ids}
-    paths |= tower.to_hf()
     config = with_paths({TEXT: _text_config(whole, model, alone), TIED: alone[TIED]}, paths)
     processor = tower.processor_keys()
     pictures = config.pop(PROCESSOR) | {"processor_class": processor["processor_class"]}
