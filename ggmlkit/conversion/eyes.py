@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..checkpoint import Checkpoint, Tensor
-from ..errors import Error, UsageError, listing
+from ..errors import DamagedError, Error, UsageError, listing
 from ..formats import gguf
 from ..formats.writing.output_set import OutputSet, prepare
 from ..formats.writing.target import Request
@@ -15,6 +15,7 @@ from ..models import families
 from ..quant import BF16, F16, F32, LAYOUTS, StorageType
 from ..translation import mmproj, projector_of, runs, tower_tensors
 from ..translation.hf.parts import is_of_vision
+from ..translation.hf.tower import has_processor
 from ..translation.projector import Projector
 from .job import Job
 from .options import TYPE_FIELD
@@ -57,7 +58,10 @@ class Mmproj:
 
 
 def _writable(model: Checkpoint, request: Request) -> Projector | None:
-    """A tower that cannot be written does not stop the language model, unless it was asked for."""
+    """A tower that cannot be written does not stop the language model, unless it was asked for.
+
+    But one that is damaged does, if the folder is meant to take pictures.
+    """
     try:
         projector = projector_of(model)
         gaps = list(mmproj.runtime_gaps(projector, model)) if projector else []
@@ -66,6 +70,10 @@ def _writable(model: Checkpoint, request: Request) -> Projector | None:
     except Error as error:
         if model.mmproj or isinstance(error, UsageError):
             raise
+        if isinstance(error, DamagedError) and has_processor(model):
+            raise DamagedError(
+                f"{error} Or give --no-mmproj for the language model alone."
+            ) from None
         request.warn(f"no mmproj is written, so the result takes only text: {error}")
         return None
     grave = [gap.cause for gap in gaps if not gap.is_minor]

@@ -15,7 +15,6 @@ from ..text.endings import ending_ids
 from ..text.tokenizer import Tokenizer
 from .context import Context
 from .decoding import Decoding
-from .eyes import Picture
 from .generation import Generation, token_limit
 from .readings import settled
 from .runner import Runner
@@ -30,7 +29,7 @@ Text = str | Sequence[int]
 Images = Any  # a path or a picture of pillow's, or a list of them
 
 if TYPE_CHECKING:
-    from .eyes import Eyes
+    from .eyes import Eyes, Picture
 
 
 def as_list(images: Images) -> list[Any]:
@@ -101,10 +100,10 @@ class Model:
         tokens = self._prompt_ids(prompt, special)
         return tokens, self._context_for(tokens, pictures)
 
-    def _looked_at(self, images: Images) -> list[Picture]:
+    def _looked_at(self, images: Images) -> "list[Picture]":
         return [self.eyes.look(source) for source in as_list(images)]
 
-    def _context_for(self, tokens: list[int], pictures: list[Picture]) -> Context:
+    def _context_for(self, tokens: list[int], pictures: "list[Picture]") -> Context:
         if not pictures:
             return Context(self.runner)
         return Context(self.eyes.runner, self.eyes.placed(tokens, pictures))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import (
     VISION,
+    as_stored,
     by_another,
     copied,
     edit_json,
@@ -11,6 +12,7 @@ from support import (
     pair,
     peft_folder,
     picture_logit_error,
+    rewrite_tensors,
     written,
 )
 
@@ -188,3 +190,21 @@ def test_a_modelfile_asks_for_an_ollama_that_loads_the_pair(sample, is_newer, ou
     result = ggmlkit.convert(VISION / sample, out.with_suffix(".gguf"), modelfile=True, check=False)
     assert any("with its mmproj" in warning for warning in result.warnings) == is_newer
     assert not is_newer or out.with_name("Modelfile").read_text().count("REQUIRES") == 1
+
+
+@pytest.mark.parametrize("damage", ["comma", "value", "tensor"])
+def test_a_damaged_tower_stops_both_files(damage, tmp_path, out):
+    folder = copied(VISION / "smolvlm", tmp_path / "model")
+    settings = folder / "preprocessor_config.json"
+    if damage == "comma":
+        settings.write_text(settings.read_text().replace("}", ",}"))
+    elif damage == "value":
+        edit_json(settings, image_mean="grey")
+    else:
+        tensors = {name: each.numpy() for name, each in as_stored(folder).tensors.items()}
+        del tensors[next(name for name in tensors if "post_layernorm" in name)]
+        rewrite_tensors(folder, tensors)
+    with pytest.raises(ggmlkit.DamagedError, match="--no-mmproj"):
+        ggmlkit.convert(folder, out, to="gguf")
+    assert not [*out.parent.iterdir()]
+    assert ggmlkit.convert(folder, out, to="gguf", mmproj=False).files == (out,)

@@ -27,6 +27,10 @@ PICTURES_FILE = "preprocessor_config.json"
 NO_SETTINGS = f"it has no {PICTURES_FILE}, so pictures are prepared as for the published models."
 
 
+def has_processor(model: Checkpoint) -> bool:
+    return any(model.files[0].with_name(name).exists() for name in (PROCESSOR_FILE, PICTURES_FILE))
+
+
 def _picture_settings(folder: Path) -> Mapping[str, object]:
     nested = Document.read(folder / PROCESSOR_FILE, optional=True).section(PROCESSOR)
     return nested.values or Document.read(folder / PICTURES_FILE, optional=True).values
