@@ -6,9 +6,10 @@ import numpy as np
 
 from ..quant import Array
 from .batch import Batch
-from .ops import Node
+from .ops import Gradients, Node
 
 Formula = Callable[..., Array]  # of a batch and a node's inputs
+Gradient = Callable[..., Gradients]  # of a batch, the gradient at a node, and its inputs
 
 
 def interpret(
@@ -34,3 +35,29 @@ def interpret(
                 if last_readers[source] is node and source not in wanted:
                     values.pop(source, None)
     return {node: values[node] for node in wanted}
+
+
+def backpropagate(
+    nodes: Sequence[Node],
+    batch: Batch,
+    values: Mapping[Node, Array],
+    seeds: Mapping[Node, Array],
+    *,
+    gradients: Mapping[Node, Gradient] | None = None,
+) -> Gradients:
+    """A loss's gradient at each node that has one: the last first, and then the nodes' inputs.
+
+    `seeds` has those at the outputs, and `gradients` replace some nodes' own.
+    """
+    waiting = dict(seeds)
+    gradients = gradients or {}
+    for node in reversed(nodes):
+        g = waiting.pop(node, None)
+        if g is None:
+            continue
+        yield node, g
+        gradient = gradients.get(node, node.gradient)
+        with np.errstate(all="ignore"):
+            for source, share in gradient(batch, g, *(values[source] for source in node.inputs)):
+                waiting[source] = waiting[source] + share if source in waiting else share
+    yield from waiting.items()

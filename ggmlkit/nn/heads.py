@@ -7,6 +7,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ops import Node
+from ..graph.ops.activations import softmax
 from ..quant import Array
 from ..text.sampling import log_softmax
 from .blocks import IDENTITY, Module
@@ -47,6 +48,16 @@ class Head(Module):
     def distance(reference: Array, other: Array) -> Distance:
         raise NotImplementedError
 
+    @staticmethod
+    def gradient(references: Array, answers: Array) -> Array:
+        """Of each answer's distance from its reference."""
+        raise NotImplementedError
+
+    @staticmethod
+    def random_gradient(answers: Array, random: np.random.Generator) -> Array:
+        """For each answer, a vector whose covariance is the curvature of the distance from it."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageHead(Head):
@@ -82,3 +93,18 @@ class LanguageHead(Head):
         ours = log_softmax(other)
         divergence = float((np.exp(theirs) * (theirs - ours)).sum())
         return Distance(max(0.0, divergence), bool(theirs.argmax() == ours.argmax()))
+
+    @staticmethod
+    def gradient(references: Array, answers: Array) -> Array:
+        g: Array = softmax(answers) - softmax(references)
+        return g
+
+    @staticmethod
+    def random_gradient(answers: Array, random: np.random.Generator) -> Array:
+        """A sampled label would do too, but a random sign for each token varies far less."""
+        shares = softmax(answers)
+        bits = np.unpackbits(np.frombuffer(random.bytes(answers.size // 8 + 1), np.uint8))
+        signs = 1 - 2 * bits[: answers.size].view(np.int8).reshape(answers.shape)
+        g: Array = np.sqrt(shares) * signs
+        g -= shares * g.sum(axis=1, keepdims=True)
+        return g

@@ -1,6 +1,7 @@
 """The nodes of a graph. Each stands for a float32 matrix with a row for each token of a batch.
 
 An op's `formula` is NumPy, and defines it. The jit backend's kernels are tested against that.
+Its `gradient` serves calibration, and is tested against differences of the formula.
 """
 
 from .activations import (
@@ -20,6 +21,7 @@ from .basic import (
     Constant,
     Embed,
     Gain,
+    Gradients,
     MatMul,
     Mix,
     Node,
@@ -64,6 +66,7 @@ __all__ = [
     "GatedCopies",
     "GeGlu",
     "Gelu",
+    "Gradients",
     "Input",
     "IsText",
     "Join",

@@ -1,14 +1,28 @@
 """Attention over a cache of keys and values."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...quant import Array, Floats
 from ..batch import Batch, Span
-from .basic import Node
+from .activations import softmax_gradient
+from .basic import Gradients, Node
 
 QUERIES = 256  # that are scored together, so that memory does not grow with a square
+
+
+class _Part(NamedTuple):
+    """What some tokens make of the keys of one key/value head."""
+
+    tokens: slice
+    head: int
+    slots: Array  # of the keys that any of them sees
+    distance: Array  # [token, key]
+    odds: Array  # [query head, token, key]
+    total: Array
 
 
 @dataclass(eq=False)
@@ -71,12 +85,38 @@ class Attention(Node):
 
     def _attend(self, span: Span, *inputs: Array) -> Array:
         keys, values = self._remember(span, *inputs[1:3])
-        results = []
-        for start in range(0, len(span.places), QUERIES):
-            some = slice(start, start + QUERIES)
-            given = {node: rows[some] for node, rows in zip(self.inputs, inputs)}
-            results.append(self._mixed(span.places[some], keys, values, given))
-        return np.concatenate(results)
+        out = np.empty((len(span.places), self.width), np.float32)
+        for part in self._parts(span, inputs, keys):
+            mixed = part.odds @ values[part.head, part.slots] / part.total
+            self._by_head(out[part.tokens])[part.head] = mixed
+        return out
+
+    def gradient(self, batch: Batch, g: Array, *inputs: Array) -> Gradients:
+        (span,) = batch.spans
+        keys, values = self._remember(span, *inputs[1:3])
+        at_keys, at_values = (np.zeros(each.shape, np.float32) for each in (keys, values))
+        by_token = filter(None, (self.q, self.sinks, self.relative))
+        at = {node: np.zeros((len(g), node.width), np.float32) for node in by_token}
+        for tokens, head, slots, distance, odds, total in self._parts(span, inputs, keys):
+            queries = self._by_head(inputs[0][tokens])[head] * self.scale
+            at_mixed = self._by_head(g[tokens])[head]
+            shares = np.divide(odds, total, out=odds)
+            at_values[head, slots] += np.tensordot(shares, at_mixed, ((0, 1), (0, 1)))
+            at_scores = softmax_gradient(at_mixed @ values[head, slots].T, shares)
+            if self.sinks:  # raising all scores and the sink alike would change nothing
+                self._by_head(at[self.sinks][tokens])[head] = -at_scores.sum(-1, keepdims=True)
+            if self.relative and self.by_distance is not None:
+                padded = np.pad(self.by_distance.T, [(0, 1), (0, 0)])
+                columns = padded.take(distance, 0, mode="clip")
+                at_relative = np.einsum("htk,tkw->htw", at_scores, columns)
+                self._by_head(at[self.relative][tokens])[head] = at_relative
+            if self.cap:
+                at_scores *= 1 - np.tanh(queries @ keys[head, slots].T / self.cap) ** 2
+            self._by_head(at[self.q][tokens])[head] = at_scores @ keys[head, slots] * self.scale
+            at_keys[head, slots] += np.tensordot(at_scores, queries, ((0, 1), (0, 1)))
+        yield from at.items()
+        yield self.k, at_keys.swapaxes(0, 1).reshape(len(g), -1)
+        yield self.v, at_values.swapaxes(0, 1).reshape(len(g), -1)
 
     def _seen(self, places: range, given: dict[Node, Array]) -> Array:
         """The positions that any of those may see."""
@@ -86,25 +126,26 @@ class Attention(Node):
         firsts, lasts = given[self.bounds].astype(np.int64).T
         return np.arange(max(oldest, firsts.min()), max(places.stop, lasts.max() + 1))
 
-    def _mixed(self, places: range, keys: Array, values: Array, given: dict[Node, Array]) -> Array:
-        q = given[self.q]
-        new = np.array(places)[:, None]
-        seen = self._seen(places, given)
-        seen_slots = seen % keys.shape[1]
-        is_visible = self._visible(new, seen, given)
-        mask = np.where(is_visible, np.float32(0), np.float32(-np.inf))
-        results = []
-        for head, queries in enumerate(self._by_head(q)):
-            scores = queries * self.scale @ keys[head, seen_slots].T
-            scores = self._adjusted(scores, head, new - seen, given) + mask
-            largest = scores.max(axis=-1, keepdims=True)
-            scores -= largest
-            odds = np.exp(scores, out=scores)
-            total = odds.sum(axis=-1, keepdims=True)
-            if self.sinks:
-                total += np.exp(self._by_head(given[self.sinks])[head] - largest)
-            results.append(odds @ values[head, seen_slots] / total)
-        return np.stack(results).transpose(2, 0, 1, 3).reshape(len(q), self.width)
+    def _parts(self, span: Span, inputs: Sequence[Array], keys: Array) -> Iterator[_Part]:
+        for start in range(0, len(span.places), QUERIES):
+            tokens = slice(start, start + QUERIES)
+            given = {node: rows[tokens] for node, rows in zip(self.inputs, inputs)}
+            new = np.array(span.places[tokens])[:, None]
+            seen = self._seen(span.places[tokens], given)
+            slots = seen % keys.shape[1]
+            distance = new - seen
+            mask = np.where(self._visible(new, seen, given), np.float32(0), np.float32(-np.inf))
+            for head, queries in enumerate(self._by_head(given[self.q])):
+                scores = queries * self.scale @ keys[head, slots].T
+                scores = self._adjusted(scores, head, distance, given)
+                scores += mask
+                largest = scores.max(axis=-1, keepdims=True)
+                scores -= largest
+                odds = np.exp(scores, out=scores)
+                total = odds.sum(axis=-1, keepdims=True)
+                if self.sinks:
+                    total += np.exp(self._by_head(given[self.sinks])[head] - largest)
+                yield _Part(tokens, head, slots, distance, odds, total)
 
     def _remember(self, span: Span, k: Array, v: Array) -> tuple[Array, Array]:
         """All the keys and values, as [head, slot, value]."""
@@ -196,6 +237,9 @@ class ChooseBlocks(Node):
         scores[np.arange(scores.shape[1]) >= whole[:, None]] = -1
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self.count]
         return np.sort(best, axis=1).astype(np.float32)
+
+    def gradient(self, batch: Batch, g: Array, q: Array, k: Array) -> Gradients:
+        yield from ()
 
 
 Caching = Attention | ChooseBlocks

@@ -1,6 +1,6 @@
 """What a node is, and the ops behind its operators: sums, products and slices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,6 +10,8 @@ from ...checkpoint import Tensor
 from ...checkpoint.rotation import Rotation
 from ...quant import Array, Floats
 from ..batch import Batch
+
+Gradients = Iterator[tuple["Node", Array]]
 
 
 @dataclass(eq=False)
@@ -31,6 +33,14 @@ class Node:
 
     def formula(self, *batch_and_inputs: Any, **_: Any) -> Array:
         raise NotImplementedError
+
+    def gradient(self, *batch_g_and_inputs: Any, **_: Any) -> Gradients:
+        """From a loss's gradient `g` at the result, that at each input which has one.
+
+        The batch is one whole sequence.
+        """
+        assert not self.inputs, "an op with inputs needs a gradient"
+        yield from ()
 
     def with_inputs(self, new: Callable[["Node"], "Node"]) -> "Node":
         fields = vars(self).items()
@@ -85,6 +95,13 @@ def times_transpose(x: Array, weight: Tensor) -> Array:
     return out
 
 
+def times_matrix(g: Array, weight: Tensor) -> Array:
+    total = np.zeros((len(g), weight.width), np.float32)
+    for start, stop in weight.tiles():
+        total += g[:, start:stop] @ weight.rows(start, stop)
+    return total
+
+
 @dataclass(eq=False)
 class MatMul(Product):
     """x times the transpose of a weight matrix [out, in]."""
@@ -95,6 +112,9 @@ class MatMul(Product):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return times_transpose(x, self.weight)
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, times_matrix(g, self.weight)
 
 
 @dataclass(eq=False)
@@ -110,6 +130,9 @@ class Bias(Node):
         total: Array = x + self.bias
         return total
 
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, g
+
 
 @dataclass(eq=False)
 class Gain(Node):
@@ -124,6 +147,9 @@ class Gain(Node):
         scaled: Array = x * self.gain
         return scaled
 
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, g * self.gain
+
 
 @dataclass(eq=False)
 class Scale(Node):
@@ -132,6 +158,9 @@ class Scale(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return x * self.factor
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, g * self.factor
 
 
 @dataclass(eq=False)
@@ -149,6 +178,10 @@ class Mix(Node):
         total: Array = self.x_share * x + self.y_share * y
         return total
 
+    def gradient(self, batch: Batch, g: Array, x: Array, y: Array) -> Gradients:
+        yield self.x, g if self.x_share == 1 else g * self.x_share
+        yield self.y, g if self.y_share == 1 else g * self.y_share
+
 
 @dataclass(eq=False)
 class Times(Node):
@@ -163,6 +196,10 @@ class Times(Node):
         product: Array = x * y
         return product
 
+    def gradient(self, batch: Batch, g: Array, x: Array, y: Array) -> Gradients:
+        yield self.x, g * y
+        yield self.y, g * x
+
 
 @dataclass(eq=False)
 class Constant(Node):
@@ -176,6 +213,9 @@ class Constant(Node):
 
     def formula(self, batch: Batch, beside: Array) -> Array:
         return np.tile(self.row, (len(beside), 1))
+
+    def gradient(self, batch: Batch, g: Array, beside: Array) -> Gradients:
+        yield from ()
 
 
 @dataclass(eq=False)
@@ -195,6 +235,11 @@ class Slice(Node):
         runs = x.reshape(len(x), self.runs, self.x.width // self.runs)
         return runs[..., self.start : self.start + self.count].reshape(len(x), self.width)
 
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        runs = np.zeros_like(x).reshape(len(x), self.runs, -1)
+        runs[..., self.start : self.start + self.count] = g.reshape(len(g), self.runs, -1)
+        yield self.x, runs.reshape(x.shape)
+
 
 @dataclass(eq=False)
 class Outputs(Node):
@@ -204,6 +249,9 @@ class Outputs(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return x[len(x) - batch.outputs :]
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, np.pad(g, [(len(x) - len(g), 0), (0, 0)])
 
 
 @dataclass(eq=False)
@@ -219,3 +267,6 @@ class Rotate(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return self.rotation.of_inputs(x.reshape(-1, len(self.rotation.signs))).reshape(x.shape)
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, self.rotation.undone(g.reshape(-1, len(self.rotation.signs))).reshape(x.shape)

@@ -8,12 +8,17 @@ import numpy as np
 from ...checkpoint.stacks import matrix_of
 from ...quant import Array, Floats
 from ..batch import Batch
-from .activations import sigmoid
-from .basic import Node, Product, times_transpose
+from .activations import sigmoid, sigmoid_slope, softmax, softmax_gradient
+from .basic import Gradients, Node, Product, times_matrix, times_transpose
 
 
 def _chosen(route: Array) -> Array:
     return route[:, : route.shape[1] // 2].astype(int)
+
+
+def _at_shares(g: Array) -> Array:
+    """The gradient at a route. Its choices have none."""
+    return np.concatenate([np.zeros_like(g), g], axis=1)
 
 
 def by_expert(route: Array) -> Iterator[tuple[int, Array, Array]]:
@@ -47,11 +52,7 @@ class Route(Node):
         return 2 * self.used
 
     def _scores(self, logits: Array) -> Array:
-        if self.sigmoid:
-            return sigmoid(logits)
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        scores: Array = odds / odds.sum(axis=1, keepdims=True)
-        return scores
+        return sigmoid(logits) if self.sigmoid else softmax(logits)
 
     def _in_best_groups(self, merits: Array) -> Array:
         by_group = merits.reshape(len(merits), self.groups, self.logits.width // self.groups)
@@ -72,6 +73,21 @@ class Route(Node):
         if self.normalised:
             shares /= shares.sum(axis=1, keepdims=True) + 1e-20
         return np.concatenate([chosen, shares * self.gains[chosen]], axis=1, dtype=np.float32)
+
+    def gradient(self, batch: Batch, g: Array, logits: Array) -> Gradients:
+        scores = self._scores(logits)
+        chosen = _chosen(self.formula(batch, logits))
+        at_shares = g[:, self.used :] * self.gains[chosen]
+        if self.normalised:
+            shares = np.take_along_axis(scores, chosen, axis=1)
+            total = shares.sum(axis=1, keepdims=True) + 1e-20
+            at_shares = (at_shares - np.vecdot(at_shares, shares / total)[:, None]) / total
+        at_scores = np.zeros_like(scores)
+        np.put_along_axis(at_scores, chosen, at_shares, axis=1)
+        if self.sigmoid:
+            yield self.logits, at_scores * sigmoid_slope(logits)
+        else:
+            yield self.logits, softmax_gradient(at_scores, scores)
 
 
 @dataclass(eq=False)
@@ -111,6 +127,14 @@ class ExpertMatMul(Product):
     def formula(self, batch: Batch, x: Array, route: Array) -> Array:
         return self.multiply(x, route, np.empty((len(x), self.width), np.float32))
 
+    def gradient(self, batch: Batch, g: Array, x: Array, route: Array) -> Gradients:
+        at_results = g.reshape(len(g), self.used, -1)
+        at_x = np.zeros((len(g), self.slots_in, self.weight.width), np.float32)
+        for expert, tokens, slots in by_expert(route):
+            matrix = matrix_of(self.weight, expert)
+            at_x[tokens, slots % self.slots_in] += times_matrix(at_results[tokens, slots], matrix)
+        yield self.x, at_x.reshape(x.shape)
+
 
 @dataclass(eq=False)
 class ExpertBias(Node):
@@ -124,6 +148,9 @@ class ExpertBias(Node):
         total: Array = x + self.biases[_chosen(route)].reshape(x.shape)
         return total
 
+    def gradient(self, batch: Batch, g: Array, x: Array, route: Array) -> Gradients:
+        yield self.x, g
+
 
 @dataclass(eq=False)
 class ExpertGain(Node):
@@ -136,6 +163,9 @@ class ExpertGain(Node):
     def formula(self, batch: Batch, x: Array, route: Array) -> Array:
         scaled: Array = x * self.gains[_chosen(route)].reshape(x.shape)
         return scaled
+
+    def gradient(self, batch: Batch, g: Array, x: Array, route: Array) -> Gradients:
+        yield self.x, self.formula(batch, g, route)
 
 
 @dataclass(eq=False)
@@ -153,6 +183,11 @@ class Combine(Node):
         total: Array = np.einsum("ts,tsw->tw", shares, x.reshape(*shares.shape, self.width))
         return total
 
+    def gradient(self, batch: Batch, g: Array, x: Array, route: Array) -> Gradients:
+        shares = route[:, route.shape[1] // 2 :]
+        yield self.x, (shares[..., None] * g[:, None]).reshape(x.shape)
+        yield self.route, _at_shares(np.vecdot(x.reshape(*shares.shape, -1), g[:, None]))
+
 
 @dataclass(eq=False)
 class Deal(Node):
@@ -167,3 +202,9 @@ class Deal(Node):
     def formula(self, batch: Batch, x: Array, route: Array) -> Array:
         dealt: Array = route[:, route.shape[1] // 2 :, None] * x[:, None, :]
         return dealt.reshape(len(x), self.width)
+
+    def gradient(self, batch: Batch, g: Array, x: Array, route: Array) -> Gradients:
+        shares = route[:, route.shape[1] // 2 :]
+        at_slots = g.reshape(*shares.shape, -1)
+        yield self.x, np.einsum("ts,tsw->tw", shares, at_slots)
+        yield self.route, _at_shares(np.vecdot(at_slots, x[:, None]))

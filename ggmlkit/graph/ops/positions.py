@@ -6,7 +6,7 @@ import numpy as np
 
 from ...quant import BF16, Array, Floats
 from ..batch import POSITIONS, Batch
-from .basic import Node
+from .basic import Gradients, Node
 
 
 @dataclass(eq=False)
@@ -74,6 +74,11 @@ class Rope(Node):
         turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
         return turned.reshape(x.shape)
 
+    def gradient(self, batch: Batch, g: Array, x: Array, table: Array) -> Gradients:
+        """It is turned back."""
+        cos, sin = np.split(table, 2, axis=1)
+        yield self.x, self.formula(batch, g, np.concatenate([cos, -sin], axis=1))
+
 
 @dataclass(eq=False)
 class AddPositions(Node):
@@ -87,6 +92,9 @@ class AddPositions(Node):
     def formula(self, batch: Batch, x: Array) -> Array:
         total: Array = x + self.table[list(batch.inputs[POSITIONS])]
         return total
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, g
 
 
 @dataclass(eq=False)
@@ -105,6 +113,9 @@ class Temperature(Node):
         scaled: Array = x * (1 + self.strength * np.log1p(periods))
         return scaled
 
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, self.formula(batch, g)
+
 
 @dataclass(eq=False)
 class SmoothTemperature(Node):
@@ -119,3 +130,6 @@ class SmoothTemperature(Node):
         stretch = np.maximum((batch.column(POSITIONS) + 1) / self.floor, 1)
         scaled: Array = x * (1 + self.strength * np.log(stretch))
         return scaled
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, self.formula(batch, g)

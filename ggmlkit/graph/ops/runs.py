@@ -6,8 +6,8 @@ import numpy as np
 
 from ...quant import Array, Floats
 from ..batch import Batch
-from .activations import sigmoid
-from .basic import Node
+from .activations import sigmoid, sigmoid_slope, softmax, softmax_gradient
+from .basic import Gradients, Node
 
 
 def _in_runs(x: Array, runs: int) -> Array:
@@ -30,6 +30,11 @@ class Join(Node):
         joined = np.concatenate([_in_runs(x, self.runs), _in_runs(y, self.runs)], axis=2)
         return joined.reshape(len(x), self.width)
 
+    def gradient(self, batch: Batch, g: Array, x: Array, y: Array) -> Gradients:
+        at_x, at_y = np.split(_in_runs(g, self.runs), [self.x.width // self.runs], axis=2)
+        yield self.x, at_x.reshape(x.shape)
+        yield self.y, at_y.reshape(y.shape)
+
 
 @dataclass(eq=False)
 class Repeat(Node):
@@ -41,6 +46,9 @@ class Repeat(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         return np.tile(x, self.runs)
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, _in_runs(g, self.runs).sum(axis=1)
 
 
 @dataclass(eq=False)
@@ -56,6 +64,9 @@ class SumOfRuns(Node):
         total: Array = _in_runs(x, self.runs).sum(axis=1)
         return total
 
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        yield self.x, np.tile(g, self.runs)
+
 
 @dataclass(eq=False)
 class GatedCopies(Node):
@@ -70,6 +81,11 @@ class GatedCopies(Node):
     def formula(self, batch: Batch, x: Array, gates: Array) -> Array:
         copies: Array = sigmoid(gates)[:, :, None] * x[:, None, :]
         return copies.reshape(len(x), self.width)
+
+    def gradient(self, batch: Batch, g: Array, x: Array, gates: Array) -> Gradients:
+        at_copies = _in_runs(g, self.gates.width)
+        yield self.x, np.einsum("tr,trw->tw", sigmoid(gates), at_copies)
+        yield self.gates, np.einsum("tw,trw->tr", x, at_copies) * sigmoid_slope(gates)
 
 
 @dataclass(eq=False)
@@ -89,6 +105,13 @@ class Agreement(Node):
         roots: Array = np.sign(dots) * np.sqrt(np.maximum(abs(dots), 1e-6))
         return roots
 
+    def gradient(self, batch: Batch, g: Array, x: Array, y: Array) -> Gradients:
+        size = self.x.width // self.runs
+        roots = np.maximum(abs(self.formula(batch, x, y)), 1e-3)
+        at_dots = g / (2 * roots * size**0.5) * (roots > 1.001e-3)
+        yield self.x, at_dots.repeat(size, axis=1) * y
+        yield self.y, at_dots.repeat(size, axis=1) * x
+
 
 @dataclass(eq=False)
 class Pool(Node):
@@ -103,7 +126,12 @@ class Pool(Node):
 
     def formula(self, batch: Batch, x: Array) -> Array:
         runs = _in_runs(x, self.x.width // self.width)
-        scores = runs @ self.query
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        mean: Array = np.einsum("tr,trw->tw", odds / odds.sum(axis=1, keepdims=True), runs)
+        mean: Array = np.einsum("tr,trw->tw", softmax(runs @ self.query), runs)
         return mean
+
+    def gradient(self, batch: Batch, g: Array, x: Array) -> Gradients:
+        runs = _in_runs(x, self.x.width // self.width)
+        shares = softmax(runs @ self.query)
+        at_scores = softmax_gradient(np.einsum("tw,trw->tr", g, runs), shares)
+        at_runs = shares[..., None] * g[:, None] + at_scores[..., None] * self.query
+        yield self.x, at_runs.reshape(x.shape)
