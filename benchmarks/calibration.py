@@ -2,67 +2,120 @@
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import geometric_mean
 
 import fidelity
 import machine
 import models
-from setting import Bench, Row, program, result
+from setting import HERE, Bench, Row, program, result
 
 import ggmlkit
+
+LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0"]
+PLOTTED = ["iq2_xxs", "iq2_s", "iq3_xxs", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m"]
+PLOT = HERE.parent / "docs" / "quality.svg"
+
+
+def _peer(bench: Bench, name: str) -> fidelity.Peer:
+    """With a quantised output matrix, GPT-2's error would mostly be that matrix's."""
+    folder = bench.folder / f"{name}-fidelity"
+    return fidelity.Peer(folder, models.PUBLISHED[name], bench.threads, exact_head=name == "gpt2")
+
+
+def _converting(bench: Bench, source: object, out: Path, *flags: object) -> list[str]:
+    common = ["--threads", bench.threads, "--force", "--json"]
+    return program("ggmlkit", "convert", source, out, *common, *flags)
+
+
+def _pairs(bench: Bench, peer: fidelity.Peer, outtypes: list[str]) -> Iterator[tuple[Path, Path]]:
+    """For each type, llama-quantize's file and our calibrated one."""
+    flags = ["--outtype", ",".join(outtypes), "--calibrate", "auto", *peer.head_flags]
+    result(_converting(bench, peer.original, peer.folder / "ours-{type}.gguf", *flags))
+    for outtype in outtypes:
+        yield peer.quantised(outtype), peer.folder / f"ours-{outtype}.gguf"
 
 
 def calibration(bench: Bench) -> Iterator[Row]:
     yield "Mean KL: a play, a manual, Python", "MB", "llama-quantize", "ggmlkit", "Ratio"
     for name in bench.calibrated:
-        source = models.PUBLISHED[name]
-        peer = fidelity.Peer(bench.folder / f"{name}-fidelity", source, bench.threads)
-        flags = [
-            "--outtype",
-            ",".join(bench.outtypes),
-            "--calibrate",
-            "auto",
-            "--threads",
-            bench.threads,
-            "--force",
-        ]
-        result(
-            program(
-                "ggmlkit", "convert", source, peer.folder / "ours-{type}.gguf", *flags, "--json"
-            )
-        )
-        for outtype in bench.outtypes:
-            files = peer.quantised(outtype), peer.folder / f"ours-{outtype}.gguf"
+        peer = _peer(bench, name)
+        for outtype, files in zip(bench.outtypes, _pairs(bench, peer, bench.outtypes)):
             theirs, ours = map(peer.divergences, files)
             sizes = ", ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
             figures = (", ".join(f"{kl:.3f}" for kl in each) for each in (theirs, ours))
             yield f"{name} {outtype}", sizes, *figures, f"{geometric_mean(ours / theirs):.2f}"
 
 
+def _bits_in_layers(path: Path) -> float:
+    tensors = ggmlkit.load(path).tensors.items()
+    matrices = [each for name, each in tensors if name.startswith("blk.") and len(each.shape) > 1]
+    return 8 * sum(each.nbytes for each in matrices) / sum(each.size for each in matrices)
+
+
+def _plot(bits: list[float], curves: dict[str, list[float]]) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for label, divergences in curves.items():
+        axes.semilogy(bits, divergences, "o-", label=label)
+    for outtype, *place in zip(PLOTTED, bits, next(iter(curves.values()))):
+        axes.annotate(outtype, place, (4, 4), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="Bits for each weight in the layers", ylabel="KL divergence from the original")
+    axes.set(title="GPT-2, run by llama.cpp. Lower is better")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(0.08)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ggmlkit"}):
+        figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+
+
+def curve(bench: Bench) -> Iterator[Row]:
+    """It also draws the manual's plot."""
+    yield "gpt2, mean KL", "Bits", "llama-quantize", "ggmlkit", "Ratio"
+    peer = _peer(bench, "gpt2")
+    points = []
+    for outtype, files in zip(PLOTTED, _pairs(bench, peer, PLOTTED)):
+        theirs, ours = (geometric_mean(peer.divergences(file)) for file in files)
+        bits = _bits_in_layers(files[1])
+        points.append((bits, theirs, ours))
+        yield outtype, f"{bits:.2f}", f"{theirs:.4f}", f"{ours:.4f}", f"{ours / theirs:.2f}"
+    sizes, *curves = map(list, zip(*points))
+    labels = "llama-quantize with an importance matrix", "ggmlkit --calibrate auto"
+    _plot(sizes, dict(zip(labels, curves)))
+
+
+def weighing(bench: Bench) -> Iterator[Row]:
+    seconds = "Seconds", "llama-quantize's", "Ratio"
+    yield "gpt2 with the same importance matrix", *seconds, "KL", "llama-quantize's"
+    peer = _peer(bench, "gpt2")
+    files = peer.folder / "ours.gguf", peer.folder / "theirs.gguf"
+    for outtype in LOW_BITS:
+        flags = ["--outtype", outtype, "--imatrix", peer.matrix, "--no-check", *peer.head_flags]
+        converting = _converting(bench, peer.original, files[0], *flags)
+        (ours,) = machine.seconds(converting, runs=2)  # the first compiles
+        (theirs,) = machine.seconds(peer.quantising(outtype, files[1]), runs=1)
+        divergences = (f"{geometric_mean(peer.divergences(file)):.3f}" for file in files)
+        yield outtype, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", *divergences
+
+
 def calibrating(bench: Bench) -> Iterator[Row]:
-    yield "Calibrating to q4_0", "Seconds", "Anonymous MB"
-    config, storage, tied = models.SHAPES["1.1b"]
-    shallow, four_layers = (
-        models.random_checkpoint(config.changed(layer_count=4), storage, tied),
-        bench.folder / "4.gguf",
-    )
-    ggmlkit.convert(shallow, four_layers, force=True, lossy=True)
-    sources = {name: bench.model(name, "f16") for name in ("1.1b", "smollm2")} | {
-        "1.1b, 4 of its 22 layers": four_layers
-    }
-    for name, source in sources.items():
-        flags = [
-            "--outtype",
-            "q4_0",
-            "--calibrate",
-            "auto",
-            "--threads",
-            bench.threads,
-            "--force",
-            "--lossy",
-        ]
+    yield "Calibrating to q4_0", "Seconds", "Estimated", "Anonymous MB"
+    runs = [
+        ("1.1b", "medium", bench.threads),
+        ("1.1b", "low", bench.threads),
+        ("smollm2", "medium", bench.threads),
+        ("smollm2", "medium", 1),
+    ]
+    for name, effort, threads in runs:
+        flags = ["--outtype", "q4_0", "--calibrate", "auto", "--calibration-effort", effort]
+        flags += ["--lossy", "--threads", str(threads)]
+        command = _converting(bench, bench.model(name, "f16"), bench.folder / "out.gguf", *flags)
+        estimate = result([*command, "--dry-run"])["estimate"]
         start = time.perf_counter()
-        peak = machine.anonymous_bytes(
-            program("ggmlkit", "convert", source, bench.folder / "out.gguf", *flags)
-        )
-        yield name, f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
+        peak = machine.anonymous_bytes(command)
+        figures = time.perf_counter() - start, estimate["seconds"], peak / 1e6
+        yield f"{name}, {effort}, threads: {threads}", *(f"{figure:.0f}" for figure in figures)

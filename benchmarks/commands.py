@@ -133,7 +133,7 @@ def trying(bench: Bench) -> Iterator[Row]:
     out = bench.folder / "tried.gguf"
     # Random weights fail the try, so their source is tried as well.
     shapes = ("1.1b", "gemma3-1b")
-    folders = {"smollm2-1.7b": "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+    folders = {"smollm2-1.7b": models.PUBLISHED["smollm2-1.7b"]}
     folders |= {
         shape: models.folder_with_tokenizer(bench.folder, shape, "bf16") for shape in shapes
     }
@@ -203,6 +203,10 @@ def released(bench: Bench) -> Iterator[Row]:
     converting = ["convert", SMOLLM, out, "--outtype", "q4_k_m", "--force", *threads]
     question = ["--chat", "-i", "Tell me a long story.", "-t", 0, "--max-tokens", 200]
     chatting = ["eval", out, "--backend", "jit", *question, *threads]
-    for name, words in (("convert to q4_k_m", converting), ("chat, 200 tokens", chatting)):
+    for name, words, flags in (
+        ("convert to q4_k_m", converting, []),
+        ("the same with --no-check", converting, ["--no-check"]),
+        ("chat, 200 tokens", chatting, []),
+    ):
         earlier = [str(bench.peers / "release" / "bin" / "ggmlkit"), *map(str, words)]
-        yield _row(name, *machine.seconds(program("ggmlkit", *words), earlier, runs=5))
+        yield _row(name, *machine.seconds(program("ggmlkit", *words, *flags), earlier, runs=5))

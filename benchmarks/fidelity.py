@@ -16,9 +16,8 @@ TEXTS = {
     "manual": "\n".join(topics[name] for name in ("execmodel", "types")),
     "python": inspect.getsource(subprocess),
 }
-CHARACTERS = (
-    12_000  # of each text that judge. Twice as many from its other end make the importance matrix
-)
+# Of each text that judges. Twice as many from its other end make the importance matrix.
+CHARACTERS = 12_000
 WINDOW, WINDOWS = 512, 4
 
 
@@ -32,30 +31,25 @@ def _run(*command: object) -> str:
 class Peer:
     """Its importance matrix is made from the kinds of text that judge: its best case."""
 
-    def __init__(self, folder: Path, source: str, threads: int) -> None:
-        self.folder, self._flags = folder, ["-c", WINDOW, "-t", threads]
-        self._original, self._matrix = folder / "f16.gguf", folder / "imatrix.gguf"
-        if self._matrix.exists():
+    def __init__(self, folder: Path, source: str, threads: int, *, exact_head: bool) -> None:
+        self.folder = folder
+        self.original = folder / "f16.gguf"
+        self.matrix = folder / "imatrix.gguf"
+        self._threads = threads
+        self._flags = ["-c", WINDOW, "-t", threads]
+        self._exact_head = exact_head
+        if self.matrix.exists():
             return
-        ggmlkit.convert(source, self._original, outtype="f16", force=True)
+        ggmlkit.convert(source, self.original, outtype="f16", force=True)
         for name, text in TEXTS.items():
             (folder / f"{name}.txt").write_text(text[:CHARACTERS], "utf-8")
-            self._perplexity(self._original, name)
+            self._perplexity(self.original, name)
         mix = folder / "mix.txt"
         mix.write_text(
             "\n".join(text[CHARACTERS:][-2 * CHARACTERS :] for text in TEXTS.values()), "utf-8"
         )
-        _run(
-            "llama-imatrix",
-            "-m",
-            self._original,
-            "-f",
-            mix,
-            "-o",
-            self._matrix,
-            "--no-ppl",
-            *self._flags,
-        )
+        files = ["-m", self.original, "-f", mix, "-o", self.matrix]
+        _run("llama-imatrix", *files, "--no-ppl", *self._flags)
 
     def _perplexity(self, model: Path, text: str, *flags: str) -> str:
         files = [
@@ -68,16 +62,20 @@ class Peer:
             "llama-perplexity", "-m", model, *files, "--chunks", WINDOWS, *self._flags, *flags
         )
 
+    @property
+    def head_flags(self) -> list[str]:
+        """Ours, for the same types of the embedding and the output matrix."""
+        return ["--tensor-type", "token_embd=f16"] if self._exact_head else []
+
+    def quantising(self, outtype: str, out: Path) -> list[str]:
+        head = ["--token-embedding-type", "f16", "--output-tensor-type", "f16"] * self._exact_head
+        words = [*head, "--imatrix", self.matrix, self.original, out, outtype, self._threads]
+        return ["llama-quantize", *map(str, words)]
+
     def quantised(self, outtype: str) -> Path:
-        _run(
-            "llama-quantize",
-            "--imatrix",
-            self._matrix,
-            self._original,
-            self.folder / "theirs.gguf",
-            outtype,
-        )
-        return self.folder / "theirs.gguf"
+        out = self.folder / "theirs.gguf"
+        _run(*self.quantising(outtype, out))
+        return out
 
     def divergences(self, model: Path) -> np.ndarray:
         reports = (self._perplexity(model, text, "--kl-divergence") for text in TEXTS)

@@ -32,6 +32,7 @@ from ggmlkit.translation import targets_of
 PUBLISHED = {
     "smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "hf:HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-1.7b": "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "gpt2": "hf:openai-community/gpt2",
 }
 LETTERS = [*ascii_letters, *"éñßøабвгд日本🙂"]  # 64, so that most of 262,144 words have three

@@ -54,6 +54,8 @@ TABLES = {
         memory.experts,
         memory.deepseek,
         calibration.calibration,
+        calibration.curve,
+        calibration.weighing,
         calibration.calibrating,
     )
 }
@@ -71,7 +73,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=thread_count())
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
-        "--calibrated", nargs="+", default=list(models.PUBLISHED), choices=models.PUBLISHED
+        "--calibrated", nargs="+", default=["smollm2", "gpt2"], choices=models.PUBLISHED
     )
     parser.add_argument(
         "--outtypes", nargs="+", default=["q4_0", "q4_k_m", "iq4_xs", "q3_k_m"], help="to calibrate"

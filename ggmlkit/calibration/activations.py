@@ -1,6 +1,7 @@
 """One model's values for all the sequences, carried from stage to stage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -16,9 +17,32 @@ from .scratch import Scratch
 from .stages import Stage
 
 
+@contextmanager
+def workers_for(parts: int, threads: int) -> Iterator[Workers]:
+    """With a part each, threads are busy between the products too. Spare ones share in those."""
+    with threadpool_limits(max(1, threads // parts)), Workers(min(threads, parts)) as pool:
+        yield pool
+
+
 def _times(matrix: Array, batch: Batch, x: Array) -> Array:
     product: Array = x @ matrix.T
     return product
+
+
+def decoded(
+    nodes: Iterable[ops.Node], replaced: Mapping[Tensor, Tensor] | None = None
+) -> dict[ops.MatMul, Array]:
+    """Each matrix is decoded once for all the sequences."""
+    products = [node for node in nodes if isinstance(node, ops.MatMul)]
+    weights = [(replaced or {}).get(node.weight, node.weight) for node in products]
+    return {
+        node: weight.numpy().astype(np.float32, copy=False)
+        for node, weight in zip(products, weights)
+    }
+
+
+def products_with(matrices: Mapping[ops.MatMul, Array]) -> dict[ops.Node, Formula]:
+    return {node: partial(_times, matrix) for node, matrix in matrices.items()}
 
 
 class Activations:
@@ -45,6 +69,15 @@ class Activations:
     def __getitem__(self, node: ops.Node) -> Array:
         return self._stored[node]
 
+    def keep(self, node: ops.Node, values: Array) -> None:
+        """Those of an earlier run."""
+        self._stored[node] = self._borrow(node)
+        self._stored[node][:] = values
+
+    def release(self) -> None:
+        while self._stored:
+            self._scratch.give_back(self._stored.popitem()[1])
+
     @property
     def positions(self) -> Array:
         """Of each row, in its sequence."""
@@ -57,7 +90,7 @@ class Activations:
             routes = [node for node in stage.nodes if isinstance(node, ops.Route)]
             given |= {node: self._leader[node] for node in routes}
         nodes = [node for node in stage.nodes if node not in given]
-        formulas = self._decoded_products(stage)
+        formulas = products_with(decoded(stage.nodes, self._replaced))
         new = [node for node in stage.nodes if node in stage.live and node not in self._stored]
         kept = {node: self._borrow(node) for node in new}
         length = self._sequences.shape[1]
@@ -71,8 +104,7 @@ class Activations:
             ).items():
                 kept[node][rows] = values
 
-        # With a sequence for each thread, they are busy between the products too.
-        with threadpool_limits(1), Workers(self._threads) as pool:
+        with workers_for(len(self._sequences), self._threads) as pool:
             list(pool.map(run, range(len(self._sequences))))
         for node in self._stored.keys() - stage.live:
             self._scratch.give_back(self._stored.pop(node))
@@ -83,15 +115,6 @@ class Activations:
 
     def _weight(self, node: ops.Product) -> Tensor:
         return self._replaced.get(node.weight, node.weight)
-
-    def _decoded_products(self, stage: Stage) -> dict[ops.Node, Formula]:
-        """Each matrix is decoded once for all the sequences."""
-        formulas: dict[ops.Node, Formula] = {}
-        for node in stage.nodes:
-            if isinstance(node, ops.MatMul):
-                matrix = self._weight(node).numpy().astype(np.float32, copy=False)
-                formulas[node] = partial(_times, matrix)
-        return formulas
 
     def _multiply_experts(self, stage: Stage) -> None:
         """For all sequences at once, so each expert is decoded once, and only one is in memory."""

@@ -5,24 +5,31 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import Error
 from ..graph import Graph
-from ..graph.ops import ExpertMatMul, Node, Product, Recurrent
+from ..graph.ops import Attention, ExpertMatMul, MatMul, Node, Product, Recurrent
 from ..host import available_memory
+from .backward import layers_of
+from .effort import Effort
+from .sensitivity import bands
 from .stages import Stage, cut
 from .text import CACHE_BYTES, LENGTH, cache_bytes
 
 BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
-# Beside the products, in multiply-adds: for each value that an op makes or a state holds, and for
-# rounding each weight.
-VALUE_COST = 50
-STATE_COST = 60
-WEIGHT_COST = 12_000
-SAMPLING_COST = 0.8  # of a forward pass in float32
+# Beside the products, in multiply-adds:
+VALUE_COST = 50  # for each value that an op makes
+STATE_COST = 60  # and that a state holds
+ATTENTION_COST = 3  # for each value of a query, and each token of its window
+FACTORING_COST = 1  # for the cube of a covariance's width
+WEIGHT_COST = 6000  # for each weight that is rounded
+TRY_COST = 300  # and each scale that is tried for it
+DECODING_COST = 800  # for each weight
+SAMPLING_COST = 0.5  # of a forward pass in float32
 
 
 @dataclass(frozen=True)
@@ -42,58 +49,120 @@ def multiply_adds_per_second() -> float:
     return 1024**3 / max(1e-6, min(times))
 
 
-def _work(nodes: list[Node]) -> int:
-    """For each token."""
-    products = sum(node.width * node.weight.width for node in nodes if isinstance(node, Product))
-    states = sum(
-        STATE_COST * math.prod(node.state_shape) for node in nodes if isinstance(node, Recurrent)
-    )
-    return products + states + VALUE_COST * sum(node.width for node in nodes)
+def _covariance_values(nodes: list[Node]) -> int:
+    """Of the gradients at the products' outputs."""
+    products = [node for node in nodes if isinstance(node, MatMul)]
+    return sum(node.width**2 // len(bands(node)) for node in products)
 
 
-def forward_work(stages: list[Stage]) -> int:
-    """For each token."""
-    return _work([*(node for stage in stages for node in stage.nodes), *stages[-1].products])
+@dataclass(frozen=True)
+class _Run:
+    graph: Graph
+    effort: Effort
+    tokens: int
+    window: int  # of them, which attend to each other
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return cut(self.graph)
+
+    @cached_property
+    def layers(self) -> list[list[Node]]:
+        """Without the head."""
+        return [layer.nodes for layer in layers_of(self.graph)[:-1]]
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(node.weight.size for stage in self.stages for node in stage.products)
 
 
-def rounding_work(stage: Stage, tokens: int, plans: int) -> float:
-    first = stage.products[0]
-    width = stage.columns
-    used = matrices = 1
-    if isinstance(first, ExpertMatMul):
-        used = first.used
-        matrices = first.weight.shape[0]
-    forward = _work(stage.nodes)
-    weights = sum(node.weight.size for node in stage.products)
-    statistics = used * (width * width / 2 + (2 * weights if stage.residual else width * width))
-    factoring = 3 * matrices * width**3 + 2 * width * weights + WEIGHT_COST * weights
-    return tokens * forward + plans * (tokens * (forward + statistics) + factoring)
+class Work(_Run):
+    """In multiply-adds."""
+
+    def _per_token(self, nodes: list[Node]) -> float:
+        work = VALUE_COST * sum(node.width for node in nodes)
+        for node in nodes:
+            if isinstance(node, Product):
+                work += node.width * node.weight.width
+            elif isinstance(node, Recurrent):
+                work += STATE_COST * math.prod(node.state_shape)
+            elif isinstance(node, Attention):
+                work += ATTENTION_COST * self.window * node.width
+        return work
+
+    def forward(self, tokens: int) -> float:
+        return tokens * self._per_token(self.graph.nodes)
+
+    def sampling(self, tokens: int) -> float:
+        return SAMPLING_COST * self.forward(tokens)
+
+    def gradients(self) -> float:
+        """Forward, forward again, and backward."""
+        if not self.effort.tiers:
+            return 0
+        covariances = sum(map(_covariance_values, self.layers))
+        return 3 * self.forward(self.tokens) + self.tokens * covariances / 2
+
+    def _rounding(self, stage: Stage) -> float:
+        """For one plan."""
+        first = stage.products[0]
+        width = stage.columns
+        used = matrices = 1
+        if isinstance(first, ExpertMatMul):
+            used = first.used
+            matrices = first.weight.shape[0]
+        weights = sum(node.weight.size for node in stage.products)
+        statistics = used * (width * width / 2 + (2 * weights if stage.residual else width * width))
+        tries, passes = self.effort.search
+        for_weight = (2 + passes) * width + WEIGHT_COST + TRY_COST * (2 * tries + 1) * (1 + passes)
+        factoring = FACTORING_COST * matrices * width**3
+        return self.tokens * statistics + factoring + for_weight * weights
+
+    def rounding(self, plans: int) -> float:
+        forward = self.tokens * sum(self._per_token(stage.nodes) for stage in self.stages)
+        return forward + plans * (forward + sum(map(self._rounding, self.stages)))
+
+    def tuning(self, tokens_in_step: int) -> float:
+        """The teacher goes forward too, and the student is decoded both ways."""
+        step = 4 * self.forward(tokens_in_step) + 2 * DECODING_COST * self.weights
+        return self.effort.tuning_steps * step
 
 
-def memory(graph: Graph, tokens: int) -> int:
-    """The most is taken by the widest covariance and its factors, or else by the cache while
-    sampling.
-    """
-    widest = max(stage.columns for stage in cut(graph))
-    cache = min(CACHE_BYTES, cache_bytes(graph, LENGTH) * -(-tokens // LENGTH))
-    return BASE_MEMORY + max(cache, 40 * widest * widest)
+class Space(_Run):
+    """In bytes."""
 
+    def _backward_memory(self, nodes: list[Node], threads: int) -> int:
+        """A layer's matrices, and each thread's values and sums."""
+        matrices = sum(node.weight.size for node in nodes if isinstance(node, MatMul))
+        values = self.window * sum(node.width for node in nodes)
+        busy = min(threads, self.tokens // self.window)
+        return 4 * (matrices + busy * values + (busy + 2) * _covariance_values(nodes))
 
-def _most_values_stored(stages: list[Stage]) -> int:
-    """For each token. An array is reused only by a node of the same width, and one is spare."""
-    most: Counter[int] = Counter()
-    for stage in stages:
-        experts = [node for node in stage.nodes if isinstance(node, ExpertMatMul)]
-        most |= Counter(node.width for node in {*stage.live, *experts})
-    return sum(width * (count + 1) for width, count in most.items())
+    def memory(self, threads: int) -> int:
+        """The most is taken by the cache while sampling, by a layer that goes backward, or by the
+        widest covariance and its factors.
+        """
+        cache = min(CACHE_BYTES, cache_bytes(self.graph, LENGTH) * -(-self.tokens // LENGTH))
+        backward = max(self._backward_memory(nodes, threads) for nodes in self.layers)
+        widest = max(stage.columns for stage in self.stages)
+        return BASE_MEMORY + max(cache, backward if self.effort.tiers else 0, 32 * widest * widest)
 
+    def _most_values_stored(self) -> int:
+        """For each token. An array is reused only by a node of the same width, and one is spare."""
+        most: Counter[int] = Counter()
+        for stage in self.stages:
+            experts = [node for node in stage.nodes if isinstance(node, ExpertMatMul)]
+            most |= Counter(node.width for node in {*stage.live, *experts})
+        return sum(width * (count + 1) for width, count in most.items())
 
-def scratch_bytes(graph: Graph, tokens: int, plans: int) -> int:
-    """Activations, and the copy in 8 bits that writes the text. Rounded matrices come on top."""
-    stages = cut(graph)
-    activations = 4 * tokens * (1 + plans) * _most_values_stored(stages)
-    weights = sum(node.weight.size for stage in stages for node in stage.products)
-    return activations + weights * 9 // 8
+    def disk(self, plans: int) -> int:
+        """Without the rounded matrices."""
+        values = self.tokens * (1 + plans) * self._most_values_stored()
+        if self.effort.tiers and plans:
+            values += self.tokens * sum(nodes[-1].width for nodes in self.layers)
+            values += sum(map(_covariance_values, self.layers))
+        copy_that_writes_the_text = self.weights * 9 // 8
+        return 4 * values + copy_that_writes_the_text
 
 
 def require(estimate: Estimate, folder: Path, output_bytes: int) -> None:
@@ -109,5 +178,5 @@ def require(estimate: Estimate, folder: Path, output_bytes: int) -> None:
     if free < needed:
         raise Error(
             f"calibration and its output need about {needed / 1e9:.1f} GB in {folder}, which has "
-            f"{free / 1e9:.1f} GB free. Make room, write elsewhere, or lower --calibration-tokens."
+            f"{free / 1e9:.1f} GB free. Make room, write elsewhere, or lower --calibration-effort."
         )

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..quant import F32, Array, BlockType, Bytes
+from ..quant import F32, Array, Bytes, CodedType
 
 
-def encode(kind: BlockType, values: Array, importance: Array | None, *, compiled: bool) -> Bytes:
+def encode(kind: CodedType, values: Array, importance: Array | None, *, compiled: bool) -> Bytes:
     if importance is not None:  # a column that was never used must not make a whole group worthless
         importance = np.broadcast_to(
             importance / (importance.mean(axis=-1, keepdims=True) + 1e-30) + 1e-6, values.shape

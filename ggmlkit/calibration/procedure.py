@@ -9,15 +9,21 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Checkpoint
-from ..quant import Array, BlockType
+from ..quant import Array, CodedType
 from ..translation import build_graph
-from . import cost, layerwise, sizing, text
+from . import cost, sizing, text
+from .backward import layers_of
+from .effort import Effort
 from .imatrix import Importance
-from .layerwise import Calibrated, Plan
+from .layerwise import Walk
+from .resuming import fingerprint
+from .saved import Saved
 from .scratch import Scratch
+from .sensitivity import Sensitivities
 from .stages import cut
+from .student import Calibrated, Plan
+from .tuning import SEQUENCES_IN_STEP, Tuning
 
-DEFAULT_TOKENS = 16384
 # Told a stage's name, and how much of it is done, of how much.
 StageProgress = Callable[[str, int, int], object]
 _log = logging.getLogger("ggmlkit")
@@ -36,7 +42,7 @@ class Calibration:
         self,
         checkpoint: Checkpoint,
         own_text: str | None,
-        tokens: int,
+        effort: Effort,
         folder: Path,
         threads: int,
         progress: StageProgress | None,
@@ -44,56 +50,63 @@ class Calibration:
         saves_matrix: bool,
     ) -> None:
         self._checkpoint = checkpoint
+        self._effort = effort
         self._threads = threads
         self._progress = progress
         self._graph = build_graph(checkpoint)
         self._scratch = Scratch(folder)
         self._stages = cut(self._graph)
-        self._shape = text.shape_of(checkpoint, tokens)
-        count, length = self._shape
+        count, self._length = text.shape_of(checkpoint, effort.tokens)
+        length = self._length
+        self._window = text.joined_length(checkpoint, count, length)
         self._tokens = count * length
         self._given = np.empty((0, length), int)
         self._chunks = self._given  # on which the importance matrix is measured
         if own_text is not None:
             self._given = text.from_text(checkpoint, own_text, -(-count // 2), length)
         if own_text and saves_matrix:
-            self._chunks = text.chunks(checkpoint, own_text, tokens)
+            self._chunks = text.chunks(checkpoint, own_text, effort.tokens)
+        sampled = count - len(self._given) + effort.tuning_steps * SEQUENCES_IN_STEP
+        self._openings = text.openings_for(checkpoint, sampled, length)
+        self._sequences = self._given
+        self._for_tuning = self._given[:0]
         self._found: Importance = {}
-        with threadpool_limits(threads):
-            self._rate = cost.multiply_adds_per_second()
+        self._work = cost.Work(self._graph, effort, self._tokens, self._window)
+
+    def fingerprint(self, *options: object) -> str:
+        texts = self._given.tolist(), self._chunks.tolist(), self._openings
+        return fingerprint(self._checkpoint, self._effort, texts, options)
 
     def _sampling_work(self) -> float:
-        return (
-            cost.SAMPLING_COST * cost.forward_work(self._stages) * (self._tokens - self._given.size)
-        )
+        return self._work.sampling(len(self._openings) * self._length)
 
     def _probes(self, names: Sequence[str]) -> int:
         return len(sizing.probe_groups(names, self._checkpoint.config["layer_count"]))
 
     def _sizing_work(self, names: Sequence[str]) -> float:
-        return (
-            self._probes(names)
-            * sizing.PROBE_SEQUENCES
-            * sizing.PROBE_LENGTH
-            * cost.forward_work(self._stages)
-        )
+        tokens = self._probes(names) * sizing.PROBE_SEQUENCES * sizing.PROBE_LENGTH
+        return self._work.forward(tokens)
 
-    def _rounding_work(self, plans: int) -> float:
-        return sum(cost.rounding_work(stage, self._tokens, plans) for stage in self._stages)
+    def _tuning_work(self, plans: int) -> float:
+        return plans * self._work.tuning(SEQUENCES_IN_STEP * self._length)
 
-    def _matrix_work(self) -> float:
-        return self._chunks.size * cost.forward_work(self._stages)
+    @cached_property
+    def _rate(self) -> float:
+        with threadpool_limits(self._threads):
+            return cost.multiply_adds_per_second()
 
     def estimate(self, plans: int, rounded_bytes: int, sized: Sequence[str]) -> cost.Estimate:
         work = (
             self._sampling_work()
             + self._sizing_work(sized)
-            + self._rounding_work(plans)
-            + self._matrix_work()
+            + self._work.gradients() * bool(plans)
+            + self._work.rounding(plans)
+            + self._tuning_work(plans)
+            + self._work.forward(self._chunks.size)
         )
-        scratch = cost.scratch_bytes(self._graph, self._tokens, plans) + rounded_bytes
-        scratch += sizing.scratch_bytes(self._checkpoint, sized)
-        return cost.Estimate(work / self._rate, cost.memory(self._graph, self._tokens), scratch)
+        space = cost.Space(self._graph, self._effort, self._tokens, self._window)
+        disk = space.disk(plans) + rounded_bytes + sizing.scratch_bytes(self._checkpoint, sized)
+        return cost.Estimate(work / self._rate, space.memory(self._threads), disk)
 
     def _stage(self, name: str, work: float, total: int) -> Callable[[int], None]:
         """Announce a stage. Returns what is to be told of each step."""
@@ -108,55 +121,85 @@ class Calibration:
 
         return advance
 
-    @cached_property
-    def _sequences(self) -> Array:
-        count = self._shape[0] - len(self._given)
-        length = self._shape[1]
-        if not count:
-            return self._given
+    def write_text(self, saved: Saved) -> None:
+        """This comes first."""
+        length = self._length
+        if not self._openings:
+            return
         advance = self._stage(
-            "the model writes its calibration text", self._sampling_work(), count * length
+            "the model writes its calibration text",
+            self._sampling_work(),
+            len(self._openings) * length,
         )
         sampled = text.sampled(
-            self._checkpoint, count, length, self._scratch, self._threads, advance
+            self._checkpoint,
+            self._openings,
+            length,
+            self._scratch,
+            saved.part("text"),
+            self._threads,
+            advance,
         )
-        return np.concatenate([self._given, sampled])
+        sequences = np.concatenate([self._given, sampled])
+        self._sequences, self._for_tuning = np.split(sequences, [self._tokens // length])
 
-    def _walk(
-        self, plans: Sequence[Plan], sequences: Array, advance: Callable[[int], object]
-    ) -> tuple[list[Calibrated], Importance]:
-        with threadpool_limits(self._threads):
-            return layerwise.calibrate(
-                self._checkpoint, plans, sequences, self._scratch, self._threads, advance
-            )
+    @property
+    def _windows(self) -> Array:
+        return self._sequences.reshape(-1, self._window)
 
-    def options(self, choices: Mapping[str, Sequence[BlockType]]) -> dict[str, list[sizing.Option]]:
+    def _walk(self, sequences: Array, saved: Saved) -> Walk:
+        return Walk(self._checkpoint, self._graph, sequences, self._scratch, saved, self._threads)
+
+    def options(
+        self, choices: Mapping[str, Sequence[CodedType]], saved: Saved
+    ) -> dict[str, list[sizing.Option]]:
         sequences = self._sequences
         names = list(choices)
         advance = self._stage(
             "measuring what each matrix loses", self._sizing_work(names), self._probes(names)
         )
         few = sequences[:: max(1, len(sequences) // sizing.PROBE_SEQUENCES)]
-        _, importance = self._walk([], few, lambda weights: None)
-        return sizing.measure(
-            self._checkpoint, choices, importance, sequences, self._scratch, self._threads, advance
-        )
+        _, importance = self._walk(few, saved.part("few")).run(lambda stages: None)
+        probes = sizing.Probes(self._checkpoint, sequences, self._scratch, self._threads)
+        return probes.options(choices, importance, saved.part("size"), advance)
 
-    def run(self, plans: Sequence[Plan]) -> list[Calibrated]:
-        sequences = self._sequences
+    def _sensitivities(self, saved: Saved) -> Sensitivities | None:
+        if not self._effort.tiers:
+            return None
+        found = Sensitivities(self._graph, saved.part("gradients"))
         advance = self._stage(
-            "rounding layer by layer", self._rounding_work(len(plans)), len(self._stages)
+            "measuring what the model minds",
+            self._work.gradients(),
+            3 * len(layers_of(self._graph)),
         )
-        results, self._found = self._walk(plans, sequences, advance)
+        found.measure(self._checkpoint, self._windows, self._scratch, self._threads, advance)
+        return found
+
+    def _tuned(self, results: list[Calibrated], saved: Saved) -> list[Calibrated]:
+        steps = len(results) * self._effort.tuning_steps
+        advance = self._stage("tuning the scales", self._tuning_work(len(results)), steps)
+        tuned = []
+        for number, result in enumerate(results):
+            tuning = Tuning(self._checkpoint, result, self._scratch, self._threads)
+            tuned.append(tuning.run(self._for_tuning, saved.part(f"tuning{number}"), advance))
+        return tuned
+
+    def run(self, plans: Sequence[Plan], saved: Saved) -> list[Calibrated]:
+        walk = self._walk(self._windows, saved.part("walk"))
+        walk.teach(plans, self._effort, self._sensitivities(saved) if any(plans) else None)
+        stages = len(self._stages)
+        advance = self._stage("rounding layer by layer", self._work.rounding(len(plans)), stages)
+        results, self._found = walk.run(advance)
+        if self._effort.tuning_steps and any(plans):
+            results = self._tuned(results, saved)
         if self._chunks.size:
-            advance = self._stage(
-                "measuring the importance matrix", self._matrix_work(), len(self._stages)
-            )
-            _, self._found = self._walk([], self._chunks, advance)
+            work = self._work.forward(self._chunks.size)
+            advance = self._stage("measuring the importance matrix", work, stages)
+            _, self._found = self._walk(self._chunks, saved.part("imatrix")).run(advance)
         return results
 
     def importance(self) -> tuple[Importance, tuple[int, ...]]:
         """What `run` found on the user's text, or else on the samples; and the count and length of
         the sequences.
         """
-        return self._found, self._chunks.shape if self._chunks.size else self._shape
+        return self._found, (self._chunks if self._chunks.size else self._windows).shape

@@ -1,132 +1,160 @@
-"""The codes of one matrix, chosen so that its outputs change least.
+"""The codes of some rows of a matrix, chosen so that their outputs change least.
 
-With e a row's error and H the covariance of the inputs, the loss is e H e. Write H = F' D F, with F
-lower triangular and ones on its diagonal. Then the loss is the sum over columns of D[k] (e[k] +
-F[k, :k] . e[:k])^2. So columns are rounded in turn, each aiming to cancel the errors before it
-(GPTQ), and D is what each column's own rounding costs.
+With e a row's error and H the covariance of the inputs, the loss is e H e. Write H = R' R, with R
+lower triangular. Then the loss is |R e|^2, whose term k holds only the errors up to column k. So
+groups of columns are rounded in turn, each aiming to cancel the errors before it (GPTQ).
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..quant import Array, BlockType, Bytes
-from ..quant.layout import Blocks, Layout
+from ..quant import Array, Bytes, CodedType
+from ..quant.digits import Digits
+from ..quant.layout import Blocks
 from .encoding import encode
+from .groups import Metric, round_group
+from .triangles import diagonal_blocks, root, small_root
 
-# Columns whose errors are fed to each other one by one. Between panels it is a matrix product.
-PANEL = 32
+LANES = 16  # rows that a kernel takes at a time
 REFITTED_TOGETHER = 18  # blocks of a row
+FINEST_STRETCHED = 8  # bits. Beyond them, float16 scales are too coarse to gain by it
+
+
+class Search(NamedTuple):
+    tries: int  # scales on each side of a group's own
+    passes: int  # that round each group again, once the errors of all the others are known
 
 
 @dataclass(frozen=True)
 class Covariance:
     """Its matrices are in `order`: the largest inputs first, while most others are left to make up
-    for them.
+    for them. A group stays together, and so does a span.
     """
 
     order: Array
-    matrix: Array  # H, with each row over its diagonal
-    diagonal: Array
-    feedback: Array  # F
-    costs: Array  # D, in the columns' own order
+    matrix: Array  # H
+    root: Array  # R
+    in_turn: list[Metric]  # for each group, while the later ones are still free
+    alone: list[Metric]  # and while all the others are fixed
 
     @classmethod
-    def of(cls, damped: Array) -> "Covariance":
-        order = np.argsort(-np.diag(damped), kind="stable")
-        backwards = damped[np.ix_(order[::-1], order[::-1])]
-        upper = np.linalg.cholesky(backwards)[::-1, ::-1]
-        roots = np.diag(upper).copy()
-        upper /= roots
-        backwards /= np.diag(backwards).copy()[:, None]
-        return cls(
-            order=order,
-            matrix=np.ascontiguousarray(backwards[::-1, ::-1], np.float32),
-            diagonal=np.diag(damped)[order].astype(np.float32),
-            feedback=np.ascontiguousarray(upper.T, np.float32),
-            costs=(roots**2)[np.argsort(order)],
+    def of(cls, damped: Array, group: int, span: int) -> "Covariance":
+        energies = np.diag(damped).reshape(-1, group // span, span).sum(axis=2)
+        groups = np.argsort(-energies.sum(axis=1), kind="stable")
+        spans = np.argsort(-energies[groups], axis=1, kind="stable")
+        starts = groups[:, None] * group + spans * span
+        order = (starts[..., None] + np.arange(span)).ravel()
+        matrix = damped.take(order, 0).take(order, 1)
+        lower = root(matrix)
+        in_turn = Metric.each_of(diagonal_blocks(lower, group), span)
+        alone = Metric.each_of(small_root(diagonal_blocks(matrix, group)), span)
+        return cls(order, matrix, lower, in_turn, alone)
+
+    @property
+    def costs(self) -> Array:
+        """Of each column's own rounding, in the columns' own order."""
+        return np.concatenate([metric.costs for metric in self.in_turn])[np.argsort(self.order)]
+
+
+class _Rows:
+    """Arrays are [column, row], with the columns in the covariance's order."""
+
+    def __init__(self, kind: CodedType, rows: Array, inputs: Covariance, compiled: bool) -> None:
+        self._kind = kind
+        self._inputs = inputs
+        self._compiled = compiled
+        self._weights = np.ascontiguousarray(rows.T[inputs.order])
+        self._errors = np.empty_like(self._weights)
+        self._codes = np.zeros(self._weights.shape, np.int8)
+        fitted = kind.layout.unpack(encode(kind, rows, inputs.costs, compiled=compiled))
+        self._shape = fitted.codes.shape
+        # Each field of scales is [block, group or 1, row].
+        self._fields = {
+            name: field.reshape(len(rows), -1, field.shape[1]).transpose(1, 2, 0).astype("f4", "C")
+            for name, field in fitted._asdict().items()
+            if name != "codes" and field is not None
+        }
+
+    def _groups(self) -> list[slice]:
+        size = self._kind.layout.group
+        return [slice(start, start + size) for start in range(0, len(self._weights), size)]
+
+    def _scales_at(self, columns: slice) -> dict[str, Array]:
+        """Views of a group's fields."""
+        block, within = divmod(self._inputs.order[columns.start], self._kind.block)
+        group = within // self._kind.layout.group
+        return {name: field[block, group % field.shape[1]] for name, field in self._fields.items()}
+
+    def _candidates(self, own: dict[str, Array], tries: int) -> tuple[str, Array]:
+        """The field that is the group's alone, and the values to try for it."""
+        layout = self._kind.layout
+        if isinstance(layout, Digits) or layout.has_exponents:
+            return "d", own["d"][None].copy()
+        # So far apart, they move a typical weight by about a quarter of a step.
+        spacing = 0.7 * 2**-self._kind.bits
+        if "scales" not in own:
+            stretches = 1 + spacing * np.arange(-tries, tries + 1, dtype=np.float32)[:, None]
+            return "d", layout.as_stored(own["d"] * stretches)
+        tries = -(-tries // layout.scale_step)
+        strides = np.maximum(abs(own["scales"]) * spacing, layout.scale_step)
+        moves = np.arange(-tries, tries + 1, dtype=np.float32)[:, None] * strides
+        return "scales", layout.nearest_scales(own["scales"] + moves)
+
+    def _round(
+        self, columns: slice, wanted: Array, metric: Metric, tries: int, *, if_better: bool = False
+    ) -> None:
+        own = self._scales_at(columns)
+        name, candidates = self._candidates(own, tries)
+        steps = candidates if name == "d" else candidates * own["d"]
+        offsets = np.zeros_like(own["d"])
+        if "m" in own:
+            offsets = -own["m"] * own["mins"] if "mins" in own else own["m"]
+        codes, choices = round_group(
+            self._kind, wanted, steps, offsets, metric, compiled=self._compiled
         )
+        chosen = choices, np.arange(len(choices))
+        values = codes * steps[chosen] + offsets
+        is_taken = np.ones(len(choices), bool)
+        if if_better:
+            earlier = self._weights[columns] - self._errors[columns]
+            is_taken = metric.losses(wanted - values) < metric.losses(wanted - earlier)
+        np.copyto(own[name], candidates[chosen], where=is_taken)
+        np.copyto(self._codes[columns], codes, "unsafe", is_taken)
+        np.copyto(self._errors[columns], self._weights[columns] - values, where=is_taken)
 
+    def feed_errors_forward(self, tries: int) -> None:
+        for columns, metric in zip(self._groups(), self._inputs.in_turn):
+            earlier = slice(columns.start)
+            pull = self._inputs.root[columns, earlier] @ self._errors[earlier]
+            self._round(columns, self._weights[columns] + metric.inverse @ pull, metric, tries)
 
-class _Grid:
-    """The values that each weight can take, once its block's scales are fixed.
+    def descend(self, tries: int) -> None:
+        for columns, metric in zip(self._groups(), self._inputs.alone):
+            pull = self._inputs.matrix[columns] @ self._errors
+            values = self._weights[columns] - self._errors[columns]
+            wanted = values + metric.inverse @ (metric.inverse.T @ pull)
+            self._round(columns, wanted, metric, tries, if_better=True)
 
-    Arrays are [column, row].
-    """
+    def stretch(self) -> None:
+        """Fit each block's scales to its codes, as nearly as they can be stored."""
+        if "scales" in self._fields:  # so many groups share d that it would gain nothing
+            return
+        block = self._kind.block
+        factors = _best_stretches(self._weights, self._errors, self._inputs, block)
+        for name in self._fields.keys() & {"d", "m"}:
+            self._fields[name] = self._kind.layout.as_stored(self._fields[name] * factors[:, None])
+        values = self.blocks().values().reshape(self._weights.shape[::-1])
+        self._errors = self._weights - values.T[self._inputs.order]
 
-    def __init__(self, layout: Layout, encoded: Bytes, order: Array) -> None:
-        self._layout = layout
-        self._order = order
-        self._groups = order // layout.group
-        self._codes = np.empty((len(order), len(encoded)), np.int8)
-        self._take(layout.unpack(encoded))
-
-    def _take(self, blocks: Blocks) -> None:
-        ones = np.ones((*blocks.codes.shape[:2], 1), np.float32)
-        rows = self._codes.shape[1]
-        self._offsets = blocks._replace(codes=0 * ones).values().reshape(rows, -1).T.copy()
-        self._steps = blocks._replace(codes=ones, m=None).values().reshape(rows, -1).T.copy()
-        self._inverses = np.divide(
-            1, self._steps, out=np.zeros_like(self._steps), where=self._steps != 0
-        )
-        self._blocks = blocks
-
-    def stretch(self, factors: Array) -> Array:
-        """Multiply each block's scales by its factor, as nearly as they can be stored.
-
-        Returns the new values.
-        """
-        by_block = factors.T.reshape(-1, 1, 1)
-        stretched = {}
-        for name, dtype in self._layout.floats.items():
-            stretched[name] = (
-                (getattr(self._blocks, name) * by_block).astype(dtype).astype(np.float32)
-            )
-        self._take(self._blocks._replace(**stretched))
-        values: Array = self._codes * self._steps[self._groups] + self._offsets[self._groups]
-        return values
-
-    def round(self, column: int, wanted: Array) -> Array:
-        group = self._groups[column]
-        codes = self._layout.nearest_codes((wanted - self._offsets[group]) * self._inverses[group])
-        self._codes[column] = codes
-        rounded: Array = codes * self._steps[group] + self._offsets[group]
-        return rounded
-
-    def packed(self) -> Bytes:
-        codes = self._codes[np.argsort(self._order)].T.reshape(self._blocks.codes.shape)
-        return self._layout.pack(self._blocks._replace(codes=codes)).reshape(
-            self._codes.shape[1], -1
-        )
-
-
-def _panels(count: int) -> list[range]:
-    return [range(start, min(count, start + PANEL)) for start in range(0, count, PANEL)]
-
-
-def _feed_errors_forward(grid: _Grid, weights: Array, feedback: Array) -> Array:
-    errors = np.empty_like(weights)
-    for panel in _panels(len(weights)):
-        first = panel.start
-        wanted = weights[first : panel.stop] + feedback[first : panel.stop, :first] @ errors[:first]
-        for k in panel:
-            errors[k] = weights[k] - grid.round(
-                k, wanted[k - first] + feedback[k, first:k] @ errors[first:k]
-            )
-    return errors
-
-
-def _descend(grid: _Grid, weights: Array, errors: Array, matrix: Array) -> None:
-    """Round each column again, now that the errors of all the others are known."""
-    for panel in _panels(len(weights)):
-        first = panel.start
-        rows = slice(panel.start, panel.stop)
-        wanted = weights[rows] - errors[rows] + matrix[rows] @ errors
-        changes = np.empty_like(wanted)
-        for n, k in enumerate(panel):
-            error = weights[k] - grid.round(k, wanted[n] + matrix[k, first:k] @ changes[:n])
-            changes[n] = error - errors[k]
-            errors[k] = error
+    def blocks(self) -> Blocks:
+        codes = self._codes[np.argsort(self._inputs.order)].T.reshape(self._shape)
+        fields = {
+            name: field.transpose(2, 0, 1).reshape(len(codes), -1, 1)
+            for name, field in self._fields.items()
+        }
+        return Blocks(codes, **fields)
 
 
 def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: int) -> Array:
@@ -140,7 +168,7 @@ def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: in
         columns = some.ravel()
         count = len(some)
         values = weights[some] - errors[some]
-        covariance = inputs.matrix[columns] * inputs.diagonal[columns, None]
+        covariance = inputs.matrix[columns]
         pull = np.einsum("bir,bir->rb", values, (covariance @ errors).reshape(values.shape))
         overlaps = np.empty((count, count, rows), np.float32)
         for n in range(count):
@@ -155,13 +183,18 @@ def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: in
     return factors
 
 
-def round_rows(kind: BlockType, rows: Array, inputs: Covariance, *, compiled: bool) -> Bytes:
-    fitted = encode(kind, rows, inputs.costs, compiled=compiled)
-    grid = _Grid(kind.layout, fitted, inputs.order)
-    weights = np.ascontiguousarray(rows.T[inputs.order])
-    errors = _feed_errors_forward(grid, weights, inputs.feedback)
-    _descend(grid, weights, errors, inputs.matrix)
-    if kind.bits < 8 and not kind.layout.has_exponents:
-        errors = weights - grid.stretch(_best_stretches(weights, errors, inputs, kind.block))
-        _descend(grid, weights, errors, inputs.matrix)
-    return grid.packed()
+def can_stretch(kind: CodedType) -> bool:
+    return kind.bits < FINEST_STRETCHED and not kind.layout.has_exponents
+
+
+def round_rows(
+    kind: CodedType, rows: Array, inputs: Covariance, search: Search, *, compiled: bool
+) -> Bytes:
+    rounded = _Rows(kind, np.pad(rows, [(0, -len(rows) % LANES), (0, 0)]), inputs, compiled)
+    rounded.feed_errors_forward(search.tries)
+    for _ in range(search.passes):
+        rounded.descend(search.tries)
+        if can_stretch(kind):
+            rounded.stretch()
+    blocks = kind.layout.pack(rounded.blocks())
+    return blocks.reshape(-1, kind.bytes_for(rows.shape[1]))[: len(rows)]

@@ -7,6 +7,7 @@ at a similar depth are measured together, so the number of runs does not grow wi
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -17,17 +18,21 @@ from ..checkpoint.names import layer_of, without_layer
 from ..comparison.outputs import Gaps
 from ..host import is_worth_compiling
 from ..inference import Model
-from ..quant import F32, LAYOUTS, Array, BlockType, Bytes, StorageType
+from ..quant import F32, LAYOUTS, Array, Bytes, CodedType, StorageType
 from .encoding import encode
 from .imatrix import Importance
+from .saved import Record, Saved
 from .scratch import Scratch
 
-CANDIDATES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "iq4_nl", "q4_0", "q5_k", "q5_0", "q6_k", "q8_0")
+CANDIDATES = (
+    "iq1_s", "tq1_0", "iq1_m", "iq2_xxs", "tq2_0", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s",
+    "q3_k", "iq4_xs", "q4_k", "iq4_nl", "q4_0", "q5_k", "q5_0", "q6_k", "q8_0",
+)  # fmt: skip
 PROBE = LAYOUTS["ggjt3"]["q4_0"]
 PROBE_SEQUENCES = 6
 PROBE_LENGTH = 128
 MIDDLE_DEPTHS = 4  # the first two layers and the last stand alone
-SAMPLE = 1 << 15  # weights of each matrix whose error is measured
+SAMPLED_ROWS = 16  # of each matrix, whose error is measured
 
 
 class Option(NamedTuple):
@@ -36,20 +41,11 @@ class Option(NamedTuple):
     loss: float
 
 
-def candidates(tensor: Tensor, types: Mapping[str, StorageType]) -> list[BlockType]:
-    """Smallest first.
-
-    Of two that have the same size, the second is for formats that lack the first.
-    """
-    fitting = (
-        types[name]
-        for name in CANDIDATES
-        if name in types and tensor.width % types[name].block == 0
-    )
-    kinds = [kind for kind in fitting if isinstance(kind, BlockType)]
-    return [
-        kind for index, kind in enumerate(kinds) if not index or kind.bits > kinds[index - 1].bits
-    ]
+def candidates(tensor: Tensor, types: Mapping[str, StorageType]) -> list[CodedType]:
+    """Smallest first."""
+    offered = (types.get(name) for name in CANDIDATES)
+    coded = [kind for kind in offered if isinstance(kind, CodedType)]
+    return [kind for kind in coded if tensor.width % kind.block == 0]
 
 
 def probe_groups(names: Sequence[str], layers: int) -> list[list[str]]:
@@ -74,7 +70,7 @@ def scratch_bytes(checkpoint: Checkpoint, names: Sequence[str]) -> int:
 
 def _sample(tensor: Tensor, importance: Array | None) -> tuple[Array, Array]:
     """Some of its rows, and what each column counts for."""
-    spacing = max(1, tensor.size // SAMPLE)
+    spacing = max(1, tensor.source.count // SAMPLED_ROWS)
     rows = tensor.take(range(0, tensor.source.count, spacing)).astype(np.float32)
     if importance is None:
         return rows, np.ones((1, tensor.width), np.float32)
@@ -82,7 +78,7 @@ def _sample(tensor: Tensor, importance: Array | None) -> tuple[Array, Array]:
 
 
 def _relative_error(
-    kind: BlockType, rows: Array, importance: Array, *, searched: bool, compiled: bool
+    kind: CodedType, rows: Array, importance: Array, *, searched: bool, compiled: bool
 ) -> float:
     miss = (
         kind.decode(encode(kind, rows, importance if searched else None, compiled=compiled)) - rows
@@ -99,58 +95,79 @@ def _probed(
     """
 
     def rounded(rows: Array) -> Bytes:
-        assert isinstance(PROBE, BlockType)
+        assert isinstance(PROBE, CodedType)
         return F32.encode(PROBE.decode(encode(PROBE, rows, None, compiled=compiled)))
 
     return scratch.rewritten(checkpoint, names, F32, rounded)
 
 
-def measure(
-    checkpoint: Checkpoint,
-    choices: Mapping[str, Sequence[BlockType]],
-    importance: Importance,
-    sequences: Array,
-    scratch: Scratch,
-    threads: int,
-    advance: Callable[[int], object],
-) -> dict[str, list[Option]]:
-    """Each matrix's options, with their loss by the head's measure.
+class Probes:
+    """Runs of the model with some matrices rounded."""
 
-    `advance` is told of each group.
-    """
-    assert isinstance(PROBE, BlockType)
-    compiled = is_worth_compiling(sum(checkpoint.tensors[name].size for name in choices))
-    spacing = max(1, len(sequences) // PROBE_SEQUENCES) | 1  # odd, so that some are chats
-    texts = sequences[::spacing][:PROBE_SEQUENCES, :PROBE_LENGTH].tolist()
-    original = Model(checkpoint, threads=threads)
-    exact = scratch.array((len(texts), len(texts[0]), original.runner.width), np.float32)
-    for outputs, tokens in zip(exact, texts):
-        outputs[:] = original.logits(tokens)
+    def __init__(self, model: Checkpoint, sequences: Array, scratch: Scratch, threads: int) -> None:
+        self._model = model
+        self._scratch = scratch
+        self._threads = threads
+        self._compiled = is_worth_compiling(sum(tensor.size for tensor in model.tensors.values()))
+        spacing = max(1, len(sequences) // PROBE_SEQUENCES) | 1  # odd, so that some are chats
+        self._texts = sequences[::spacing][:PROBE_SEQUENCES, :PROBE_LENGTH]
 
-    options: dict[str, list[Option]] = {}
-    for group in probe_groups(list(choices), checkpoint.config["layer_count"]):
-        probed = Model(_probed(checkpoint, group, scratch, compiled=compiled), threads=threads)
-        gaps = Gaps(checkpoint)
-        for outputs, tokens in zip(exact, texts):
+    @cached_property
+    def _exact(self) -> Array:
+        original = Model(self._model, threads=self._threads)
+        exact = self._scratch.array((*self._texts.shape, original.runner.width), np.float32)
+        for outputs, tokens in zip(exact, self._texts.tolist()):
+            outputs[:] = original.logits(tokens)
+        return exact
+
+    def _distance(self, group: list[str]) -> float:
+        rounded = _probed(self._model, group, self._scratch, compiled=self._compiled)
+        probed = Model(rounded, threads=self._threads)
+        gaps = Gaps(self._model)
+        for outputs, tokens in zip(self._exact, self._texts.tolist()):
             gaps.extend(outputs, probed.logits(tokens))
-        samples = {name: _sample(checkpoint.tensors[name], importance.get(name)) for name in group}
-        probe_error = sum(
-            _relative_error(PROBE, *sample, searched=False, compiled=compiled)
-            for sample in samples.values()
-        )
-        sensitivity = gaps.mean / (probe_error or 1)
-        for name, sample in samples.items():
-            size = checkpoint.tensors[name].size
-            options[name] = []
-            for kind in choices[name]:
-                error = _relative_error(kind, *sample, searched=True, compiled=False)
-                options[name].append(Option(kind, kind.bytes_for(size), sensitivity * error))
-        advance(1)
-    return options
+        return gaps.mean
+
+    def _losses(self, choices: Mapping[str, Sequence[CodedType]], importance: Importance) -> Record:
+        """Of one group."""
+        assert isinstance(PROBE, CodedType)
+        error = partial(_relative_error, compiled=self._compiled)
+        samples = {
+            name: _sample(self._model.tensors[name], importance.get(name)) for name in choices
+        }
+        probe_error = sum(error(PROBE, *sample, searched=False) for sample in samples.values())
+        sensitivity = self._distance(list(choices)) / (probe_error or 1)
+        losses = {}
+        for name, kinds in choices.items():
+            errors = np.array([error(kind, *samples[name], searched=True) for kind in kinds])
+            losses[name] = sensitivity * errors
+        return losses
+
+    def options(
+        self,
+        choices: Mapping[str, Sequence[CodedType]],
+        importance: Importance,
+        saved: Saved,
+        advance: Callable[[int], object],
+    ) -> dict[str, list[Option]]:
+        """Each matrix's, with their loss by the head's measure. `advance` is told of each group."""
+        options = {}
+        for group in probe_groups(list(choices), self._model.config["layer_count"]):
+            own = {name: choices[name] for name in group}
+            for name, losses in saved.cached(
+                group[0], partial(self._losses, own, importance)
+            ).items():
+                size = self._model.tensors[name].size
+                options[name] = [
+                    Option(kind, kind.bytes_for(size), loss)
+                    for kind, loss in zip(choices[name], losses.tolist())
+                ]
+            advance(1)
+        return options
 
 
 def guess(
-    checkpoint: Checkpoint, choices: Mapping[str, Sequence[BlockType]]
+    checkpoint: Checkpoint, choices: Mapping[str, Sequence[CodedType]]
 ) -> dict[str, list[Option]]:
     """Without measuring: every weight matters alike, and each bit quarters the error."""
     sizes = {name: checkpoint.tensors[name].size for name in choices}

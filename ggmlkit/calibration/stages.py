@@ -7,6 +7,7 @@ from itertools import groupby
 
 from ..graph import Graph
 from ..graph.ops import Attention, Bias, Mix, Node, Product
+from ..nn.transformer import LAYER_RESULT
 
 Readers = Mapping[Node, list[Node]]
 
@@ -20,6 +21,7 @@ class Stage:
     # product's.
     residual: tuple[Node, float] | None
     makes_keys: bool  # or values, of an attention
+    starts_layer: bool
 
     @property
     def input(self) -> Node:
@@ -54,6 +56,10 @@ def _makers(node: Node) -> list[Product]:
     return [product for source in node.inputs for product in _makers(source)]
 
 
+def layer_results(graph: Graph) -> set[Node]:
+    return {node for name, node in graph.names.items() if name.startswith(LAYER_RESULT)}
+
+
 def cut(graph: Graph) -> list[Stage]:
     readers = readers_of(graph)
     place = {node: index for index, node in enumerate(graph.nodes)}
@@ -61,6 +67,7 @@ def cut(graph: Graph) -> list[Stage]:
     key_makers = {
         product for node in attentions for product in (*_makers(node.k), *_makers(node.v))
     }
+    results = layer_results(graph)
     stages: list[Stage] = []
     start = 0
     live = frozenset[Node]()
@@ -76,6 +83,9 @@ def cut(graph: Graph) -> list[Stage]:
             node for node in (*live, *nodes) if place[graph.last_readers[node]] >= stop
         )
         residual = _residual(products[0], readers, live) if len(products) == 1 else None
-        stages.append(Stage(nodes, live, products, residual, not key_makers.isdisjoint(products)))
+        makes_keys = not key_makers.isdisjoint(products)
+        stages.append(
+            Stage(nodes, live, products, residual, makes_keys, not results.isdisjoint(nodes))
+        )
         start = stop
     return stages

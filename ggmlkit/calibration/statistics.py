@@ -3,76 +3,101 @@ teacher's.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.ops import ExpertMatMul, by_expert
-from ..quant import Array
+from ..quant import Array, CodedType
 from .activations import Activations
 from .rounding import Covariance
 from .stages import Stage
+from .triangles import solved
 
 TOKENS_AT_ONCE = 2048
 # Damping is in medians of the inputs' energies, since a few huge channels would ruin their mean.
 LEAST_DAMPING = 0.01
-DAMPING_FOR_FEW_TOKENS = 6.0  # times the columns over the tokens
+DAMPING_FOR_FEW_TOKENS = 10.0  # times the columns over the tokens
 DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 # Most heads rest most of their attention on the first token, so an error in its keys and values
 # reaches every token.
-FIRST_TOKEN_WEIGHT = 256
+FIRST_TOKEN_WEIGHT = 16
+CORRECTED_SHARE = 0.6  # of the drift. To correct it all would fit the text too closely
 
 # Of some tokens: the student's inputs and their drift, times their emphasis.
 Chunks = Iterator[tuple[Array, Array]]
 
 
-class Statistics(NamedTuple):
-    inputs: Covariance
-    solution: Array  # the drift as a linear function of the inputs
-
-    @classmethod
-    def of(cls, chunks: Chunks, *, tied: bool = False) -> "Statistics":
+class Statistics:
+    def __init__(self, chunks: Chunks, *, tied: bool = False) -> None:
         x, drift = next(chunks)
         tokens, width = x.shape
-        covariance = (x.T @ x).astype(float)
-        pull = (x.T @ drift).astype(float)
+        covariance = x.T @ x
+        self._pull = x.T @ drift
         for x, drift in chunks:
             tokens += len(x)
             covariance += x.T @ x
-            pull += x.T @ drift
+            self._pull += x.T @ drift
+        damping = LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
         if tied:
             damping = DAMPING_FOR_TIED
-        else:
-            damping = LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
-        energies = np.diag(covariance).copy()
-        # The second term outweighs the rounding of float32 sums, which could leave the matrix
-        # indefinite.
-        covariance[np.diag_indices(width)] += (
-            damping * (np.median(energies) or energies.mean() or 1) + 1e-4 * energies
-        )
-        solution = (np.zeros_like(pull) if tied else np.linalg.solve(covariance, pull)).astype(
-            np.float32
-        )
-        return cls(Covariance.of(covariance), solution)
+            self._pull[:] = 0
+        self._damped = damped(covariance, damping)
+        self._covariances: dict[tuple[int, int], Covariance] = {}
+        self._solution: Array | None = None
+
+    def inputs(self, kind: CodedType) -> Covariance:
+        sizes = kind.layout.group, kind.layout.span
+        if sizes not in self._covariances:
+            self._covariances[sizes] = Covariance.of(self._damped, *sizes)
+        return self._covariances[sizes]
+
+    def solution(self, kind: CodedType) -> Array:
+        """The drift that is to be corrected, as a linear function of the inputs."""
+        inputs = self.inputs(kind)
+        if self._solution is None:
+            in_order = solved(inputs.root, CORRECTED_SHARE * self._pull[inputs.order])
+            self._solution = in_order[np.argsort(inputs.order)]
+        return self._solution
+
+
+def damped(covariance: Array, damping: float) -> Array:
+    """In place."""
+    energies = np.diag(covariance).copy()
+    typical = np.median(energies) or energies.mean() or 1
+    # The second term outweighs the rounding of float32, which could leave the matrix indefinite.
+    covariance[np.diag_indices(len(energies))] += damping * typical + 1e-4 * energies
+    return covariance
 
 
 def _ranges(count: int) -> Iterator[slice]:
     return (slice(start, start + TOKENS_AT_ONCE) for start in range(0, count, TOKENS_AT_ONCE))
 
 
-def chunks(stage: Stage, teacher: Activations, student: Activations) -> Chunks:
+def _token_weights(stage: Stage, teacher: Activations, gradients: Array | None) -> Array:
+    """[token, 1]. `gradients` are their squared sizes, if those were measured."""
+    is_first_key = (stage.makes_keys & (teacher.positions == 0))[:, None]
+    weights = np.where(is_first_key, np.float32(FIRST_TOKEN_WEIGHT), 1)
+    if gradients is not None:  # by their root, or a few tokens would decide everything
+        weights *= np.sqrt(gradients / (np.median(gradients) or 1) + 0.05)
+    elif stage.residual:  # norms follow, so an error counts relative to the token's residuals
+        stream = teacher[stage.residual[0]]
+        energies = np.vecdot(stream, stream)[:, None] + np.float32(1e-30)
+        weights *= (np.median(energies) / energies).clip(0.05, 20)
+    else:  # and so the first counts as much as its gradient would say
+        weights *= weights
+    return weights
+
+
+def chunks(
+    stage: Stage, teacher: Activations, student: Activations, gradients: Array | None
+) -> Chunks:
     """The drift is the inputs' own or, for a product that is added to the residuals, that of the
     sum.
     """
     exact = teacher[stage.input]
     actual = student[stage.input]
     matrix = stage.products[0].weight.numpy() if stage.residual else None
-    is_first_key = stage.makes_keys & (teacher.positions == 0)
-    emphasis = np.where(is_first_key, np.float32(FIRST_TOKEN_WEIGHT**0.5), 1)[:, None]
-    if stage.residual:  # norms follow, so an error counts relative to the token's residuals
-        stream = teacher[stage.residual[0]]
-        energies = np.einsum("ti,ti->t", stream, stream)[:, None] + np.float32(1e-30)
-        emphasis = np.sqrt((np.median(energies) / energies).clip(0.05, 20))
+    emphasis = np.sqrt(_token_weights(stage, teacher, gradients))
     for rows in _ranges(len(exact)):
         drift = exact[rows] - actual[rows]
         if stage.residual and matrix is not None:

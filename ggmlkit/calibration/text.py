@@ -6,10 +6,12 @@ Narrow text overfits, and the model's own samples do not, so some are always the
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
 
 import numpy as np
 
-from ..checkpoint import Checkpoint, TokenType
+from ..checkpoint import Checkpoint, TokenType, Vocabulary
 from ..errors import Error, UnsupportedError
 from ..graph import Graph
 from ..graph.ops import AddPositions, Product
@@ -18,12 +20,15 @@ from ..inference.context import Context
 from ..inference.runner import Runner
 from ..quant import LAYOUTS, Array, BlockType
 from ..text.conversation import prompt_parts
+from ..text.excerpt import encode_excerpts
 from ..text.tokenizer import Tokenizer
 from ..translation import build_graph
 from .encoding import encode
+from .saved import Saved
 from .scratch import Scratch
 
 LENGTH = 256
+MOST_JOINED = 4
 CHUNK = 512  # llama-imatrix's default
 MOST_TOGETHER = 64
 CACHE_BYTES = 1 << 29
@@ -36,6 +41,16 @@ def shape_of(checkpoint: Checkpoint, tokens: int) -> tuple[int, int]:
     """Sequences, and their length."""
     length = min(LENGTH, tokens, checkpoint.config["context_length"])
     return -(-tokens // length), length
+
+
+def joined_length(checkpoint: Checkpoint, count: int, length: int) -> int:
+    """Of the windows that so many sequences fill.
+
+    Short sequences give many subjects. But a matrix is rounded badly for positions that it has not
+    seen, above all where each has a learned embedding.
+    """
+    most = min(MOST_JOINED, int(checkpoint.config["context_length"]) // length)
+    return length * max(joined for joined in range(1, most + 1) if count % joined == 0)
 
 
 def from_text(checkpoint: Checkpoint, text: str, most: int, length: int) -> Array:
@@ -88,10 +103,21 @@ def _chat_opening(checkpoint: Checkpoint) -> list[int]:
     return []
 
 
-def _openings(
-    checkpoint: Checkpoint, count: int, length: int, random: np.random.Generator
-) -> list[list[int]]:
-    """Each ends in a random token, which sets the subject."""
+def _kinds_of_text(vocabulary: Vocabulary, most: int) -> list[list[int]]:
+    """Those that the vocabulary can spell in few enough tokens."""
+    texts = Path(__file__).with_name("openings.txt").read_text("utf-8").strip().split("\n---\n")
+    with suppress(UnsupportedError):
+        spelt = encode_excerpts(vocabulary, texts)
+        return [ids for ids in spelt if 0 < len(ids) <= most and vocabulary.unk not in ids[1:]]
+    return []
+
+
+def openings_for(checkpoint: Checkpoint, count: int, length: int) -> list[list[int]]:
+    """Every other one opens a certain kind of text, which chance would seldom give.
+
+    The rest end in a random token, which sets the subject.
+    """
+    random = np.random.default_rng(0)
     vocabulary = checkpoint.vocabulary
     ordinary = list(vocabulary.of_type(TokenType.NORMAL).values()) if vocabulary else []
     firsts = random.choice(ordinary or checkpoint.config["vocab_size"], count).tolist()
@@ -104,7 +130,11 @@ def _openings(
     if len(chat) >= length // 2:
         chat = bos
     starts = [bos] * (CHAT_EVERY - 1) + [chat]
-    return [[*starts[number % CHAT_EVERY], first] for number, first in enumerate(firsts)]
+    openings = [[*starts[number % CHAT_EVERY], first] for number, first in enumerate(firsts)]
+    kinds = _kinds_of_text(vocabulary, length // 2) if vocabulary else []
+    for number, opening in zip(range(0, count, 2), cycle(kinds)):
+        openings[number] = opening
+    return openings
 
 
 def _in_eight_bits(checkpoint: Checkpoint, scratch: Scratch) -> Checkpoint:
@@ -143,33 +173,50 @@ def cache_bytes(model: Graph, length: int) -> int:
     return keys_and_values + sum(4 * math.prod(node.state_shape) for node in model.states)
 
 
+def _continued(
+    model: Runner,
+    openings: list[list[int]],
+    length: int,
+    seed: int,
+    advance: Callable[[int], object],
+) -> Array:
+    random = np.random.default_rng(seed)
+    contexts = {Context(model): opening for opening in openings}
+    drawn = [0] * len(contexts)
+    for position in range(length):
+        tokens = {
+            context: opening[position] if position < len(opening) else token
+            for (context, opening), token in zip(contexts.items(), drawn)
+        }
+        logits = Context.feed_together(tokens)
+        drawn = _draw([logits[context] for context in contexts], random)
+        advance(len(contexts))
+    return np.array([context.tokens for context in contexts])
+
+
 def sampled(
     checkpoint: Checkpoint,
-    count: int,
+    openings: list[list[int]],
     length: int,
     scratch: Scratch,
+    saved: Saved,
     threads: int,
     advance: Callable[[int], object],
 ) -> Array:
     """The model's own text, the same every time. `advance` is told of each few tokens."""
-    random = np.random.default_rng(0)
-    openings = _openings(checkpoint, count, length, random)
-    eight_bits = _in_eight_bits(checkpoint, scratch)
-    forward = build_graph(eight_bits)
-    most = min(MOST_TOGETHER, max(1, CACHE_BYTES // cache_bytes(forward, length)))
-    together = math.ceil(count / math.ceil(count / most))
-    model = Runner(eight_bits, forward, "auto", threads, together)
-    sequences = []
-    for first in range(0, count, together):
-        contexts = {Context(model): opening for opening in openings[first : first + together]}
-        drawn = [0] * len(contexts)
-        for position in range(length):
-            tokens = {
-                context: opening[position] if position < len(opening) else token
-                for (context, opening), token in zip(contexts.items(), drawn)
-            }
-            logits = Context.feed_together(tokens)
-            drawn = _draw([logits[context] for context in contexts], random)
-            advance(len(contexts))
-        sequences += [context.tokens for context in contexts]
-    return np.array(sequences)
+    room = max(1, CACHE_BYTES // cache_bytes(build_graph(checkpoint), length))
+    together = math.ceil(len(openings) / math.ceil(len(openings) / min(MOST_TOGETHER, room)))
+    model = None
+    groups = []
+    for first in range(0, len(openings), together):
+        group = saved.load(first).get("tokens")
+        if group is None:
+            if model is None:
+                eight_bits = _in_eight_bits(checkpoint, scratch)
+                model = Runner(eight_bits, build_graph(eight_bits), "auto", threads, together)
+            group = _continued(model, openings[first : first + together], length, first, advance)
+            saved.save(first, {"tokens": group})
+        else:
+            advance(group.size)
+        groups.append(group)
+    return np.concatenate(groups)

@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..calibration.procedure import DEFAULT_TOKENS, in_words
+from ..calibration.effort import EFFORTS, USUAL_EFFORT
+from ..calibration.procedure import in_words
 from ..checkpoint import Checkpoint
 from ..comparison.taking import PARTS
 from ..conversion import Conversion, convert
@@ -73,7 +74,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="auto|TEXTFILE",
         help="choose the codes by what the model computes; auto needs no text",
     )
-    add("--calibration-tokens", type=positive, metavar="N", help=f"{DEFAULT_TOKENS:,} by default")
+    add("--calibration-tokens", type=positive, metavar="N", help="in place of the effort's own")
+    add(
+        "--calibration-effort",
+        choices=list(EFFORTS),
+        help=f"more time for more quality; {USUAL_EFFORT} by default",
+    )
     add(
         "--imatrix",
         metavar="FILE",

@@ -9,7 +9,7 @@ from fractions import Fraction
 from ..calibration.sizing import Option, candidates, spend
 from ..checkpoint import Tensor
 from ..errors import UnsupportedError, UsageError
-from ..quant import BlockType
+from ..quant import CodedType
 from .job import Job
 
 SMALLEST_OUTTYPE = "q2_k"
@@ -31,13 +31,13 @@ def _parsed(size: int | str) -> tuple[float, str]:
     return float(found[1]), found[2]
 
 
-def _may_need_padding(tensor: Tensor, kinds: list[BlockType]) -> bool:
+def _may_need_padding(tensor: Tensor, kinds: list[CodedType]) -> bool:
     return any(kind.bytes_for(tensor.size) % ALIGNMENT for kind in kinds)
 
 
 @dataclass(frozen=True)
 class Budget:
-    choices: dict[str, list[BlockType]]  # for each matrix that has a choice
+    choices: dict[str, list[CodedType]]  # for each matrix that has a choice
     spare: int  # bytes, once each has its smallest type
 
     @classmethod

@@ -1,30 +1,20 @@
 """A conversion's use of `calibration`, from the first checks to each job's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
+from threadpoolctl import threadpool_limits
 
-from ..calibration import cost, imatrix, sizing
+from ..calibration import cost, imatrix, resuming, sizing
 from ..calibration.procedure import Calibration
-from ..checkpoint import Checkpoint
-from ..checkpoint.names import with_alias
+from ..calibration.saved import Saved
 from ..errors import UnsupportedError, UsageError
 from ..formats.reading.plain_text import read_text
 from ..formats.writing.output_set import OutputSet, nearest_existing, prepare
 from .budget import Budget
 from .job import Job
 from .options import AUTO, CalibrationOptions, RunOptions
-
-
-def _require_finite(model: Checkpoint) -> None:
-    """No text may reach a damaged row, and it would then be found only after the long work."""
-    for name, tensor in model.tensors.items():
-        if not all(np.isfinite(values).all() for values in tensor.decoded_pieces()):
-            raise UnsupportedError(
-                f"{with_alias(name, tensor)} holds NaN or infinity, so the model cannot be "
-                "calibrated. Check it with `ggmlkit inspect --verify`."
-            )
 
 
 class Calibrating:
@@ -35,6 +25,8 @@ class Calibrating:
     ) -> None:
         self._options = options
         self._jobs = jobs
+        self._threads = running.threads
+        self._saved: Saved | None = None
         self._folder = nearest_existing(jobs[0].request.path.parent)
         for job in jobs:
             job.inputs += options.inputs
@@ -70,7 +62,7 @@ class Calibrating:
         return Calibration(
             self._jobs[0].source,
             own_text,
-            options.tokens,
+            options.effort,
             self._folder,
             running.threads,
             running.stage_progress,
@@ -87,19 +79,40 @@ class Calibrating:
         sized = list(self._budget.choices) if self._budget else []
         return calibration.estimate(plans, rounded_bytes, sized)
 
-    def run(self, output_bytes: int) -> bool:
-        """Whether there was anything to measure."""
+    @contextmanager
+    def done(self, output_bytes: int) -> Iterator[bool]:
+        """Gives whether there was anything to measure. The jobs read their tensors meanwhile."""
         if self._calibration is None or self.estimate is None:
-            return False
-        cost.require(self.estimate, self._folder, output_bytes)
-        _require_finite(self._jobs[0].source)
+            yield False
+            return
+        folder = resuming.folder_beside(self._jobs[0].request.path)
+        cost.require(self.estimate, self._folder, output_bytes - Saved(folder, "").size)
+        plans = [{name: kind.name for name, kind in job.types.items()} for job in self._jobs]
+        layouts = [{kind.variant for kind in job.types.values()} for job in self._jobs]
+        budget = self._budget and (self._budget.spare, list(self._budget.choices))
+        fingerprint = self._calibration.fingerprint(plans, [*map(sorted, layouts)], budget)
+        self._saved = Saved(folder, fingerprint)
+        with resuming.keeping(self._saved):
+            try:
+                with threadpool_limits(self._threads):
+                    self._run(self._calibration, self._saved)
+            except UnsupportedError:  # it would only come again
+                self.discard()
+                raise
+            yield True
+
+    def _run(self, calibration: Calibration, saved: Saved) -> None:
+        calibration.write_text(saved)
         if self._budget:
-            self._budget.apply(self._jobs[0], self._calibration.options(self._budget.choices))
+            self._budget.apply(self._jobs[0], calibration.options(self._budget.choices, saved))
         if self._options.text is not None:
-            results = self._calibration.run([job.to_quantise for job in self._jobs])
+            results = calibration.run([job.to_quantise for job in self._jobs], saved)
             for job, result in zip(self._jobs, results):
                 job.calibrated = result
-        return True
+
+    def discard(self) -> None:
+        if self._saved:
+            self._saved.drop()
 
     def outputs(self) -> list[OutputSet]:
         """The importance matrix, if it is to be saved."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..calibration.imatrix import Importance
-from ..calibration.layerwise import Calibrated
+from ..calibration.student import Calibrated
 from ..checkpoint import Checkpoint, Tensor
 from ..errors import Error, listing
 from ..formats import refuse_other_models, side_inputs
@@ -12,11 +12,12 @@ from ..formats.writing.output_set import OutputSet, prepare
 from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..inference.sanity import Sanity
-from ..quant import BlockType
-from ..translation import canonical_if_sound, family_of, hadamard, scales
+from ..quant import CodedType
+from ..translation import canonical_if_sound, family_of, hadamard, runs, scales
 from .admission import admit
 from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
+from .output_matrix import raised_output
 from .planning import Planner
 from .recoding import Recoded, method, recoded
 from .results import Conversion, ConvertedTensor
@@ -33,6 +34,7 @@ class Job:
         request: Request,
         types: TypeOptions,
         calibration: CalibrationOptions,
+        threads: int,
     ) -> None:
         self.warnings: list[str] = []
         self.request = replace(request, warn=self.warnings.append)
@@ -54,10 +56,26 @@ class Job:
         self.modelfile: Modelfile | None = None
         self.sanity: Sanity | None = None
         self._written = self.source
+        self._notes: list[str] = []
+        if self.request.to == "gguf" and self.request.outtype and not types.pure:
+            self._protect_output(calibration, threads)
+
+    def _protect_output(self, calibration: CalibrationOptions, threads: int) -> None:
+        model = self.source if self.source.canonical else self.model
+        planned = self.to_quantise
+        free = {name: planned[name] for name in self.free_matrices if name in planned}
+        kinds = {name: kind for name, kind in free.items() if name in model.tensors}
+        if not (kinds and runs(model)):
+            return
+        raised = raised_output(model, kinds, threads, is_calibrated=calibration.text is not None)
+        if raised:
+            self.types[raised.name] = raised.kind
+            self.free_matrices.remove(raised.name)
+            self._notes.append(raised.reason)
 
     @property
-    def to_quantise(self) -> dict[str, BlockType]:
-        kinds = ((name, kind) for name, kind in self.types.items() if isinstance(kind, BlockType))
+    def to_quantise(self) -> dict[str, CodedType]:
+        kinds = ((name, kind) for name, kind in self.types.items() if isinstance(kind, CodedType))
         return {
             name: kind
             for name, kind in kinds
@@ -148,7 +166,7 @@ class Job:
             outputs.size,
             8 * sum(each.bytes for each in tensors) / weights if weights else None,
             tensors,
-            (*self.source.notes, *self._repacking_note(tensors)),
+            (*self.source.notes, *self._notes, *self._repacking_note(tensors)),
             tuple(dict.fromkeys(warnings)),
             sanity=self.sanity,
         )

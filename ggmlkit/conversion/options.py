@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..arguments import require, texts
-from ..calibration.procedure import DEFAULT_TOKENS, StageProgress
+from ..calibration.effort import EFFORTS, USUAL_EFFORT, Effort
+from ..calibration.procedure import StageProgress
 from ..errors import UsageError
 from ..host import Progress
 from ..loading import Location
@@ -57,6 +58,7 @@ class TypeOptions:
 class CalibrationOptions:
     calibrate: Location | None
     calibration_tokens: int | None
+    calibration_effort: str | None
     imatrix: Location | None
     save_imatrix: Location | None
     size: int | str | None
@@ -66,19 +68,27 @@ class CalibrationOptions:
             raise UsageError(
                 "--calibrate measures what --imatrix would give, and more. Give one of them."
             )
+        if self.calibration_effort not in (None, *EFFORTS):
+            raise UsageError(
+                f"--calibration-effort cannot be {self.calibration_effort!r:.40}. "
+                f"Give one of: {', '.join(EFFORTS)}."
+            )
+        if self.effort.tokens not in TOKEN_RANGE:
+            raise UsageError(
+                f"--calibration-tokens must be from {TOKEN_RANGE[0]} to {TOKEN_RANGE[-1]:,}."
+            )
+
+    def refuse_unused(self) -> None:
         needing_text = {
             "--save-imatrix": self.save_imatrix,
             "--calibration-tokens": self.calibration_tokens,
+            "--calibration-effort": self.calibration_effort,
         }
         for flag, value in needing_text.items():
             if value is not None and self.text is None:
                 raise UsageError(
                     f"{flag} goes with --calibrate. Add --calibrate auto, or give it a text file."
                 )
-        if self.tokens not in TOKEN_RANGE:
-            raise UsageError(
-                f"--calibration-tokens must be from {TOKEN_RANGE[0]} to {TOKEN_RANGE[-1]:,}."
-            )
 
     @property
     def text(self) -> Location | None:
@@ -88,8 +98,11 @@ class CalibrationOptions:
         return self.calibrate
 
     @property
-    def tokens(self) -> int:
-        return DEFAULT_TOKENS if self.calibration_tokens is None else self.calibration_tokens
+    def effort(self) -> Effort:
+        effort = EFFORTS[self.calibration_effort or USUAL_EFFORT]
+        if self.calibration_tokens is None:
+            return effort
+        return effort._replace(tokens=self.calibration_tokens)
 
     @property
     def are_given(self) -> bool:

@@ -12,9 +12,10 @@ from .. import adapters
 from ..arguments import checked, texts
 from ..calibration.procedure import StageProgress
 from ..checkpoint import Checkpoint
+from ..checkpoint.names import EMBEDDING, OUTPUT
 from ..comparison.check import check_result
 from ..comparison.taking import taken
-from ..errors import UsageError, listing
+from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.output_set import OutputSet
 from ..formats.writing.target import Request
 from ..host import Progress, thread_count
@@ -27,12 +28,13 @@ from .calibrating import Calibrating
 from .export import Export
 from .eyes import Mmproj, plan_mmproj, refuse_lost_changes
 from .job import Job
+from .mixes import NEEDING_IMPORTANCE
 from .modelfile import Modelfile
-from .options import CalibrationOptions, RunOptions, TypeOptions, with_text_values
+from .options import AUTO, CalibrationOptions, RunOptions, TypeOptions, with_text_values
 from .results import Conversion
 from .writing import planned, write
 
-_FOUR_BITS_OR_FEWER = re.compile(r"i?q[234]_")
+_FOUR_BITS_OR_FEWER = re.compile(r"[it]?q[1234]_")
 _HINT = "--calibrate auto gives a clearly better model of the same size, and needs no data."
 _log = logging.getLogger("ggmlkit")
 
@@ -61,6 +63,7 @@ def convert(
     quantisation_version: int | None = None,
     calibrate: Location | None = None,
     calibration_tokens: int | None = None,
+    calibration_effort: str | None = None,
     imatrix: Location | None = None,
     save_imatrix: Location | None = None,
     size: int | str | None = None,
@@ -84,7 +87,9 @@ def convert(
     Several types, as a list or with commas between them, give a list.
     """
     types = TypeOptions(outtype, pure, with_text_values(tensor_types))
-    calibration = CalibrationOptions(calibrate, calibration_tokens, imatrix, save_imatrix, size)
+    calibration = CalibrationOptions(
+        calibrate, calibration_tokens, calibration_effort, imatrix, save_imatrix, size
+    )
     running = RunOptions(
         dry_run, force, check is None or check, thread_count(threads), progress, stage_progress
     )
@@ -121,7 +126,13 @@ def convert(
         keeps_parts=bool(mmproj),
         quantisation_version=quantisation_version,
     )
-    jobs = _jobs(checkpoint, request, types, calibration)
+    jobs = _jobs(checkpoint, request, types, calibration, running.threads)
+    if not calibration.are_given and _need_calibration(jobs):
+        calibration = replace(calibration, calibrate=AUTO)
+        jobs = _jobs(checkpoint, request, types, calibration, running.threads)
+    calibration.refuse_unused()
+    for note in jobs[0].source.notes:
+        _log.info("%s", note)
     eyes = None if export else plan_mmproj(jobs, Path(out))
     if export:
         refuse_lost_changes(export.merged(export.adapter), jobs[0].request, has_mmproj=False)
@@ -174,7 +185,11 @@ def _mended(
 
 
 def _jobs(
-    checkpoint: Checkpoint, request: Request, types: TypeOptions, calibration: CalibrationOptions
+    checkpoint: Checkpoint,
+    request: Request,
+    types: TypeOptions,
+    calibration: CalibrationOptions,
+    threads: int,
 ) -> list[Job]:
     if calibration.size is not None and (types.outtype or types.pure):
         raise UsageError(
@@ -191,10 +206,24 @@ def _jobs(
     ]
     if calibration.size is not None:
         requests = [replace(request, outtype=SMALLEST_OUTTYPE, chose_types=True)]
-    jobs = [Job(checkpoint, each, types, calibration) for each in requests]
-    for note in jobs[0].source.notes:
-        _log.info("%s", note)
-    return jobs
+    return [Job(checkpoint, each, types, calibration, threads) for each in requests]
+
+
+def _need_calibration(jobs: Sequence[Job]) -> bool:
+    needy = [
+        kind
+        for job in jobs
+        for name, kind in job.to_quantise.items()
+        if kind.name in NEEDING_IMPORTANCE and name not in (EMBEDDING, OUTPUT)
+    ]
+    if needy and not runs(jobs[0].model):
+        raise UnsupportedError(
+            f"{needy[0]} needs an importance matrix, and ggmlkit cannot run this model to measure "
+            "one. Give llama-imatrix's with --imatrix, or choose iq3_s or a larger type."
+        )
+    if needy:
+        _log.info("plain rounding to %s would ruin a model, so it is calibrated.", needy[0])
+    return bool(needy)
 
 
 def _report(job: Job, outputs: OutputSet, running: RunOptions) -> Conversion:

@@ -8,14 +8,15 @@ from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, matching, role
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
-from ..quant import F16, F32, IQ4, LAYOUTS, BlockType, DecodedType, StorageType
-from ..quant.storage import ReadOnlyType
+from ..quant import F16, F32, IQ4, LAYOUTS, LOW_BITS, BlockType, DecodedType, StorageType
 from ..translation import canonical_if_sound, family_of
 from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Position, mixed_type, output_type
 from .options import TypeOptions
 
 OUTTYPES = list(
-    dict.fromkeys([*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LAYOUTS["ggjt1"], "mxfp4"])
+    dict.fromkeys(
+        [*LAYOUTS["ggjt3"], "bf16", *PLAIN_TYPES, *IQ4, *LOW_BITS, *LAYOUTS["ggjt1"], "mxfp4"]
+    )
 )
 # Small or delicate matrices, which runtimes expect unquantised.
 _DELICATE = re.compile(
@@ -38,6 +39,8 @@ def _layer(name: str) -> int:
 def _kind(name: str) -> str:
     """A matrix's role, as the mixes know it."""
     plain = role(name).removesuffix("_exps").removesuffix("_shexp")
+    if name.endswith(EMBEDDING):
+        return "token_embd"
     if "ffn_down" in plain:
         return "ffn_down"
     return "attn_v" if plain in ("attn_qkv", "attn_qkv_gate", "attn_kv_b") else plain
@@ -47,7 +50,7 @@ def nearest(storage: StorageType, width: int, types: Mapping[str, StorageType]) 
     """The smallest of the types that holds a tensor with no loss, or a negligible one."""
     if isinstance(storage, DecodedType) and storage.stands_for:
         usual = nearest(storage.stands_for, width, types)
-        if isinstance(usual, ReadOnlyType):
+        if usual.quantised and not isinstance(usual, BlockType):  # too coarse to round again
             return nearest(F16, width, types)
         return usual
     if storage in types.values():
@@ -83,6 +86,8 @@ class Planner:
         tensors = self.checkpoint.tensors
         self._depth = 1 + max(map(_layer, tensors), default=0)
         self._value_layers = sorted(_layer(name) for name in tensors if _kind(name) == "attn_v")
+        downs = [name for name in tensors if _kind(name) == "ffn_down" and name.endswith("weight")]
+        self._down_names = sorted(downs, key=lambda name: (_layer(name), name))
         self._down_layers = sorted({_layer(name) for name in tensors if _kind(name) == "ffn_down"})
         self._experts = next(
             (tensor.shape[0] for name, tensor in tensors.items() if _is_experts(name)), 0
@@ -225,7 +230,8 @@ class Planner:
             layers = len(self._value_layers)
         if _kind(name) == "ffn_down" and not self._experts:
             layer = self._down_layers.index(layer)
-        return Position(layer, layers, sharing, self.calibrated, self._experts)
+        earlier = self._down_names.index(name) if name in self._down_names else 0
+        return Position(layer, layers, sharing, self.calibrated, self._experts, earlier)
 
     def _fitting(
         self, name: str, tensor: Tensor, wanted: StorageType, *, quietly: bool = False

@@ -13,15 +13,17 @@ from ..checkpoint.names import with_alias
 from ..checkpoint.sources import Source
 from ..checkpoint.tensor import TILE
 from ..errors import UnsupportedError
-from ..quant import BF16, F16, F32, Array, BlockType, Bytes, StorageType
+from ..quant import BF16, F16, F32, Array, BlockType, Bytes, CodedType, StorageType
 
 
 def method(source: StorageType, target: StorageType) -> str:
     """How one type becomes another: copy, repack, widen, narrow or quantise."""
     if source is target:
         return "copy"
-    if isinstance(target, BlockType):
-        return "repack" if target.holds_codes_of(source) else "quantise"
+    if isinstance(target, BlockType) and target.holds_codes_of(source):
+        return "repack"
+    if isinstance(target, CodedType):
+        return "quantise"
     return "widen" if target is F32 and source.name != "f64" else "narrow"
 
 
@@ -68,7 +70,7 @@ class Recoded(Source):
 
     def rows(self, start: int, stop: int) -> Bytes:
         target = self._target
-        if self._importance is not None and isinstance(target, BlockType):
+        if self._importance is not None and isinstance(target, CodedType):
             values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
             experts = np.arange(start, stop) * len(self._importance) // self.count
             # Only each input's own energy is known here. Clipping large weights errs in step, so

@@ -31,6 +31,25 @@ def _publish_or_keep(written: Sequence[Staged], force: bool) -> None:
         raise type(error)(f"{error} The calibrated result is kept as {listing(kept)}.") from None
 
 
+def _try(
+    jobs: Sequence[Job],
+    mmproj: Mmproj | None,
+    written: Sequence[Staged],
+    export: Export | None,
+    running: RunOptions,
+) -> None:
+    for job, staged in zip(jobs, written):
+        trial.refuse_nan(job, staged)
+        if running.tries_text:
+            job.sanity = trial.try_on_text(job, staged, export, running.threads)
+    if mmproj:
+        trial.refuse_nan(jobs[0], written[len(jobs)])
+    if mmproj and running.tries_text:
+        error = trial.try_on_picture(jobs[0], mmproj, written[len(jobs)], running.threads)
+        for job in jobs:
+            job.sanity = job.sanity and replace(job.sanity, picture_error=error)
+
+
 def write(
     jobs: Sequence[Job],
     mmproj: Mmproj | None,
@@ -42,26 +61,21 @@ def write(
     sets = planned(jobs, mmproj, calibrating)
     for outputs in sets:
         refuse_overwrite(outputs, running.force)
-    is_calibrated = calibrating.run(sum(outputs.size for outputs in sets))
-    if is_calibrated:
-        sets = planned(jobs, mmproj, calibrating)
     progress = running.progress or (lambda done, total: None)
-    with staging(sets, running.threads, progress) as written:
-        inputs.refuse_changes()
-        for job, staged in zip(jobs, written):
-            trial.refuse_nan(job, staged)
-            if running.tries_text:
-                job.sanity = trial.try_on_text(job, staged, export, running.threads)
-        if mmproj:
-            trial.refuse_nan(jobs[0], written[len(jobs)])
-        if mmproj and running.tries_text:
-            error = trial.try_on_picture(jobs[0], mmproj, written[len(jobs)], running.threads)
-            for job in jobs:
-                job.sanity = job.sanity and replace(job.sanity, picture_error=error)
+    with calibrating.done(sum(outputs.size for outputs in sets)) as is_calibrated:
         if is_calibrated:
-            _publish_or_keep(written, running.force)
-        else:
-            publish(written, force=running.force)
+            sets = planned(jobs, mmproj, calibrating)
+        with staging(sets, running.threads, progress) as written:
+            try:
+                inputs.refuse_changes()
+            except Error:
+                calibrating.discard()
+                raise
+            _try(jobs, mmproj, written, export, running)
+            if is_calibrated:
+                _publish_or_keep(written, running.force)
+            else:
+                publish(written, force=running.force)
     for job, staged in zip(jobs, written):
         job.warnings += staged.warnings
     return sets

@@ -54,7 +54,7 @@ def _texts() -> list[str]:
     return Path(__file__).with_name("plain_texts.txt").read_text("utf-8").strip().split("\n---\n")
 
 
-def _passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
+def passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
     """English, and then the other text that the vocabulary suits best, if it suits any."""
     (english,) = encode_excerpts(vocabulary, _texts()[:1])
     if len(english) < FEWEST_TOKENS:
@@ -67,8 +67,8 @@ def _passages(vocabulary: Vocabulary) -> Iterator[list[int]]:
         yield best
 
 
-def _shortest(passages: list[list[int]], vocabulary: Vocabulary, most: float) -> list[int]:
-    known = [ids for ids in passages if vocabulary.unk not in ids[1:]]
+def _shortest(texts: list[list[int]], vocabulary: Vocabulary, most: float) -> list[int]:
+    known = [ids for ids in texts if vocabulary.unk not in ids[1:]]
     return min((ids for ids in known if FEWEST_TOKENS <= len(ids) <= most), key=len, default=[])
 
 
@@ -115,7 +115,7 @@ def measure(model: Checkpoint, threads: int) -> Sanity:
     runner = Runner(model, graph, frugal_backend(graph), threads, TOKENS)
     uniform = math.log(runner.width)
     tried = []
-    for ids in _passages(model.require_vocabulary()):
+    for ids in passages(model.require_vocabulary()):
         found = Sanity(_loss(runner, ids), CHANCE_SHARE * uniform)
         if found.chance <= found.loss < uniform:
             line = min(uniform, _loss(runner, _shuffled(ids)) - SHUFFLING_COST)

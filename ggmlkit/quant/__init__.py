@@ -1,6 +1,15 @@
 """Storage types: how weights become bytes and back. Nothing here knows about files."""
 
-from .storage import Array, BlockType, Bytes, DecodedType, Floats, StorageType, UnknownType
+from .storage import (
+    Array,
+    BlockType,
+    Bytes,
+    CodedType,
+    DecodedType,
+    Floats,
+    StorageType,
+    UnknownType,
+)
 from .table import (
     BF16,
     F16,
@@ -9,6 +18,7 @@ from .table import (
     HF_MXFP4,
     IQ4,
     LAYOUTS,
+    LOW_BITS,
     MXFP4,
     NVFP4,
     PLAIN,
@@ -27,12 +37,14 @@ __all__ = [
     "HF_MXFP4",
     "IQ4",
     "LAYOUTS",
+    "LOW_BITS",
     "MXFP4",
     "NVFP4",
     "PLAIN",
     "Array",
     "BlockType",
     "Bytes",
+    "CodedType",
     "DecodedType",
     "Floats",
     "StorageType",

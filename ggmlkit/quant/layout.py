@@ -6,7 +6,7 @@ The NumPy codec below and the vector kernels are both driven by these descriptio
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,9 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    span: ClassVar[int] = 1  # the weights whose codes depend on each other
+    scale_step: ClassVar[int] = 1
+
     block: int  # weights per block
     group: int  # weights that share a scale
     # Sizes in bytes, in stored order; "d" and "m" are floats, or a byte of exponent.
@@ -187,13 +190,21 @@ class Layout:
             for bits, byte, shift in places
         ]
 
-    def nearest_codes(self, x: Array) -> Array:
+    def as_stored(self, scale: Array) -> Array:
+        return scale.astype(np.dtype(self.floats["d"]).type).astype(np.float32)
+
+    def nearest(self, x: Array, w: Array | None = None) -> Array:
         if self.codebook:
             return self.codebook.nearest(x)
         least = -127 if self.codes.width == 8 else -self.codes.bias
         greatest = 127 if self.codes.width == 8 else least + (1 << self.codes.width) - 1
         codes: Array = np.minimum(np.maximum(np.rint(x), least), greatest)
         return codes
+
+    def nearest_scales(self, x: Array) -> Array:
+        assert self.scales
+        least = -128 if self.scales.width == 8 else -self.scales.bias
+        return np.clip(np.rint(x), least, least + (1 << self.scales.width) - 1)
 
     def pack(self, blocks: Blocks) -> Bytes:
         blocks = self.with_indices(blocks)

@@ -6,10 +6,14 @@ a model's output. With `steps` of 0 a block is one group, whose fit is stored as
 """
 
 from collections.abc import Callable, Iterable
+from functools import singledispatch
 from itertools import product
+from typing import Any
 
 import numpy as np
 
+from .digits import Digits
+from .lattices import Lattice
 from .layout import Array, Blocks
 from .rules import clip, highest, lowest, peak, ratio, total
 
@@ -31,6 +35,14 @@ def _as_stored(scale: Array) -> Array:
 def _block_maximum(x: Array) -> Array:
     largest: Array = np.maximum.reduce(x, axis=1, keepdims=True)
     return largest
+
+
+@singledispatch
+def block_total(x: Any) -> Any:
+    """Of a value for each group. Neighbours are added first, as in `kernels.tracing`'s own."""
+    while x.shape[1] > 1:
+        x = x[:, 0::2] + x[:, 1::2]
+    return x
 
 
 def _importance(x: Array) -> Array:
@@ -132,3 +144,55 @@ def power_of_two(x: Array, w: Array | None = None, *, nearest: Callable[[Array],
 
     (d,) = _best(map(fit, (1 / 8, 1 / 4)))
     return Blocks(nearest(x / d), d)
+
+
+def on_lattice(
+    x: Array, w: Array | None = None, *, lattice: Lattice, stretches: tuple[float, ...]
+) -> Blocks:
+    """value = d * scale * code, with odd scales."""
+    w = _importance(x) if w is None else w
+    wx = w * x
+    energy = total(wx * x)
+    sizes = abs(lattice.entries.astype(float))
+    # Between the scale that suits the group's energy, and the one that just reaches its peak.
+    by_energy = np.sqrt(ratio(energy, total(w))) / float(np.sqrt(np.mean(sizes * sizes)))
+    guess = np.sqrt(by_energy * highest(abs(x)) / float(sizes.max()))
+
+    def codes(scale: Array) -> Array:
+        return lattice.nearest(x * ratio(1.0, scale), w)
+
+    def fit(stretch: float) -> tuple[Array, Array]:
+        q = codes(guess * stretch)
+        sum_qx = total(wx * q)
+        scale = ratio(sum_qx, total(w * q * q))
+        return scale * sum_qx, scale
+
+    (scale,) = _best(map(fit, stretches))
+    d = _block_maximum(scale) / lattice.greatest_scale
+
+    scales = lattice.nearest_scales(ratio(scale, d))
+    q = codes(d * scales)
+    # Least squares would shrink the weights, and that adds up from layer to layer.
+    d = np.sqrt(ratio(block_total(energy), block_total(scales * scales * total(w * q * q))))
+    return Blocks(q, lattice.as_stored(d), scales=scales)
+
+
+def few_levels(x: Array, w: Array | None = None, *, digits: Digits) -> Blocks:
+    """value = d * code. Weights that were trained in such levels come back as they are."""
+    w = _importance(x) if w is None else w
+    wx = w * x
+
+    def fit(d: Array, rounds: int) -> tuple[Array, Array]:
+        for _ in range(rounds):
+            q = digits.nearest(x * ratio(1.0, d))
+            sum_qx = block_total(total(wx * q))
+            d = ratio(sum_qx, block_total(total(w * q * q)))
+        return d * sum_qx, d
+
+    mean = block_total(total(abs(x))) / digits.block
+    peak = _block_maximum(highest(abs(x)))
+    fits = [fit(peak, 1), fit(mean * 1.6, 2)]
+    if digits.greatest > 1:  # the side with two levels may be either
+        fits += [fit(peak / 2, 1), fit(peak / -2, 1), fit(mean * -1.6, 2)]
+    (d,) = map(digits.as_stored, _best(fits))
+    return Blocks(digits.nearest(x * ratio(1.0, d)), d)

@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import UnsupportedError
+from .digits import Digits
+from .lattices import Lattice
 from .layout import Array, Blocks, Bytes, Floats, Layout
 
 LOOKED_UP = 1 << 16  # bytes at a time
-__all__ = ["Array", "BlockType", "Bytes", "Floats", "StorageType"]
+__all__ = ["Array", "BlockType", "Bytes", "CodedType", "Floats", "StorageType"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,22 +162,19 @@ class UnknownType(StorageType):
 class ReadOnlyType(StorageType):
     """A type that ggmlkit copies and runs, and does not make."""
 
-    values: Callable[[Bytes], Floats] | None = None  # of blocks. Or else the gguf package knows
+    values: Callable[[Bytes], Floats]  # of blocks
 
     def decode(self, rows: Bytes) -> Array:
         with np.errstate(all="ignore"):
-            if self.values:
-                weights = self.values(np.ascontiguousarray(rows).reshape(-1, self.size))
-                return weights.reshape(len(rows), rows.shape[1] // self.size * self.block)
-            import gguf
-
-            kind = gguf.GGMLQuantizationType[self.name.upper()]
-            return gguf.quants.dequantize(np.ascontiguousarray(rows), kind)
+            weights = self.values(np.ascontiguousarray(rows).reshape(-1, self.size))
+        return weights.reshape(len(rows), rows.shape[1] // self.size * self.block)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BlockType(StorageType):
-    layout: Layout
+class CodedType(StorageType):
+    """One that ggmlkit quantises to: small whole codes, and scales that blocks of them share."""
+
+    layout: Layout | Lattice | Digits
     rule: Callable[[Array], Blocks]
     search: Callable[[Array, Array], Blocks]  # the least error, where each weight has an importance
 
@@ -203,6 +202,13 @@ class BlockType(StorageType):
                 blocks = self.search(groups(rows), groups(importance))
             packed = self.layout.pack(blocks)
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlockType(CodedType):
+    """Each of its codes and scales is a field of bits."""
+
+    layout: Layout
 
     def holds_codes_of(self, other: StorageType) -> bool:
         """Whether `repack` applies: the other type's codes fit ours as they are."""

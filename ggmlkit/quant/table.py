@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from . import newest
 from .codebook import Codebook, Fp4
+from .digits import DIGITS, Digits
+from .lattices import LATTICES, Lattice
 from .layout import Array, Bits, Blocks, Field, Layout
+from .nvfp4 import nvfp4
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
-from .search import centred, power_of_two, with_minimum
+from .search import centred, few_levels, on_lattice, power_of_two, with_minimum
 from .storage import (
     BlockType,
     BrainFloat,
     ByteFloat,
+    CodedType,
     DecodedType,
     NumPyType,
     ReadOnlyType,
@@ -74,9 +77,7 @@ def _simple(
         if "m" in areas:
             return with_minimum(x, w, top=levels - 1, steps=0, stretches=_tries(-1.2, 1.2, 9))
         tries = _tries(-1.5 * levels / 16, 1.5, 13)
-        return centred(
-            x, w, nearest=layout.nearest_codes, half=levels // 2, steps=0, stretches=tries
-        )
+        return centred(x, w, nearest=layout.nearest, half=levels // 2, steps=0, stretches=tries)
 
     return BlockType(name, block, layout.size, variant, layout=layout, rule=rule, search=search)
 
@@ -178,13 +179,7 @@ _IQ4_XS = Layout(
 _IQ4_TRIES = (*_tries(-14, 21, 8), -235.0, -247.0)
 IQ4 = {
     name: _searching(
-        name,
-        layout,
-        centred,
-        nearest=layout.nearest_codes,
-        half=127,
-        steps=steps,
-        stretches=_IQ4_TRIES,
+        name, layout, centred, nearest=layout.nearest, half=127, steps=steps, stretches=_IQ4_TRIES
     )
     for name, layout, steps in [("iq4_nl", _IQ4_NL, 0), ("iq4_xs", _IQ4_XS, 32)]
 }
@@ -193,7 +188,7 @@ IQ4 = {
 def _mxfp4(codes: Bits, variant: str) -> BlockType:
     layout = Layout(32, 32, {"d": 1, "q": 16}, Field((codes,)), codebook=Fp4())
     return replace(
-        _searching("mxfp4", layout, power_of_two, nearest=layout.nearest_codes), variant=variant
+        _searching("mxfp4", layout, power_of_two, nearest=layout.nearest), variant=variant
     )
 
 
@@ -207,13 +202,7 @@ _TODAY = [
     _simple("q8_0", {"d": 2, "q": 32}, INT8, _q8_0),
     _searching("q2_k", _Q2_K, with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7)),
     _searching(
-        "q3_k",
-        _Q3_K,
-        centred,
-        nearest=_Q3_K.nearest_codes,
-        half=4,
-        steps=32,
-        stretches=_tries(-1, 1, 9),
+        "q3_k", _Q3_K, centred, nearest=_Q3_K.nearest, half=4, steps=32, stretches=_tries(-1, 1, 9)
     ),
     _searching("q4_k", _Q4_K, with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9)),
     _searching("q5_k", _Q5_K, with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7)),
@@ -221,7 +210,7 @@ _TODAY = [
         "q6_k",
         _Q6_K,
         centred,
-        nearest=_Q6_K.nearest_codes,
+        nearest=_Q6_K.nearest,
         half=32,
         steps=128,
         stretches=_tries(-5, 0.5, 12),
@@ -234,20 +223,24 @@ LAYOUTS: dict[str, dict[str, StorageType]] = {
     for era, kinds in {"ggml": _GGML, "ggjt1": _GGJT1, "ggjt2": _GGJT2, "ggjt3": _TODAY}.items()
 }
 
-_READ_ONLY = {
-    name: ReadOnlyType(name, block, size)
-    for name, block, size in [
-        ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq3_xxs", 256, 98), ("iq1_s", 256, 50),
-        ("iq3_s", 256, 110), ("iq2_s", 256, 82),
-        ("iq1_m", 256, 56), ("tq1_0", 256, 54), ("tq2_0", 256, 66),
-    ]
-}  # fmt: skip
-NVFP4 = ReadOnlyType("nvfp4", 64, 36, values=newest.nvfp4)
-_READ_ONLY |= {
-    "nvfp4": NVFP4,
-    "q1_0": ReadOnlyType("q1_0", 128, 18, values=newest.q1_0),
-    "q2_0": ReadOnlyType("q2_0", 64, 18, values=newest.q2_0),
+
+def _coded(layout: Lattice | Digits, rule: Callable[..., Blocks]) -> CodedType:
+    return CodedType(layout.name, layout.block, layout.size, layout=layout, rule=rule, search=rule)
+
+
+# Times a first guess of the scale. With fewer bits, it matters less.
+_LATTICE_TRIES = {"iq1": (0.75,), "iq2": (0.8, 1.0), "iq3": (0.85, 0.95, 1.07, 1.2)}
+# The types below 4 bits that are no K types. Only GGUF has them.
+LOW_BITS = {
+    **{
+        each.name: _coded(
+            each, partial(on_lattice, lattice=each, stretches=_LATTICE_TRIES[each.name[:3]])
+        )
+        for each in LATTICES
+    },
+    **{each.name: _coded(each, partial(few_levels, digits=each)) for each in DIGITS},
 }
+NVFP4 = ReadOnlyType("nvfp4", 64, 36, values=nvfp4)
 
 GGML_IDS = {
     "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q4_2": 4, "q4_3": 5, "q5_0": 6, "q5_1": 7, "q8_0": 8,
@@ -257,7 +250,7 @@ GGML_IDS = {
     "mxfp4": 39, "nvfp4": 40, "q1_0": 41, "q2_0": 42, "f8_e4m3": 43,
 }  # fmt: skip
 _NAMES = {number: name for name, number in GGML_IDS.items()}
-_GGUF = PLAIN | _READ_ONLY | IQ4 | {"mxfp4": MXFP4} | LAYOUTS["ggjt3"]
+_GGUF = PLAIN | LOW_BITS | IQ4 | {"mxfp4": MXFP4, "nvfp4": NVFP4} | LAYOUTS["ggjt3"]
 
 
 def ggml_type(number: int, era: str = "gguf") -> StorageType | None:

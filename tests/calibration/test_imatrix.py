@@ -14,6 +14,7 @@ def saved(tmp_path_factory):
     options = {
         "calibrate": "auto",
         "calibration_tokens": 1024,
+        "calibration_effort": "low",
         "threads": 1,
         "save_imatrix": folder / "imatrix.gguf",
     }
@@ -61,6 +62,8 @@ def test_it_helps_where_channels_differ_in_size(tmp_path):
     options = {
         "outtype": "q3_k_m",
         "calibration_tokens": 1024,
+        "calibration_effort": "low",
+        "threads": 1,
         "save_imatrix": tmp_path / "imatrix.gguf",
     }
     ggmlkit.convert(uneven, tmp_path / "m.gguf", calibrate="auto", **options)

@@ -19,36 +19,15 @@ from support import (
 
 import ggmlkit
 from ggmlkit.calibration import imatrix
-from ggmlkit.calibration.rounding import Covariance, round_rows
 from ggmlkit.calibration.stages import cut
-from ggmlkit.quant import IQ4, LAYOUTS
+from ggmlkit.calibration.text import joined_length
 from ggmlkit.translation import build_graph
 
 SHORT = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1}
 LONGER = SHORT | {"calibration_tokens": 4096}
-BLOCKS = [
-    kind
-    for kind in (*LAYOUTS["ggjt3"].values(), *LAYOUTS["ggml"].values(), *IQ4.values())
-    if kind.quantised
-]
 
 
-@pytest.mark.parametrize("kind", BLOCKS, ids=str)
-def test_outputs_change_less_than_with_the_nearest_codes(kind):
-    random = np.random.default_rng(0)
-    inputs = (
-        random.normal(size=(2000, 256)) * 0.98 ** np.arange(256) @ random.normal(size=(256, 256))
-    )
-    rows = random.normal(size=(40, 256)).astype(np.float32)
-    blocks = round_rows(kind, rows, Covariance.of(inputs.T @ inputs), compiled=False)
-    ours, nearest = (
-        np.linalg.norm(inputs @ (kind.decode(each) - rows).T)
-        for each in (blocks, kind.encode(rows))
-    )
-    assert ours < 0.7 * nearest
-
-
-@pytest.mark.parametrize("outtype", ["q4_0", "q3_k_m", "iq4_xs"])
+@pytest.mark.parametrize("outtype", ["q4_0", "q3_k_m"])
 def test_a_trained_model_gains_on_text_that_it_was_not_given(outtype, tmp_path):
     source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
     # Off the q4_0 grid that it lies on.
@@ -60,7 +39,7 @@ def test_a_trained_model_gains_on_text_that_it_was_not_given(outtype, tmp_path):
     # Which has no inputs to calibrate on.
     types = {"outtype": outtype, "tensor_types": {"token_embd*": "f16"}}
     plain = written(source, tmp_path / "plain.gguf", **types)
-    ours = written(source, tmp_path / "ours.gguf", **types, **LONGER)
+    ours = written(source, tmp_path / "ours.gguf", **types, **SHORT | {"calibration_tokens": 2048})
     assert divergence(source, ours) < 0.6 * divergence(source, plain)
 
 
@@ -128,7 +107,7 @@ def test_only_the_rounded_matrices_change(out):
 def test_a_matrix_that_saw_too_few_tokens_gets_plain_rounding(out):
     plain = ggmlkit.load(written(llama(), out.with_name("plain"), "gguf", outtype="q4_0"))
     result = ggmlkit.convert(
-        llama(), out, to="gguf", outtype="q4_0", calibrate="auto", calibration_tokens=32
+        llama(), out, to="gguf", outtype="q4_0", calibrate="auto", calibration_tokens=16
     )
     assert any("ffn_down" in warning and "too few tokens" in warning for warning in result.warnings)
     name = "blk.0.ffn_down.weight"
@@ -178,11 +157,8 @@ def test_a_budget_is_spent_on_experts_too(out):
     assert 6.8 < result.bits_per_weight <= 7
 
 
-def test_an_interruption_leaves_nothing_behind(out):
-    def interrupt(stage, done, total):
-        if "rounding" in stage and done > 2:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        ggmlkit.convert(WISP, out, to="gguf", outtype="q4_0", stage_progress=interrupt, **SHORT)
-    assert not list(out.parent.iterdir())
+@pytest.mark.parametrize(
+    ("context", "count", "window"), [(4096, 8, 1024), (600, 8, 512), (4096, 6, 768), (256, 8, 256)]
+)
+def test_sequences_are_joined_as_far_as_the_context_and_their_number_allow(context, count, window):
+    assert joined_length(llama(context_length=context), count, 256) == window

@@ -3,13 +3,14 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
-from support import DEMO, HELDOUT, WISP, contents, divergence, written
+from support import DEMO, HELDOUT, WISP, by_another, contents, divergence, llama, written
 
 import ggmlkit
 from ggmlkit.calibration import cost
 
-SHORT = {"calibrate": "auto", "calibration_tokens": 1024, "threads": 1}
+SHORT = {"calibrate": "auto", "calibration_tokens": 512, "calibration_effort": "low", "threads": 1}
 
 
 def test_a_budget_is_filled_and_beats_the_mix_of_its_size(tmp_path):
@@ -96,6 +97,8 @@ def test_few_bits_without_calibration_get_a_hint(outtype, hinted, out):
         ({"outtype": "f16", "calibrate": "auto"}, "nothing to calibrate"),
         ({"outtype": "q4_0", "calibrate": "auto", "imatrix": HELDOUT}, "one of them"),
         ({"outtype": "q4_0", "save_imatrix": "x.gguf"}, "goes with --calibrate"),
+        ({"outtype": "q4_0", "calibration_effort": "low"}, "goes with --calibrate"),
+        ({"outtype": "q4_0", "calibrate": "auto", "calibration_effort": "all"}, "low, medium"),
         ({"outtype": "q4_0", "calibration_tokens": 100}, "goes with --calibrate"),
         ({"outtype": "q4_0", "calibrate": "auto", "calibration_tokens": 0}, "must be from"),
         ({"outtype": "q4_0", "calibrate": "missing.txt"}, "missing.txt"),
@@ -110,3 +113,47 @@ def test_options_that_make_no_sense_are_refused(options, message, out):
     with pytest.raises(ggmlkit.Error, match=re.escape(message)):
         ggmlkit.convert(WISP, out, to="gguf", **options)
     assert not list(out.parent.iterdir())
+
+
+def _wide():
+    return llama(embedding_length=256, feed_forward_length=256, layer_count=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "calibrates"),
+    [
+        ({"outtype": "iq2_xs"}, True),
+        ({"outtype": "iq3_xs"}, True),
+        ({"outtype": "q4_0", "tensor_types": {"*ffn_up*": "iq1_m"}}, True),
+        ({"outtype": "q4_0", "tensor_types": {"token_embd*": "iq2_s"}}, False),
+        ({"outtype": "iq3_m"}, False),
+        ({"outtype": "tq2_0"}, False),
+    ],
+)
+def test_a_type_that_needs_an_importance_matrix_calibrates_by_itself(options, calibrates, out):
+    planned = ggmlkit.convert(_wide(), out, to="gguf", dry_run=True, **options)
+    assert (planned.estimate is not None) == calibrates
+
+
+def test_that_gives_what_asking_would_and_a_copy_needs_none(tmp_path):
+    options = {"outtype": "iq2_xxs", "calibration_tokens": 512, "calibration_effort": "low"}
+    unasked = written(_wide(), tmp_path / "a" / "m.gguf", **options)
+    asked = written(_wide(), tmp_path / "b" / "m.gguf", calibrate="auto", **options)
+    assert unasked.read_bytes() == asked.read_bytes()
+    assert ggmlkit.convert(asked, tmp_path / "c.gguf", outtype="iq2_xxs").estimate is None
+
+
+def test_a_model_that_does_not_run_is_refused_such_a_type(out):
+    source = written(_wide(), out.with_name("a.gguf"))
+    unknown = by_another(source, **{"general.architecture": "unheard-of"})
+    with pytest.raises(ggmlkit.UnsupportedError, match="--imatrix"):
+        ggmlkit.convert(unknown, out, to="gguf", outtype="iq2_xs")
+
+
+def test_a_budget_reaches_below_two_bits_and_finds_ternary_weights(out):
+    model = _wide()
+    name = "blk.0.ffn_up.weight"
+    model = model.replace(tensors={name: np.sign(model.tensors[name].numpy().round(1)) / 16})
+    result = ggmlkit.convert(model, out, to="gguf", size="1.95bpw", **SHORT)
+    assert 1.85 < result.bits_per_weight <= 1.95
+    assert {each.name: each.type for each in result.tensors}[name] == "tq1_0"

@@ -25,7 +25,7 @@ from support import (
 import ggmlkit
 from ggmlkit.checkpoint.names import role
 from ggmlkit.models import families
-from ggmlkit.quant import GGML_IDS, ggml_type
+from ggmlkit.quant import GGML_IDS, LOW_BITS, ggml_type
 
 BEYOND = ("ministral", "qwen2-window", "qwen4", "llama4-chunked")
 each_sample = pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_it_applies_every_adapter_that_we_would_export(sample, source, out):
     np.testing.assert_allclose(their_logits(out, lora_path=str(adapter)), ours, atol=0.01)
 
 
-@pytest.mark.parametrize("name", ["q1_0", "q2_0", "nvfp4", "iq1_s", "iq1_m"])
+@pytest.mark.parametrize("name", ["nvfp4", *LOW_BITS])
 def test_the_decoders_are_its_own(name):
     kind = ggml_type(GGML_IDS[name])
     blocks = np.random.default_rng(0).integers(256, size=(64, kind.size), dtype=np.uint8)

@@ -6,7 +6,7 @@ from ...checkpoint import Tensor
 from ...checkpoint.scaled import Scaled
 from ...checkpoint.sources import Computed
 from ...quant import NVFP4, Array, Bytes
-from ...quant.newest import NVFP4_GROUP, as_nvfp4
+from ...quant.nvfp4 import NVFP4_GROUP, as_nvfp4
 from .parts import Parts, floats
 
 

@@ -13,6 +13,7 @@ FILE_TYPES = {
     "q5_k_m": 17, "q6_k": 18, "q2_k_s": 21, "bf16": 32, "q3_k": 12, "q4_k": 15, "q5_k": 17,
     "iq4_nl": 25, "iq4_xs": 30, "mxfp4_moe": 38, "mxfp4": 38, "iq2_xxs": 19, "iq2_xs": 20,
     "iq3_xxs": 23, "iq1_s": 24, "iq3_s": 26, "iq2_s": 28, "iq1_m": 31, "tq1_0": 36, "tq2_0": 37,
+    "iq3_xs": 22, "iq3_m": 27, "iq2_m": 29,
     "nvfp4": 39, "q1_0": 40, "q2_0": 41, "f8_e4m3": 42, "unknown": 1024,
 }  # fmt: skip
 GUESSED = FILE_TYPES["unknown"]

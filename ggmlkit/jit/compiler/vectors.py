@@ -237,6 +237,13 @@ def table_of(values: Sequence[Value]) -> Value:
     return table
 
 
+def stack_memory(beside: Value, size: int) -> Value:
+    """The address of so many bytes, which start on a cache line."""
+    memory = _on_stack(beside, ir.ArrayType(I8, size))
+    memory.align = 64
+    return Value(beside.builder, beside.builder.ptrtoint(memory, I64))
+
+
 class Variable:
     """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
 

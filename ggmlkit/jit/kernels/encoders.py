@@ -10,22 +10,46 @@ from typing import Any
 
 import numpy as np
 
-from ...quant import Array, BlockType, Bytes, Floats, StorageType
-from ...quant.layout import Blocks, Layout
+from ...quant import Array, Bytes, CodedType, Floats, StorageType
+from ...quant.digits import FRACTIONS, Digits
+from ...quant.lattices import Lattice
+from ...quant.layout import Bits, Blocks, Field, Layout
 from ...quant.rules import total
 from ..compiler.control import loop
 from ..compiler.isa import InstructionSet
-from ..compiler.routines import kernel, words
+from ..compiler.routines import Routine, kernel, words
 from ..compiler.vectors import F32, I8, I16, I32, Value, Variable, join, transposed, zeros
+from . import lattices  # noqa: F401  It tells `Traced` how to search a grid
 from .tracing import LANES, Traced
 from .unpacking import FLOAT_TYPES, Weights, load_floats
 
 
 def batch_size(target: StorageType) -> int | None:
     """The weights that the target's kernel takes at a time, or None if it has no kernel."""
-    if isinstance(target, BlockType):
+    if isinstance(target, CodedType):
         return LANES * target.layout.group if target.layout.group in (16, 32, 64, 128) else None
     return LANES if target.name in FLOAT_TYPES else None
+
+
+def _loose(lattice: Lattice) -> Layout:
+    """A kernel leaves a lattice's numbers in whole bytes, and NumPy packs them."""
+    areas = {"d": 4, "s": lattice.block // lattice.group, "q": lattice.block}
+    codes, scales = (Field((Bits(area, 8, lambda i: (i, 0)),)) for area in "qs")
+    return Layout(lattice.block, lattice.group, areas, codes, scales)
+
+
+def _run(routine: Routine, out: Bytes, target: StorageType, count: int, *inputs: Array) -> Array:
+    sums = np.zeros(2, np.float32)
+    written = out
+    lattice = target.layout if isinstance(target, CodedType) else None
+    if isinstance(lattice, Lattice):
+        written = np.empty((count // lattice.block, _loose(lattice).size), np.uint8)
+    addresses = (array.ctypes.data for array in (written, *inputs))
+    routine(words(*addresses, count, sums.ctypes.data))
+    if isinstance(lattice, Lattice):
+        with np.errstate(all="ignore"):
+            out[: target.bytes_for(count)] = lattice.pack(_loose(lattice).unpack(written)).ravel()
+    return sums
 
 
 def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int) -> Array:
@@ -33,21 +57,14 @@ def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, co
 
     Returns the sums of their squared errors and of their squares.
     """
-    sums = np.zeros(2, np.float32)
-    routine = kernel(
-        encode_blocks if isinstance(target, BlockType) else encode_floats,
-        Weights(target),
-        source.name,
-    )
-    routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
-    return sums
+    emit = encode_blocks if isinstance(target, CodedType) else encode_floats
+    return _run(kernel(emit, Weights(target), source.name), out, target, count, data)
 
 
-def search(out: Bytes, target: BlockType, values: Floats, importance: Floats) -> None:
-    """`BlockType.encode` with an importance for each value. Both are flat, and whole batches."""
-    sums = np.zeros(2, np.float32)
-    addresses = (array.ctypes.data for array in (out, values, importance))
-    kernel(encode_weighted, Weights(target))(words(*addresses, len(values), sums.ctypes.data))
+def search(out: Bytes, target: CodedType, values: Floats, importance: Floats) -> Array:
+    """The same with an importance for each value. Both are flat, and whole batches."""
+    routine = kernel(encode_weighted, Weights(target))
+    return _run(routine, out, target, len(values), values, importance)
 
 
 def _measured(sums: Value) -> Iterator[tuple[Variable, Variable]]:
@@ -102,7 +119,9 @@ def encode_weighted(
     _encode_blocks(isa, target, "f32", out, data, importance, count, sums)
 
 
-def _traced(isa: InstructionSet, layout: Layout, source: str, data: Value, start: Value) -> Any:
+def _traced(
+    isa: InstructionSet, layout: Layout | Lattice | Digits, source: str, data: Value, start: Value
+) -> Any:
     """Sixteen groups from `start` on, one in each lane."""
     size = 4 if source == "f32" else 2
     vectors = []
@@ -117,24 +136,27 @@ def _encode_blocks(
     importance: Value | None, count: Value, sums: Value,
 ) -> None:  # fmt: skip
     storage = target.storage
-    assert isinstance(storage, BlockType)
+    assert isinstance(storage, CodedType)
     layout = storage.layout
     for error, energy in _measured(sums):
         for start in loop(count, LANES * layout.group):
             x = _traced(isa, layout, source, data, start)
             w: Any = None if importance is None else _traced(isa, layout, "f32", importance, start)
             blocks: Any = storage.rule(x) if w is None else storage.search(x, w)
+            floats = {"d": blocks.d, "m": blocks.m}
             stored = {
-                name: getattr(blocks, name).astype(np.dtype(code).type)
-                for name, code in layout.floats.items()
+                name: layout.as_stored(each) for name, each in floats.items() if each is not None
             }
             miss: Any = blocks._replace(**stored).values() - x
             for variable, term in ((error, miss), (energy, x)):
                 squares: Any = total(term * term)
                 variable.value = variable.value + squares.vectors[0]
-            _pack(
-                isa, layout, layout.with_indices(blocks), out + start // layout.block * layout.size
-            )
+            if isinstance(layout, Digits):
+                _pack_digits(isa, layout, blocks, out + start // layout.block * layout.size)
+            else:
+                fields = _loose(layout) if isinstance(layout, Lattice) else layout
+                place = out + start // fields.block * fields.size
+                _pack(isa, fields, fields.with_indices(blocks), place)
 
 
 def _in_order(traced: Any) -> list[Value]:
@@ -172,3 +194,18 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
                     areas.setdefault(bits.area, []).append(moved << shift)
         for name, parts in areas.items():
             (out + block * layout.size + layout.offsets[name]).store(reduce(operator.or_, parts))
+
+
+def _pack_digits(isa: InstructionSet, layout: Digits, blocks: Any, out: Value) -> None:
+    """`Digits.pack`, on registers."""
+    scales = isa.narrow(blocks.d.vectors[0])
+    lanes = layout.weights % (layout.block + 1)  # the lane after the last holds zero
+    for block, codes in enumerate(_in_order(blocks.codes)):
+        digits = (codes + 1) // layout.step
+        terms = (digits.pick(own) * layout.base**n for n, own in enumerate(lanes.T))
+        numbers = reduce(operator.add, terms)
+        if layout.base == 3:
+            numbers = ((numbers.to(I16, signed=False) * 256 + (FRACTIONS - 1)) // FRACTIONS).to(I8)
+        start = out + block * layout.size
+        (start + layout.offsets["q"]).store(numbers)
+        (start + layout.offsets["d"]).store(scales.lane(block * blocks.d.groups))

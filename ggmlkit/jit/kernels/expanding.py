@@ -8,8 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ...quant.codebook import Fp4
-from ...quant.grids import GRIDS, Grid, Place, entries
-from ...quant.newest import NVFP4_GROUP, NVFP4_GROUPS, nvfp4_scales
+from ...quant.lattices import LATTICES, SIGNED, Lattice, Place
+from ...quant.nvfp4 import NVFP4_GROUP, NVFP4_GROUPS, nvfp4_scales
 from ..compiler.isa import InstructionSet
 from ..compiler.vectors import F32, I8, I16, I32, I64, Value, constant_bytes, join, zeros
 
@@ -39,22 +39,27 @@ def _are_clear(data: Value) -> Value:
     return (data.pick(bit // 8 for bit in bits) & [1 << bit % 8 for bit in bits]).equals(0)
 
 
-def _grid_codes(name: str, grid: Grid, isa: InstructionSet, block: Value) -> Value:
-    table = constant_bytes(block, name, entries(name).tobytes())
-    element = I64 if grid.entry_size == 8 else I32
-    indices = (_number(block, *grid.entry(n)) for n in range(BLOCK // grid.entry_size))
-    magnitudes = join([(table + index * grid.entry_size).load(element) for index in indices]).view(
-        I8
-    )
-    signs = join([_number(block, grid.signs(n)).to(I8) for n in range(BLOCK // 8)])
-    if grid.signs(0)[1] == 7:
+def _lattice_codes(lattice: Lattice, isa: InstructionSet, block: Value) -> Value:
+    size = lattice.entry_size
+    table = constant_bytes(block, lattice.name, lattice.entries.tobytes())
+    indices = (_number(block, *lattice.entry(n)) for n in range(BLOCK // size))
+    element = I64 if size == 8 else I32
+    entries = join([(table + index * size).load(element) for index in indices]).view(I8)
+    places = dict.fromkeys(lattice.signs(n) for n in range(BLOCK // SIGNED))
+    signs = join([_number(block, place).to(I8) for place in places])
+    if lattice.is_shifted:
+        shifts = 1 - signs - signs
+        return entries + shifts.pick(weight // lattice.span for weight in range(BLOCK))
+    if lattice.has_parity:
         signs |= signs.apply("ctpop") << 7
-    return _are_clear(signs).select(magnitudes, 0 - magnitudes)
+    return _are_clear(signs).select(entries, 0 - entries)
 
 
-def _grid_scales(grid: Grid, isa: InstructionSet, block: Value) -> Value:
-    scales = join([_number(block, (grid.scale(n), 4)).to(I32) for n in range(BLOCK // grid.group)])
-    return (scales * 2 + 1).to(F32) * (isa.widen(block.load(I16)) * grid.unit)
+def _lattice_scales(lattice: Lattice, isa: InstructionSet, block: Value) -> Value:
+    groups = range(BLOCK // lattice.group)
+    scales = join([_number(block, lattice.scale(n)).to(I32) for n in groups])
+    d = isa.widen(_number(block, *lattice.d).to(I16))
+    return (scales * 2 + 1).to(F32) * (d * lattice.unit)
 
 
 def _tq1_codes(isa: InstructionSet, block: Value) -> Value:
@@ -86,47 +91,6 @@ def _one_scale(offset: int, isa: InstructionSet, block: Value) -> Value:
     return isa.widen((block + offset).load(I16)).splat(1)
 
 
-def _iq1_codes(block: Value, entries_at: list[list[Place]], shifts_at: list[Place]) -> Value:
-    """A weight is an entry's -1, 0 or 1, shifted up or down by an eighth. Codes are in eighths."""
-    table = constant_bytes(block, "iq1", (entries("iq1_s") << 3).tobytes())
-    indices = [_number(block, *places) for places in entries_at]
-    eighths = join([(table + index * 8).load(I64) for index in indices]).view(I8)
-    are_down = join([_number(block, place).to(I8) for place in shifts_at])
-    shifts = 1 - are_down - are_down
-    return eighths + shifts.pick(weight * len(shifts_at) // BLOCK for weight in range(BLOCK))
-
-
-def _iq1_scales(unit: Value, block: Value, scales_at: list[int]) -> Value:
-    scales = join([_number(block, (bit, 3)).to(I32) for bit in scales_at])
-    return (scales * 2 + 1).to(F32) * (unit * 0.125)
-
-
-def _iq1_s_codes(isa: InstructionSet, block: Value) -> Value:
-    """| d | 32 low bytes | for each group: four times 3 high bits, 3 of scale, 1 of shift |"""
-    words = [8 * (34 + 2 * group) for group in range(8)]
-    entries_at = [[(16 + 8 * n, 8), (words[n // 4] + n % 4 * 3, 3)] for n in range(32)]
-    return _iq1_codes(block, entries_at, [(word + 15, 1) for word in words])
-
-
-def _iq1_s_scales(isa: InstructionSet, block: Value) -> Value:
-    scales_at = [8 * (34 + 2 * group) + 12 for group in range(8)]
-    return _iq1_scales(isa.widen(block.load(I16)), block, scales_at)
-
-
-def _iq1_m_codes(isa: InstructionSet, block: Value) -> Value:
-    """| 32 low bytes | for each entry: 3 high bits, 1 of shift | 4 words of scales |"""
-    nibbles = [256 + 4 * n for n in range(32)]
-    entries_at = [[(8 * n, 8), (nibble, 3)] for n, nibble in enumerate(nibbles)]
-    return _iq1_codes(block, entries_at, [(nibble + 3, 1) for nibble in nibbles])
-
-
-def _iq1_m_scales(isa: InstructionSet, block: Value) -> Value:
-    """Each word has four scales, and then a quarter of the bits of d."""
-    words = [8 * (48 + 2 * n) for n in range(4)]
-    unit = isa.widen(_number(block, *((word + 12, 4) for word in words)).to(I16))
-    return _iq1_scales(unit, block, [word + 3 * n for word in words for n in range(4)])
-
-
 def _q1_codes(isa: InstructionSet, block: Value) -> Value:
     ones = zeros(block, I8, 128) + 1
     return _are_clear((block + 2).load(I8, 16)).select(0 - ones, ones)
@@ -152,14 +116,14 @@ def _nvfp4_scales(isa: InstructionSet, block: Value) -> Value:
 
 
 EXPANSIONS = {
-    "iq1_s": Expansion(32, _iq1_s_codes, _iq1_s_scales),
-    "iq1_m": Expansion(16, _iq1_m_codes, _iq1_m_scales),
     "q1_0": Expansion(128, _q1_codes, partial(_one_scale, 0)),
     "q2_0": Expansion(64, _q2_codes, partial(_one_scale, 0)),
     "nvfp4": Expansion(NVFP4_GROUP, _nvfp4_codes, _nvfp4_scales),
     **{
-        name: Expansion(grid.group, partial(_grid_codes, name, grid), partial(_grid_scales, grid))
-        for name, grid in GRIDS.items()
+        each.name: Expansion(
+            each.group, partial(_lattice_codes, each), partial(_lattice_scales, each)
+        )
+        for each in LATTICES
     },
     "tq1_0": Expansion(BLOCK, _tq1_codes, partial(_one_scale, 52)),
     "tq2_0": Expansion(BLOCK, _tq2_codes, partial(_one_scale, 64)),

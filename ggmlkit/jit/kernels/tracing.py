@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...quant.codebook import look_up
+from ...quant.search import block_total
 from ..compiler.isa import InstructionSet
 from ..compiler.vectors import F32, I8, I32, Value, zeros
 
@@ -89,7 +90,14 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(
         self, function: Any, types: Any, operands: tuple[Any, ...], options: Any
     ) -> "Traced":
+        if function is np.concatenate:
+            return self._with([vector for part in operands[0] for vector in part.vectors])
         return self._elementwise(function, operands)
+
+
+@block_total.register(Traced)
+def _block_total(x: Any) -> Any:
+    return np.add.reduce(x, axis=1)
 
 
 @look_up.register(Traced)

@@ -1,10 +1,7 @@
-"""The decoders of types that are newer than the gguf package. Each takes [block, byte].
+"""nvfp4, which is newer than the gguf package: | 4 scales | 4 x 8 bytes |
 
-q1_0    | d | 128 bits |                 a set bit is d, and a clear one -d
-q2_0    | d | 64 codes of 2 bits |       (code - 1) * d
-nvfp4   | 4 scales | 4 x 8 bytes |       16 floats of 4 bits to each scale, which is an f8_e4m3
-
-A byte of nvfp4 has weight i of its group in its low half, and weight i + 8 in its high half.
+Each scale is an f8_e4m3, and has 16 floats of 4 bits. A byte has weight i of its group in its low
+half, and weight i + 8 in its high half.
 """
 
 import numpy as np
@@ -15,21 +12,6 @@ from .storage import ByteFloat
 
 NVFP4_GROUP = 16
 NVFP4_GROUPS = 4  # in a block
-
-
-def _scale(blocks: Bytes) -> Floats:
-    return blocks[:, :2].view("<f2").astype(np.float32)
-
-
-def q1_0(blocks: Bytes) -> Floats:
-    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
-    return np.where(bits, _scale(blocks), -_scale(blocks))
-
-
-def q2_0(blocks: Bytes) -> Floats:
-    codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
-    weights: Floats = (codes.reshape(len(blocks), 64).astype(np.float32) - 1) * _scale(blocks)
-    return weights
 
 
 def nvfp4_scales() -> Floats:

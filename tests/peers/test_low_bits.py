@@ -1,0 +1,31 @@
+"""The types below 4 bits, beside llama-quantize's files from the same importance matrix."""
+
+import re
+
+import gguf
+import pytest
+from support import DEMO, HELDOUT, divergence, written
+
+import ggmlkit
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("outtype", ["iq1_m", "iq2_xs", "iq3_xxs", "iq3_m", "tq2_0"])
+def test_the_mix_is_the_same_the_result_is_closer_and_llama_cpp_runs_it(outtype, peer, tmp_path):
+    source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
+    matrix = tmp_path / "imatrix.gguf"
+    theirs = tmp_path / "theirs.gguf"
+    text = ["-f", HELDOUT, "-c", 256, "--chunks", 4]
+    peer("llama-imatrix", "-m", source, *text, "-o", matrix, "--no-ppl")
+    peer("llama-quantize", "--imatrix", matrix, source, theirs, outtype)
+    ours = written(source, tmp_path / "ours.gguf", outtype=outtype, imatrix=matrix, check=False)
+    assert types_in(ours) == types_in(theirs)
+    assert divergence(source, ours) <= divergence(source, theirs)
+
+    model = ggmlkit.Model(ggmlkit.load(ours), "numpy")
+    wanted = ggmlkit.perplexity(model, HELDOUT.read_text(), context=256, chunks=4).perplexity
+    report = "".join(peer("llama-perplexity", "-m", ours, *text))
+    assert float(re.findall(r"\[4\]([\d.]+)", report)[0]) == pytest.approx(wanted, rel=0.02)
