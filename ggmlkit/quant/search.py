@@ -172,8 +172,7 @@ def on_lattice(
 
     scales = lattice.nearest_scales(ratio(scale, d))
     q = codes(d * scales)
-    # Least squares would shrink the weights, and that adds up from layer to layer.
-    d = np.sqrt(ratio(block_total(energy), block_total(scales * scales * total(w * q * q))))
+    d = ratio(block_total(scales * total(wx * q)), block_total(scales * scales * total(w * q * q)))
     return Blocks(q, lattice.as_stored(d), scales=scales)
 
 

@@ -52,6 +52,15 @@ def test_a_search_favours_the_important_weights(kind):
     assert (importance * weighted**2).sum() < 0.9 * (importance * plain**2).sum()
 
 
+@pytest.mark.parametrize("name", [name for name in LOW_BITS if name.startswith("iq")])
+def test_no_other_scale_would_fit_the_codes_better(name):
+    """One that keeps the weights' energy gave GPT-2 a sixth more KL in iq2_xxs."""
+    x = weights()[3:]
+    importance = np.ones(512, np.float32)
+    values = LOW_BITS[name].decode(LOW_BITS[name].encode(x, importance))
+    assert np.vdot(values, x) / np.vdot(values, values) == pytest.approx(1, abs=0.003)
+
+
 @pytest.mark.parametrize("lattice", [each for each in LATTICES if each.span <= 8], ids=str)
 def test_the_nearest_codes_are_about_as_good_as_the_best_of_all(lattice):
     random = np.random.default_rng(0)
