@@ -5,28 +5,39 @@ import numpy as np
 from ..quant import F32, Array, Bytes, CodedType
 
 
-def encode(kind: CodedType, values: Array, importance: Array | None, *, compiled: bool) -> Bytes:
-    if importance is not None:  # a column that was never used must not make a whole group worthless
-        importance = np.broadcast_to(
-            importance / (importance.mean(axis=-1, keepdims=True) + 1e-30) + 1e-6, values.shape
-        )
+def _relative(importance: Array) -> Array:
+    """A column that was never used must not make a whole group worthless."""
+    shares: Array = importance / (importance.mean(axis=-1, keepdims=True) + 1e-30) + 1e-6
+    return shares
+
+
+def _padded(array: Array, batch: int) -> Array:
+    flat = np.ascontiguousarray(array, np.float32).ravel()
+    return np.pad(flat, (0, -len(flat) % batch)) if len(flat) % batch else flat
+
+
+def encode_and_measure(
+    kind: CodedType, values: Array, importance: Array | None, *, compiled: bool
+) -> tuple[Bytes, Array | None]:
+    """A kernel also gives the sums of the squared errors and of the squared values."""
+    if importance is not None:
+        importance = np.broadcast_to(_relative(importance), values.shape)
     if not compiled:
-        return kind.encode(values, importance)
+        return kind.encode(values, importance), None
     from ..jit.kernels import encoders
 
     batch = encoders.batch_size(kind)
     if batch is None:
-        return kind.encode(values, importance)
-
-    def padded(array: Array) -> Array:
-        flat = np.zeros(values.size + -values.size % batch, np.float32)
-        flat[: values.size].reshape(values.shape)[:] = array
-        return flat
-
-    flat = padded(values)
+        return kind.encode(values, importance), None
+    flat = _padded(values, batch)
     out = np.empty(kind.bytes_for(len(flat)), np.uint8)
     if importance is None:
-        encoders.encode(out, kind, flat.view(np.uint8), F32, len(flat))
+        sums = encoders.encode(out, kind, flat.view(np.uint8), F32, len(flat))
     else:
-        encoders.search(out, kind, flat, padded(importance))
-    return out[: kind.bytes_for(values.size)].reshape(len(values), -1)
+        sums = encoders.search(out, kind, flat, _padded(importance, batch))
+    return out[: kind.bytes_for(values.size)].reshape(len(values), -1), sums
+
+
+def encode(kind: CodedType, values: Array, importance: Array | None, *, compiled: bool) -> Bytes:
+    blocks, _ = encode_and_measure(kind, values, importance, compiled=compiled)
+    return blocks

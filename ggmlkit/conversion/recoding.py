@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from ..calibration.encoding import encode
+from ..calibration.encoding import encode_and_measure
 from ..checkpoint import Tensor
 from ..checkpoint.names import with_alias
 from ..checkpoint.sources import Source
@@ -69,18 +69,26 @@ class Recoded(Source):
         return math.sqrt(error / energy) if energy else 0.0
 
     def rows(self, start: int, stop: int) -> Bytes:
+        if self._importance is None:
+            return self._recode(self._tensor.raw(start, stop)).reshape(stop - start, -1)
+        values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
+        experts = np.arange(start, stop) * len(self._importance) // self.count
+        return self._weighed(values, self._importance[experts])
+
+    def _weighed(self, values: Array, importance: Array) -> Bytes:
         target = self._target
-        if self._importance is not None and isinstance(target, CodedType):
-            values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
-            experts = np.arange(start, stop) * len(self._importance) // self.count
-            # Only each input's own energy is known here. Clipping large weights errs in step, so
-            # they count for more.
-            sizes = np.sqrt(np.mean(values * values, axis=1, keepdims=True) + values * values)
-            blocks = encode(
-                target, values, self._importance[experts] * sizes, compiled=self._compiled
-            )
+        assert isinstance(target, CodedType)
+        # Only each input's own energy is known here. Clipping large weights errs in step, so they
+        # count for more.
+        squares = values * values
+        sizes = np.sqrt(squares.mean(axis=1, keepdims=True) + squares)
+        blocks, sums = encode_and_measure(
+            target, values, importance * sizes, compiled=self._compiled
+        )
+        if sums is None or _overflowed(sums):
             return self._measured(blocks, values)
-        return self._recode(self._tensor.raw(start, stop)).reshape(stop - start, -1)
+        self._count(sums)
+        return blocks
 
     def span(self, row: int, start: int, stop: int) -> Bytes:
         source = self._tensor.storage

@@ -155,13 +155,16 @@ def test_a_folder_that_another_library_quantised_takes_an_adapter(tmp_path, out)
 def test_calibration_sees_the_merged_model_and_its_result_takes_adapters(
     base, adapter, tmp_path, out
 ):
-    options = {"to": "gguf", "outtype": "q4_0", "calibrate": "auto", "calibration_tokens": 512}
+    # In q4_0, rounding would move this random model nearly as far as the adapter does.
+    options = {"to": "gguf", "outtype": "q5_0", "calibrate": "auto", "calibration_tokens": 512}
     ours = written(base, out, lora=adapter, **options)
     wanted = by_hand(base, tmp_path)
     tuned, plain = (np.abs(logits_of(ours) - logits_of(each)).mean() for each in (wanted, base))
     assert tuned < plain
     merged_later = ggmlkit.load(written(base, out.with_name("base"), **options), lora=adapter)
-    assert np.abs(logits_of(merged_later) - logits_of(wanted)).mean() < 0.6 * plain
+    error = np.abs(logits_of(merged_later) - logits_of(wanted)).mean()
+    assert error < 0.6 * plain
+    assert error < 1.1 * np.abs(logits_of(out.with_name("base")) - logits_of(base)).mean()
 
 
 def test_a_file_whose_channels_were_rescaled_opens_and_takes_no_adapter(base, adapter, out):

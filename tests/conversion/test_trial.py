@@ -104,7 +104,7 @@ def test_the_second_text_is_the_one_that_the_vocabulary_was_made_for(own, tmp_pa
     trained.train_from_iterator([sanity._texts()[own]], 400, 1, show_progress=False)
     trained.save(str(tmp_path / "tokenizer.json"))
     vocabulary = ggmlkit.load(tmp_path / "tokenizer.json").vocabulary
-    _, second = sanity._passages(vocabulary)
+    _, second = sanity.passages(vocabulary)
     assert ggmlkit.Tokenizer(vocabulary).decode(second) == sanity._texts()[own]
 
 

@@ -9,6 +9,7 @@ from support import FAMILIES, ROOT, as_stored, copied, edit_json, family_logit_e
 
 import ggmlkit
 from ggmlkit.models import decoders, families
+from ggmlkit.models.families import _all_named
 
 # The manual's example, as a newcomer would copy it.
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
@@ -45,14 +46,19 @@ class Toy(Qwen3):
 """
 
 
+def forget_families():
+    _all_named.cache_clear()
+    families.cache_clear()
+
+
 @pytest.fixture
 def toy_family(tmp_path, monkeypatch):
     (tmp_path / "toy.py").write_text(TOY)
     (tmp_path / "example.py").write_text(EXAMPLE.replace("qwen3", "example"))
     monkeypatch.setattr(decoders, "__path__", [*decoders.__path__, str(tmp_path)])
-    families.cache_clear()
+    forget_families()
     yield
-    families.cache_clear()
+    forget_families()
     for name in ("toy", "example"):
         sys.modules.pop(f"{decoders.__name__}.{name}")
 
