@@ -39,7 +39,9 @@ class Metric(NamedTuple):
 def round_group(
     kind: CodedType, wanted: Array, steps: Array, offsets: Array, metric: Metric, *, compiled: bool
 ) -> tuple[Array, Array]:
-    """The codes for `wanted` [column, row], and each row's choice among `steps` [try, row]."""
+    """The codes for `wanted` [column, row], and each row's choice among `steps` and `offsets`
+    [try, row].
+    """
     if compiled:
         from ..jit.kernels import feedback
 

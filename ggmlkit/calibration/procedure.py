@@ -66,8 +66,8 @@ class Calibration:
             self._given = text.from_text(checkpoint, own_text, -(-count // 2), length)
         if own_text and saves_matrix:
             self._chunks = text.chunks(checkpoint, own_text, effort.tokens)
-        sampled = count - len(self._given) + effort.tuning_steps * SEQUENCES_IN_STEP
-        self._openings = text.openings_for(checkpoint, sampled, length)
+        for_tuning = effort.tuning_steps * SEQUENCES_IN_STEP
+        self._openings = text.openings_for(checkpoint, count - len(self._given), length, for_tuning)
         self._sequences = self._given
         self._for_tuning = self._given[:0]
         self._found: Importance = {}

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..quant import Array, Bytes, CodedType
-from ..quant.digits import Digits
 from ..quant.layout import Blocks
+from .candidates import candidates, steps_and_offsets
 from .encoding import encode
 from .groups import Metric, round_group
 from .triangles import diagonal_blocks, root, small_root
@@ -87,40 +87,23 @@ class _Rows:
         group = within // self._kind.layout.group
         return {name: field[block, group % field.shape[1]] for name, field in self._fields.items()}
 
-    def _candidates(self, own: dict[str, Array], tries: int) -> tuple[str, Array]:
-        """The field that is the group's alone, and the values to try for it."""
-        layout = self._kind.layout
-        if isinstance(layout, Digits) or layout.has_exponents:
-            return "d", own["d"][None].copy()
-        # So far apart, they move a typical weight by about a quarter of a step.
-        spacing = 0.7 * 2**-self._kind.bits
-        if "scales" not in own:
-            stretches = 1 + spacing * np.arange(-tries, tries + 1, dtype=np.float32)[:, None]
-            return "d", layout.as_stored(own["d"] * stretches)
-        tries = -(-tries // layout.scale_step)
-        strides = np.maximum(abs(own["scales"]) * spacing, layout.scale_step)
-        moves = np.arange(-tries, tries + 1, dtype=np.float32)[:, None] * strides
-        return "scales", layout.nearest_scales(own["scales"] + moves)
-
     def _round(
         self, columns: slice, wanted: Array, metric: Metric, tries: int, *, if_better: bool = False
     ) -> None:
         own = self._scales_at(columns)
-        name, candidates = self._candidates(own, tries)
-        steps = candidates if name == "d" else candidates * own["d"]
-        offsets = np.zeros_like(own["d"])
-        if "m" in own:
-            offsets = -own["m"] * own["mins"] if "mins" in own else own["m"]
+        varied = candidates(self._kind, own, tries)
+        steps, offsets = steps_and_offsets(own | varied)
         codes, choices = round_group(
             self._kind, wanted, steps, offsets, metric, compiled=self._compiled
         )
         chosen = choices, np.arange(len(choices))
-        values = codes * steps[chosen] + offsets
+        values = codes * steps[chosen] + offsets[chosen]
         is_taken = np.ones(len(choices), bool)
         if if_better:
             earlier = self._weights[columns] - self._errors[columns]
             is_taken = metric.losses(wanted - values) < metric.losses(wanted - earlier)
-        np.copyto(own[name], candidates[chosen], where=is_taken)
+        for name, field in varied.items():
+            np.copyto(own[name], field[chosen], where=is_taken)
         np.copyto(self._codes[columns], codes, "unsafe", is_taken)
         np.copyto(self._errors[columns], self._weights[columns] - values, where=is_taken)
 

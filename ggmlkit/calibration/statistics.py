@@ -11,17 +11,18 @@ from ..quant import Array, CodedType
 from .activations import Activations
 from .rounding import Covariance
 from .stages import Stage
-from .triangles import solved
+from .triangles import root, solved
 
 TOKENS_AT_ONCE = 2048
 # Damping is in medians of the inputs' energies, since a few huge channels would ruin their mean.
 LEAST_DAMPING = 0.01
-DAMPING_FOR_FEW_TOKENS = 10.0  # times the columns over the tokens
+DAMPING_FOR_FEW_TOKENS = 4.0  # times the columns over the tokens
+DAMPING_FOR_DRIFT = 20.0  # likewise. A fit follows the text's accidents more than rounding does
 DAMPING_FOR_TIED = 1.0  # the rows of a tied matrix are also read as they are
 # Most heads rest most of their attention on the first token, so an error in its keys and values
 # reaches every token.
 FIRST_TOKEN_WEIGHT = 16
-CORRECTED_SHARE = 0.6  # of the drift. To correct it all would fit the text too closely
+CORRECTED_SHARE = 0.75  # of the drift. To correct it all would fit the text too closely
 
 # Of some tokens: the student's inputs and their drift, times their emphasis.
 Chunks = Iterator[tuple[Array, Array]]
@@ -32,32 +33,27 @@ class Statistics:
         x, drift = next(chunks)
         tokens, width = x.shape
         covariance = x.T @ x
-        self._pull = x.T @ drift
+        pull = x.T @ drift
         for x, drift in chunks:
             tokens += len(x)
             covariance += x.T @ x
-            self._pull += x.T @ drift
-        damping = LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * width / tokens
+            pull += x.T @ drift
+        scarcity = width / tokens
+        # The drift that is to be corrected, as a linear function of the inputs.
         if tied:
-            damping = DAMPING_FOR_TIED
-            self._pull[:] = 0
+            self.solution = np.zeros_like(pull)
+        else:
+            lower = root(damped(covariance.copy(), LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity))
+            self.solution = solved(lower, CORRECTED_SHARE * pull)
+        damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * scarcity
         self._damped = damped(covariance, damping)
         self._covariances: dict[tuple[int, int], Covariance] = {}
-        self._solution: Array | None = None
 
     def inputs(self, kind: CodedType) -> Covariance:
         sizes = kind.layout.group, kind.layout.span
         if sizes not in self._covariances:
             self._covariances[sizes] = Covariance.of(self._damped, *sizes)
         return self._covariances[sizes]
-
-    def solution(self, kind: CodedType) -> Array:
-        """The drift that is to be corrected, as a linear function of the inputs."""
-        inputs = self.inputs(kind)
-        if self._solution is None:
-            in_order = solved(inputs.root, CORRECTED_SHARE * self._pull[inputs.order])
-            self._solution = in_order[np.argsort(inputs.order)]
-        return self._solution
 
 
 def damped(covariance: Array, damping: float) -> Array:

@@ -156,7 +156,7 @@ class Student:
     ) -> Iterator[tuple[Array, Bytes]]:
         """Some rows, and their blocks."""
         kind = self._kinds[node.weight]
-        solution = found.solution(kind)
+        solution = found.solution
         shared = partial(self._round_rows, kind, found)
         pieces = _pieces(node.weight, expert, bands(node) if outputs else _ranges(node.weight))
         for index, (band, rows) in enumerate(pieces):

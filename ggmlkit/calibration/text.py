@@ -6,7 +6,7 @@ Narrow text overfits, and the model's own samples do not, so some are always the
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ MOST_JOINED = 4
 CHUNK = 512  # llama-imatrix's default
 MOST_TOGETHER = 64
 CACHE_BYTES = 1 << 29
+FIRST_WORDS = 8  # tokens of a passage that is not used whole
 CHAT_EVERY = 4  # one sequence in so many starts as a user's turn
 CHARACTERS_PER_TOKEN = 8  # more than any text needs
 _SENTINEL = "\U000f0001"
@@ -103,20 +104,24 @@ def _chat_opening(checkpoint: Checkpoint) -> list[int]:
     return []
 
 
-def _kinds_of_text(vocabulary: Vocabulary, most: int) -> list[list[int]]:
-    """Those that the vocabulary can spell in few enough tokens."""
+def _kinds_of_text(vocabulary: Vocabulary) -> list[list[int]]:
+    """Those that the vocabulary can spell."""
     texts = Path(__file__).with_name("openings.txt").read_text("utf-8").strip().split("\n---\n")
     with suppress(UnsupportedError):
         spelt = encode_excerpts(vocabulary, texts)
-        return [ids for ids in spelt if 0 < len(ids) <= most and vocabulary.unk not in ids[1:]]
+        return [ids for ids in spelt if ids and vocabulary.unk not in ids[1:]]
     return []
 
 
-def openings_for(checkpoint: Checkpoint, count: int, length: int) -> list[list[int]]:
-    """Every other one opens a certain kind of text, which chance would seldom give.
+def openings_for(checkpoint: Checkpoint, count: int, length: int, spare: int) -> list[list[int]]:
+    """Every other one is a passage of a certain kind, which chance would seldom give and a small
+    model could not write. The rest end in a random token, which sets the subject.
 
-    The rest end in a random token, which sets the subject.
+    The `spare` ones come after those, and get no whole passage. Tuning would follow the one that
+    the model knows least.
     """
+    passages = -(-count // 2)
+    count += spare
     random = np.random.default_rng(0)
     vocabulary = checkpoint.vocabulary
     ordinary = list(vocabulary.of_type(TokenType.NORMAL).values()) if vocabulary else []
@@ -131,8 +136,10 @@ def openings_for(checkpoint: Checkpoint, count: int, length: int) -> list[list[i
         chat = bos
     starts = [bos] * (CHAT_EVERY - 1) + [chat]
     openings = [[*starts[number % CHAT_EVERY], first] for number, first in enumerate(firsts)]
-    kinds = _kinds_of_text(vocabulary, length // 2) if vocabulary else []
-    for number, opening in zip(range(0, count, 2), cycle(kinds)):
+    kinds = _kinds_of_text(vocabulary) if vocabulary else []
+    whole = [ids[:length] for ids in kinds[:passages]]
+    beginnings = [ids[: min(FIRST_WORDS, length)] for ids in kinds]
+    for number, opening in zip(range(0, count, 2), chain(whole, cycle(beginnings))):
         openings[number] = opening
     return openings
 

@@ -67,6 +67,16 @@ def test_the_kernel_rounds_as_well_as_numpy(name):
     assert loss(kind, fast, covariance) == pytest.approx(loss(kind, plain, covariance), rel=0.02)
 
 
+@pytest.mark.parametrize("name", ["q2_k", "q4_k", "q4_1"])
+def test_moving_a_groups_minimum_gains(name, monkeypatch):
+    covariance = correlated(256, 0.99)
+    kind = TODAY[name]
+    moved = rounding(kind, covariance)(rows())
+    monkeypatch.setattr(np, "meshgrid", lambda low, high: (0 * low, high))
+    fixed = rounding(kind, covariance)(rows())
+    assert loss(kind, moved, covariance) < 0.97 * loss(kind, fixed, covariance)
+
+
 def test_later_rows_make_up_for_earlier_ones():
     kind = TODAY["q4_0"]
     inputs, outputs = correlated(256, 0.99), correlated(200, 0.98, seed=2)

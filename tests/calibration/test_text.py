@@ -24,3 +24,13 @@ def test_a_text_as_people_save_it_gives_the_same_file(saved, tmp_path):
             WISP, tmp_path / name / "m.gguf", outtype="q4_0", calibrate=path, calibration_tokens=512
         )
     assert (tmp_path / "a/m.gguf").read_bytes() == (tmp_path / "b/m.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("count", [1, 8, 128])
+def test_no_passage_is_used_whole_twice_or_for_tuning(count):
+    openings = text.openings_for(ggmlkit.load(WISP), count, 64, 40)
+    whole = [tuple(ids) for ids in openings if len(ids) > text.FIRST_WORDS]
+    assert len(openings) == count + 40
+    assert 0 < len(whole) == len(set(whole)) <= (count + 1) // 2
+    assert max(map(len, whole)) == 64
+    assert max(map(len, openings[count:])) <= text.FIRST_WORDS

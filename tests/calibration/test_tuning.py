@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import WISP, divergence, like, written
+from support import DEMO, divergence, like, written
 
 from ggmlkit.calibration import tuning
 from ggmlkit.calibration.effort import EFFORTS
@@ -18,7 +18,7 @@ def calibrated(monkeypatch, tmp_path):
     def convert(model, steps, name="out", **options):
         brief = EFFORTS["low"]._replace(tokens=512, tuning_steps=steps)
         monkeypatch.setitem(EFFORTS, "high", brief)
-        options |= {"outtype": "q4_0", "calibrate": "auto", "calibration_effort": "high"}
+        options = {"outtype": "q4_0", "calibrate": "auto", "calibration_effort": "high"} | options
         return written(model, tmp_path / f"{name}{steps}.gguf", threads=1, **options)
 
     return convert
@@ -35,8 +35,10 @@ def test_a_factor_goes_into_the_scales_and_leaves_the_codes(name):
     np.testing.assert_array_equal(stretched.raw(0, 1), raw[:1])
 
 
-def test_a_trained_model_comes_closer_on_other_text(calibrated):
-    assert divergence(WISP, calibrated(WISP, 8)) < 0.99 * divergence(WISP, calibrated(WISP, 0))
+def test_a_trained_model_comes_closer_on_other_text(calibrated, tmp_path):
+    source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
+    tuned, untuned = (calibrated(source, steps, outtype="q2_k") for steps in (8, 0))
+    assert divergence(source, tuned) < 0.95 * divergence(source, untuned)
 
 
 def test_after_a_stop_it_gives_the_same_bytes_without_a_step_again(calibrated):

@@ -21,7 +21,7 @@ def round_group(
 ) -> tuple[Array, Array]:
     """The arrays are contiguous float32, and their rows fill whole vectors."""
     codes = np.zeros_like(wanted)
-    choices = np.zeros_like(offsets)
+    choices = np.zeros_like(wanted[0])
     routine = kernel(try_steps, Weights(kind))
     routine(words(codes, choices, wanted, steps, offsets, feedback, costs))
     return codes, choices.astype(np.intp)
@@ -29,7 +29,7 @@ def round_group(
 
 def try_steps(
     isa: InstructionSet, target: Weights, best_codes: Matrix, choices: Vector, wanted: Matrix,
-    steps: Matrix, offsets: Vector, feedback: Matrix, costs: Vector,
+    steps: Matrix, offsets: Matrix, feedback: Matrix, costs: Vector,
 ) -> None:  # fmt: skip
     assert isinstance(target.storage, CodedType)
     layout: Any = target.storage.layout
@@ -40,12 +40,12 @@ def try_steps(
     )
     whole = Lanes(size.like(0), LANES)
 
-    def try_step(rows: Lanes, step: Value) -> Value:
+    def try_step(rows: Lanes, step: Value, offset: Value) -> Value:
         """Fills `codes`, and returns the loss."""
         inverse = (step.apply("fabs") > 3e-39).select(1 / step, 0)
         loss = Variable(zeros(size, F32, LANES))
         for column in loop(size):
-            aims[column, whole] = wanted[column, rows] - offsets[rows]
+            aims[column, whole] = wanted[column, rows] - offset
         for first in loop(size, layout.span):
             columns = [first + n for n in range(layout.span)]
             scaled = Traced(isa, 1, [aims[column, whole] * inverse for column in columns])
@@ -55,7 +55,7 @@ def try_steps(
                 codes[column, whole] = code
                 miss = aims[column, whole] - code * step
                 loss.add_product(miss * miss, costs[column])
-                errors.append(wanted[column, rows] - offsets[rows] - code * step)
+                errors.append(wanted[column, rows] - offset - code * step)
             for later in loop(size, 1, first + layout.span):
                 aim = Variable(aims[later, whole])
                 for column, error in zip(columns, errors):
@@ -67,7 +67,7 @@ def try_steps(
         rows = Lanes(start, LANES)
         least = Variable(zeros(size, F32, LANES) + math.inf)
         for number in loop(steps.rows):
-            loss = try_step(rows, steps[number, rows])
+            loss = try_step(rows, steps[number, rows], offsets[number, rows])
             is_best = loss < least.value
             least.value = is_best.select(loss, least.value)
             choices[rows] = is_best.select(number.to(F32).splat(LANES), choices[rows])
