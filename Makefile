@@ -112,7 +112,7 @@ clean:
 .peers/bench/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/bench
 	.peers/bench/bin/pip install -q torch==2.13.0
-	CMAKE_ARGS="$(LIBRARY_ONLY)" .peers/bench/bin/pip install -q '.[plot]' transformers==5.27.1 $(LLAMA_CPP)
+	CMAKE_ARGS="$(LIBRARY_ONLY)" .peers/bench/bin/pip install -q '.[plot]' transformers==5.27.1 auto-round==0.16.1 $(LLAMA_CPP)
 	touch $@
 
 # And once more, as a processor without AVX-512 and VNNI would have it.

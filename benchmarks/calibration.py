@@ -1,5 +1,7 @@
 """What a calibration gains, and what it costs."""
 
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +13,17 @@ import models
 from setting import HERE, Bench, Row, program, result
 
 import ggmlkit
+from ggmlkit.checkpoint.names import EMBEDDING
 
 LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0"]
 PLOTTED = ["iq2_xxs", "iq2_s", "iq3_xxs", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m"]
 PLOT = HERE.parent / "docs" / "quality.svg"
+RIVALS_TYPES = ["q2_k_s", "q3_k_m", "q4_k_m"]
+OURS = "ggmlkit --calibrate auto"
+THEIRS = "llama-quantize with an importance matrix"
+RIVAL = "AutoRound without tuning"
+
+Point = tuple[float, float]  # bits for each weight, and the mean KL
 
 
 def _peer(bench: Bench, name: str) -> fidelity.Peer:
@@ -53,20 +62,38 @@ def _bits_in_layers(path: Path) -> float:
     return 8 * sum(each.nbytes for each in matrices) / sum(each.size for each in matrices)
 
 
-def _plot(bits: list[float], curves: dict[str, list[float]]) -> None:
+def _point(peer: fidelity.Peer, path: Path) -> Point:
+    return _bits_in_layers(path), geometric_mean(peer.divergences(path))
+
+
+def _auto_round(peer: fidelity.Peer, outtype: str) -> Path:
+    """Its file, with the same f16 embedding as the others have."""
+    out = peer.folder / "auto-round.gguf"
+    embedding = {EMBEDDING: ggmlkit.load(peer.original).tensors[EMBEDDING]}
+    with tempfile.TemporaryDirectory(dir=peer.folder) as folder:
+        model = models.PUBLISHED["gpt2"].removeprefix("hf:")
+        words = [HERE / "rival.py", model, peer.folder / "mix.txt", outtype, folder]
+        subprocess.run(program("python", *words), check=True, capture_output=True)
+        (theirs,) = Path(folder).rglob("*.gguf")
+        edited = ggmlkit.load(theirs).replace(tensors=embedding)
+        ggmlkit.convert(edited, out, force=True, check=False)
+    return out
+
+
+def _plot(curves: dict[str, dict[str, Point]]) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
     figure = Figure((7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for label, divergences in curves.items():
-        axes.semilogy(bits, divergences, "o-", label=label)
-    for outtype, *place in zip(PLOTTED, bits, next(iter(curves.values()))):
-        axes.annotate(outtype, place, (4, 4), textcoords="offset points", fontsize=8)
+    for label, points in curves.items():
+        axes.semilogy(*zip(*sorted(points.values())), "o-", label=label)
+    for outtype, point in curves[OURS].items():
+        axes.annotate(outtype, point, (-4, -11), textcoords="offset points", ha="right", size=8)
     axes.set(xlabel="Bits for each weight in the layers", ylabel="KL divergence from the original")
     axes.set(title="GPT-2, run by llama.cpp. Lower is better")
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.margins(0.08)
+    axes.margins(0.1)
     axes.grid(alpha=0.3)
     axes.legend()
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ggmlkit"}):
@@ -75,17 +102,17 @@ def _plot(bits: list[float], curves: dict[str, list[float]]) -> None:
 
 def curve(bench: Bench) -> Iterator[Row]:
     """It also draws the manual's plot."""
-    yield "gpt2, mean KL", "Bits", "llama-quantize", "ggmlkit", "Ratio"
+    yield "gpt2", "Bits", "Mean KL"
     peer = _peer(bench, "gpt2")
-    points = []
-    for outtype, files in zip(PLOTTED, _pairs(bench, peer, PLOTTED)):
-        theirs, ours = (geometric_mean(peer.divergences(file)) for file in files)
-        bits = _bits_in_layers(files[1])
-        points.append((bits, theirs, ours))
-        yield outtype, f"{bits:.2f}", f"{theirs:.4f}", f"{ours:.4f}", f"{ours / theirs:.2f}"
-    sizes, *curves = map(list, zip(*points))
-    labels = "llama-quantize with an importance matrix", "ggmlkit --calibrate auto"
-    _plot(sizes, dict(zip(labels, curves)))
+    curves: dict[str, dict[str, Point]] = {OURS: {}, THEIRS: {}}
+    for outtype, (theirs, ours) in zip(PLOTTED, _pairs(bench, peer, PLOTTED)):
+        curves[THEIRS][outtype] = _point(peer, theirs)
+        curves[OURS][outtype] = _point(peer, ours)
+    curves[RIVAL] = {outtype: _point(peer, _auto_round(peer, outtype)) for outtype in RIVALS_TYPES}
+    _plot(curves)
+    for label, points in curves.items():
+        for outtype, (bits, divergence) in points.items():
+            yield f"{label}, {outtype}", f"{bits:.2f}", f"{divergence:.4f}"
 
 
 def weighing(bench: Bench) -> Iterator[Row]:
