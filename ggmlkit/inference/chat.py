@@ -8,6 +8,7 @@ from ..arguments import checked
 from ..errors import ArgumentError, UsageError
 from ..text.content import picture_parts, without_pictures
 from ..text.conversation import Message, chat_stop_ids, chosen_template, prompt_parts
+from ..workers import Workers
 from .context import Context
 from .decoding import Decoding
 from .generation import Generation, token_limit
@@ -120,9 +121,11 @@ class Chat:
         vocabulary = self._vocabulary
         pictures = self._pictures(messages)
         marks = [self._model.eyes.tower.marker] if pictures else []
-        parts = prompt_parts(
-            vocabulary, without_pictures(messages), self._template, self._variables, marks
-        )
+        with Workers(1) as helper:  # the tokenizer is built while another process renders
+            helper.submit(self._model.tokenizer.encode, " ")
+            parts = prompt_parts(
+                vocabulary, without_pictures(messages), self._template, self._variables, marks
+            )
         if pictures:
             parts = self._model.eyes.expanded(parts, pictures)
         ids = self._model.tokenizer.encode_parts(parts)

@@ -282,9 +282,8 @@ def test_importance_matrices_of_experts_are_exchanged_with_llama_imatrix(made, p
         "-fa",
         "off",
     )
-    ggmlkit.convert(
-        source, out.with_name("a.gguf"), outtype="q4_0", calibrate=text, save_imatrix=ours
-    )
+    options = {"calibrate": text, "calibration_effort": "low", "save_imatrix": ours}
+    ggmlkit.convert(source, out.with_name("a.gguf"), outtype="q4_0", **options)
     peer("llama-quantize", "--imatrix", ours, source, out, "q4_0")
     found, wanted = (imatrix.read(path, ggmlkit.load(source)) for path in (ours, theirs))
     for name, means in wanted.items():

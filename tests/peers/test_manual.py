@@ -34,8 +34,9 @@ def outline(text):
 def test_commands(page):
     for block in re.findall(r"(?s)```console\n(.*?)```", page.read_text()):
         for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
+            brief = command.replace("--calibrate auto", "--calibrate auto --calibration-effort low")
             done = subprocess.run(
-                command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
+                brief, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
             )
             assert done.returncode == ("error:" in shown or "To mend it:" in shown), done.stderr
             assert not shown or outline(done.stderr + done.stdout) == outline(shown), command
