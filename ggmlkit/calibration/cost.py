@@ -14,7 +14,7 @@ from ..errors import Error
 from ..graph import Graph
 from ..graph.ops import Attention, ExpertMatMul, MatMul, Node, Product, Recurrent
 from ..host import available_memory
-from .backward import layers_of
+from .backward import OUTPUTS_AT_ONCE, layers_of
 from .effort import Effort
 from .sensitivity import bands
 from .stages import Stage, cut
@@ -138,12 +138,18 @@ class Space(_Run):
         busy = min(threads, self.tokens // self.window)
         return 4 * (matrices + busy * values + (busy + 2) * _covariance_values(nodes))
 
+    def _head_memory(self, threads: int) -> int:
+        """Each thread's answers, their probabilities and their gradients."""
+        (output,) = self.graph.outputs.values()
+        return 4 * 3 * min(threads * OUTPUTS_AT_ONCE, self.tokens * output.width)
+
     def memory(self, threads: int) -> int:
         """The most is taken by the cache while sampling, by a layer that goes backward, or by the
         widest covariance and its factors.
         """
         cache = min(CACHE_BYTES, cache_bytes(self.graph, LENGTH) * -(-self.tokens // LENGTH))
         backward = max(self._backward_memory(nodes, threads) for nodes in self.layers)
+        backward = max(backward, self._head_memory(threads))
         widest = max(stage.columns for stage in self.stages)
         return BASE_MEMORY + max(cache, backward if self.effort.tiers else 0, 32 * widest * widest)
 
