@@ -24,7 +24,7 @@ class Backend(Protocol):
 
 
 def _cache_shapes(layer: Caching, slots: int) -> list[Shape]:
-    return [(layer.kv_heads, slots, size) for size in (layer.head_size, layer.value_size)]
+    return [(layer.kv_heads, slots, size) for size in (layer.head_size, layer.cached_value_size)]
 
 
 class NumPyBackend:

@@ -14,7 +14,7 @@ from ..errors import UnsupportedError, UsageError
 from ..formats.gguf import own_keys
 from ..formats.reading.cursor import MAX_LAYERS
 from ..formats.reading.documents import Document
-from ..graph.ops import Caching, ChooseBlocks, Convolution, Join, Node, Product, Recurrent
+from ..graph.ops import Caching, ChooseBlocks, Convolution, Node, Product, Recurrent
 from ..quant import F32
 from ..translation import build_graph, family_of, runs
 from ..translation.mmproj import is_mmproj
@@ -57,8 +57,7 @@ def _means_before(node: Node) -> list[Node]:
 def _values_for_each_position(layer: Caching) -> int:
     if isinstance(layer, ChooseBlocks):
         return 2 * layer.head_size  # the token's key, and its block's
-    is_latent = layer.v in layer.k.inputs and isinstance(layer.k, Join)
-    return layer.k.width + (0 if is_latent else layer.v.width)
+    return layer.k.width + layer.kv_heads * layer.cached_value_size
 
 
 def _from_graph(ours: Checkpoint, context: int) -> int:

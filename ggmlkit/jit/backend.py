@@ -60,7 +60,7 @@ class JitBackend:
 
     def new_cache(self) -> Cache:
         def shapes(layer: ops.Caching, slots: int) -> list[tuple[int, ...]]:
-            sizes = layer.head_size, layer.value_size
+            sizes = layer.head_size, layer.cached_value_size
             return panels.cache_shapes(layer.kv_heads, *sizes, self._lanes, slots)
 
         allocate = partial(

@@ -270,7 +270,7 @@ class Binding:
             self.graph.layers[node], ring_size(node, self.sizes.batch), node.head_size,
             node.value_size, node.window or UNBOUNDED, node.chunked, parts,
         )  # fmt: skip
-        cache = self.cache_type, layer
+        cache = self.cache_type, node.is_latent, layer
         scoring = node.heads // node.kv_heads, node.scale, self._score_terms(node)
         partials = self._buffer(node.heads * parts * (node.value_size + 2))
         pieces = node.kv_heads * parts

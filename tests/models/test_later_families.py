@@ -26,7 +26,7 @@ LONG = {
     "qwen4-exp": {"indexer_budget": 96, "indexer_heads": 13},
     "llama4-chunked": {"sliding_window": 150},
     "inkling2": {"sliding_window": 150, "relative_extent": 290},
-    "deepseek-v3": {"latent_size": 80},
+    "deepseek-v3": {"latent_size": 82},
     "granite-hybrid": {"state_head_size": 80},
 }
 
@@ -47,13 +47,14 @@ def test_kernels_agree_with_numpy_over_several_parts_of_the_cache(sample):
     assert np.quantile(np.abs(found - wanted).max(axis=1), 0.99) < 2e-4
 
 
-def test_the_cache_of_latent_attention_does_not_grow_with_the_heads():
-    def cache_bytes(heads):
-        context = Context(ggmlkit.Model(like("deepseek-v3", head_count=heads), "jit").runner)
-        context.feed([1, 2])
-        return context.cache.nbytes
-
-    assert cache_bytes(2) == cache_bytes(16)
+@pytest.mark.parametrize("backend", ["numpy", "jit"])
+@pytest.mark.parametrize("heads", [2, 16])
+def test_the_cache_of_latent_attention_holds_each_latent_once(backend, heads):
+    model = like("deepseek-v3", head_count=heads)
+    context = Context(ggmlkit.Model(model, backend).runner)
+    context.feed([1, 2])
+    values = model.config["latent_size"] + model.config["rotary_size"]
+    assert context.cache.nbytes == 4 * values * model.config["layer_count"] * context.cache.capacity
 
 
 @pytest.mark.parametrize("sample", ["deepseek-v3", "glm4-moe"])

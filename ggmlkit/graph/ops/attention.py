@@ -10,6 +10,7 @@ from ...quant import Array, Floats
 from ..batch import Batch, Span
 from .activations import softmax_gradient
 from .basic import Gradients, Node
+from .runs import Join
 
 QUERIES = 256  # that are scored together, so that memory does not grow with a square
 
@@ -67,6 +68,16 @@ class Attention(Node):
     @property
     def value_size(self) -> int:
         return self.v.width // self.kv_heads
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether each value is the start of its key, so that only the keys need a cache."""
+        starts_key = isinstance(self.k, Join) and self.k.x is self.v
+        return starts_key and self.kv_heads == 1 and self.window is None
+
+    @property
+    def cached_value_size(self) -> int:
+        return 0 if self.is_latent else self.value_size
 
     @property
     def cached(self) -> object:
@@ -156,6 +167,8 @@ class Attention(Node):
         keys, values = span.cache.keys_and_values(self)
         slots = np.array(span.places) % keys.shape[1]
         keys[:, slots] = new_keys
+        if self.is_latent:
+            return keys, keys[..., : self.value_size]
         values[:, slots] = new_values
         return keys, values
 
@@ -199,7 +212,7 @@ class ChooseBlocks(Node):
 
     needs_every_token = True
     kv_heads = 1
-    value_size = 0
+    value_size = cached_value_size = 0
     window = None
     q: Node
     k: Node

@@ -74,7 +74,7 @@ class _Part(NamedTuple):
         return cls(cache, number, begin, (begin + length).at_most(place.end))
 
 
-def remember(work: Work, k: Matrix, v: Matrix, element: str, layer: Layer) -> None:
+def remember(work: Work, k: Matrix, v: Matrix, element: str, latent: bool, layer: Layer) -> None:
     """A part stores those of its own positions.
 
     Another may pass over their slots, but gives them no weight.
@@ -85,9 +85,10 @@ def remember(work: Work, k: Matrix, v: Matrix, element: str, layer: Layer) -> No
         position = work.position(token)
         with when((position >= part.begin) & (position < part.end)):
             key = k.row(token).part(head * layer.key_size, layer.key_size)
-            value = v.row(token).part(head * layer.value_size, layer.value_size)
             part.cache.store_key(position, key)
-            part.cache.store_value(position, value)
+            if not latent:
+                value = v.row(token).part(head * layer.value_size, layer.value_size)
+                part.cache.store_value(position, value)
 
 
 def _to_odds(
@@ -107,8 +108,8 @@ def _to_odds(
 
 
 def attend(
-    work: Work, out: Matrix, q: Matrix, element: str, layer: Layer, sharing: Value, scale: Float,
-    terms: Terms, tile: Value,
+    work: Work, out: Matrix, q: Matrix, element: str, latent: bool, layer: Layer, sharing: Value,
+    scale: Float, terms: Terms, tile: Value,
 ) -> None:  # fmt: skip
     """A head's queries are numbered by token, `sharing` to each, and taken a few at a time."""
     part = _Part.of(work, element, layer)
@@ -152,7 +153,10 @@ def attend(
             terms.adjust(work, own.part(start, stop - start), token, head, oldest + start)
             sink = part.number.equals(0).select(terms.sink(token, head), HIDDEN)
             result[size], result[size + 1] = _to_odds(work, own, start, stop, sink)
-        part.cache.weigh(mixed, scores, oldest, length, tile)
+        if latent:
+            part.cache.weigh_keys(mixed, scores, oldest, length, size, layer.key_size)
+        else:
+            part.cache.weigh(mixed, scores, oldest, length, tile)
         for row in loop(count):
             query(first + row)[2].copy_from(work.isa, mixed.row(row))
 

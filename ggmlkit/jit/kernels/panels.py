@@ -4,18 +4,20 @@ keys:   [head, slot // lanes, dimension, slot % lanes]
 values: [head, dimension // lanes, slot, dimension % lanes]      where lanes is the width of a panel
 
 A position's slot is the position itself, until a layer with a window has filled its ring and starts
-again.
+again. Latent attention has no values but the start of each key.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
-from ..compiler.arrays import Matrix, Vector
-from ..compiler.control import as_long_as, ceil_div, loop, round_up
+from ..compiler.arrays import Lanes, Matrix, Vector
+from ..compiler.control import as_long_as, ceil_div, loop, round_up, sweep
 from ..compiler.isa import InstructionSet
 from ..compiler.routines import call
-from ..compiler.vectors import I64, Value, Variable
+from ..compiler.vectors import F32, I64, Value, Variable, zeros
 from ..compiler.work import Work
 from .tiles import tile_shape
+from .unpacking import load_floats
 
 
 def panel_lanes(isa: InstructionSet) -> int:
@@ -104,3 +106,31 @@ class Panels:
                 panel = values + (start * self.slots + slot * self.lanes) * self._item
                 call(tile, out, mixed.stride, panel, *inputs, done.value, run)
                 done.value += run
+
+    def weigh_keys(
+        self, mixed: Matrix, odds: Matrix, oldest: Value, length: Value, size: Value,
+        key_size: Value,
+    ) -> None:  # fmt: skip
+        """mixed = odds . the first `size` dimensions of the keys.
+
+        Those lie along the positions, so each sum is a vector whose lanes are added at the end.
+        """
+        isa = self.work.isa
+        keys = self._keys(key_size)
+        for row in loop(odds.rows):
+            odds.row(row).between(length, odds.width).fill(isa, 0)
+        for first_dimension, dimensions in sweep(size, (4, 1)):
+            for first_row, rows in sweep(odds.rows, (4 if isa.registers > 16 else 2, 1)):
+                pairs = product(range(rows), range(dimensions))
+                sums = {pair: Variable(zeros(size, F32, isa.lanes)) for pair in pairs}
+                for start in loop(length, isa.lanes):
+                    slot = oldest + start  # a latent has no window, and so no ring
+                    lines = slot // self.lanes * key_size + first_dimension
+                    address = keys + (lines * self.lanes + slot % self.lanes) * self._item
+                    places = [address + d * self.lanes * self._item for d in range(dimensions)]
+                    values = [load_floats(isa, self.element, at, isa.lanes) for at in places]
+                    weights = [odds[first_row + r, Lanes(start, isa.lanes)] for r in range(rows)]
+                    for (r, d), total in sums.items():
+                        total.add_product(weights[r], values[d])
+                for (r, d), total in sums.items():
+                    mixed[first_row + r, first_dimension + d] = total.value.sum()
