@@ -16,10 +16,16 @@ def _around(count: int) -> Array:
     return np.arange(-count, count + 1, dtype=np.float32)[:, None]
 
 
+def end_moves(tries: int) -> tuple[Array, Array]:
+    """Of a group's lowest value and its highest: every pair, in steps."""
+    moves = END_MOVE * _around(-(-tries // 2))
+    low, high = np.meshgrid(moves, moves)
+    return low.reshape(-1, 1), high.reshape(-1, 1)
+
+
 def _with_ends_moved(layout: Layout, own: Fields, tries: int) -> Fields:
     """A group with a minimum can move its lowest and its highest value separately."""
-    moves = END_MOVE * _around(-(-tries // 2))
-    low, high = (each.reshape(-1, 1) for each in np.meshgrid(moves, moves))
+    low, high = end_moves(tries)
     stretches = 1 + (high - low) / ((1 << layout.codes.width) - 1)
     if "scales" not in own:
         return {

@@ -15,7 +15,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "low": Effort(2048, Search(tries=1, passes=0)),
-    "medium": Effort(8192, Search(tries=3, passes=1), tiers=16),
+    "medium": Effort(12288, Search(tries=3, passes=1), tiers=16),
     "high": Effort(32768, Search(tries=6, passes=2), tiers=16, tuning_steps=32),
 }
 USUAL_EFFORT = "medium"

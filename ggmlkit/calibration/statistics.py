@@ -3,6 +3,7 @@ teacher's.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -30,19 +31,20 @@ Chunks = Iterator[tuple[Array, Array]]
 
 class Statistics:
     def __init__(self, chunks: Chunks, *, tied: bool = False) -> None:
-        x, drift = next(chunks)
-        tokens, width = x.shape
-        covariance = x.T @ x
-        pull = x.T @ drift
-        for x, drift in chunks:
+        first = next(chunks)
+        width, drift_width = (values.shape[1] for values in first)
+        covariance = np.zeros((width, width), np.float32)
+        pull = np.zeros((width, drift_width), np.float32)
+        tokens = 0
+        for x, drift in chain([first], chunks):
             tokens += len(x)
             covariance += x.T @ x
-            pull += x.T @ drift
+            if not tied:
+                pull += x.T @ drift
         scarcity = width / tokens
         # The drift that is to be corrected, as a linear function of the inputs.
-        if tied:
-            self.solution = np.zeros_like(pull)
-        else:
+        self.solution = pull
+        if not tied:
             lower = root(damped(covariance.copy(), LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity))
             self.solution = solved(lower, CORRECTED_SHARE * pull)
         damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * scarcity

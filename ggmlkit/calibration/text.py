@@ -1,6 +1,7 @@
 """The sequences to calibrate on.
 
-Narrow text overfits, and the model's own samples do not, so some are always there.
+Narrow text overfits, and the model's own samples do not, so some are always there. Half of those
+go on from a passage in openings.txt.
 """
 
 import math

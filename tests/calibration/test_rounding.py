@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ggmlkit.calibration import triangles
+from ggmlkit.calibration import candidates, triangles
 from ggmlkit.calibration.rounding import Covariance, Search, round_rows
 from ggmlkit.calibration.tiers import round_in_tiers
 from ggmlkit.quant import IQ4, LAYOUTS, LOW_BITS, MXFP4, int8_groups
@@ -72,7 +72,8 @@ def test_moving_a_groups_minimum_gains(name, monkeypatch):
     covariance = correlated(256, 0.99)
     kind = TODAY[name]
     moved = rounding(kind, covariance)(rows())
-    monkeypatch.setattr(np, "meshgrid", lambda low, high: (0 * low, high))
+    low, high = candidates.end_moves(3)
+    monkeypatch.setattr(candidates, "end_moves", lambda tries: (0 * low, high))
     fixed = rounding(kind, covariance)(rows())
     assert loss(kind, moved, covariance) < 0.97 * loss(kind, fixed, covariance)
 
