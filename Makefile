@@ -85,7 +85,7 @@ clean:
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
 	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0 \
-		"mlx[cpu]==0.32.5" mlx-lm==0.32.2
+		"mlx[cpu]==0.32.5" mlx-lm==0.32.2 sentence-transformers==6.3.0
 	touch $@
 
 # Debian's Python for Arm, and our dependencies for it.

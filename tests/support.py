@@ -96,8 +96,8 @@ def some_tokens(count=40, size=256):
     return np.random.default_rng(1).integers(size, size=count).tolist()
 
 
-def logits_of(model, backend="numpy", count=40, **options):
-    return ggmlkit.Model(opened(model), backend, **options).logits(some_tokens(count))
+def logits_of(model, backend="numpy", count=40, size=256, **options):
+    return ggmlkit.Model(opened(model), backend, **options).logits(some_tokens(count, size))
 
 
 def divergence(original, other):

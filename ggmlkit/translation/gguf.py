@@ -43,7 +43,7 @@ def family_of(stored: Checkpoint) -> Family | None:
     """Of the families that go by one name, one with a marker comes first, if the file has that."""
     if adapter_files.is_adapter(stored):
         return None
-    name = ollama.ARCHITECTURES.get(stored.architecture or "", stored.architecture)
+    name = ollama.architecture_of(stored)
     named = [each for each in families().values() if each.gguf_name() == name]
     for family in sorted(named, key=lambda each: not each.gguf.marker):
         marker = family.gguf.marker

@@ -11,14 +11,22 @@ from ..errors import listing
 from ..formats import gguf
 from ..formats.gguf.container import plain
 
-ARCHITECTURES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl"}
-_TOWER_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
+_ARCHITECTURES = {
+    "gptoss": "gpt-oss",
+    "qwen25vl": "qwen2vl",
+    "olmo3": "olmo2",
+    "glm4moelite": "deepseek2",
+}
+_TOWER_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.", "vision_tower.", "mtp.")
 _IDLE_KEYS = re.compile(
     r"(vision|audio|mm)\..*|(image|video|vision_\w+)_token_(id|index)|spatial_merge_size"
     r"|mrope_sections|rope\.mrope_interleaved|rope\.mrope_section|attention\.head_dim"
 )
 # Where it finds no value in a config, it writes 0.
-_NEVER_ZERO = re.compile(r"context_length|rope\.(.*freq_base.*|scaling\..*(factor|beta|length).*)")
+_NEVER_ZERO = re.compile(
+    r"context_length|expert_gating_func"
+    r"|rope\.(.*freq_base.*|scaling\.(type|.*(factor|beta|length).*))"
+)
 SECTIONS = "rope.dimension_sections"
 _KEYS = {
     "rope.global.freq_base": "rope.freq_base",
@@ -26,8 +34,20 @@ _KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "norm_top_k_prob": "expert_weights_norm",
     "rope.scaling_beta": "attention.temperature_scale",
 }
+# Keys to which it gives another meaning than llama.cpp does, by its name for the architecture.
+_REINTERPRETED = {
+    "olmo3": {"rope.scaling.attn_factor": "rope.scaling.yarn_attn_factor"},
+    "glm4moelite": {
+        "attention.key_length": "attention.key_length_mla",
+        "attention.key_length_mla": "attention.key_length",
+        "attention.value_length": "attention.value_length_mla",
+        "attention.value_length_mla": "attention.value_length",
+    },
+}
+_DELTA_NETS = ("qwen35", "qwen35moe", "qwen3next")
 _TENSORS = {
     "gpt-oss": {
         r"\.attn_out\.": ".attn_output.",
@@ -35,8 +55,7 @@ _TENSORS = {
         r"\.ffn_norm\.": ".post_attention_norm.",
     },
     "gemma4": {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"},
-    "qwen35": {r"\.ssm_dt$": ".ssm_dt.bias"},
-    "qwen35moe": {r"\.ssm_dt$": ".ssm_dt.bias"},
+    **{name: {r"\.ssm_dt$": ".ssm_dt.bias"} for name in _DELTA_NETS},
 }
 # Its own code knows these, so its files need not say them.
 _PRETOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken"}
@@ -47,6 +66,14 @@ class Upstream(NamedTuple):
     stored: Checkpoint  # as llama.cpp's converter would have written the language model
     causes: list[str]  # for which llama.cpp does not load the file as it is
     towers: list[str]  # the tensors that were left out
+
+
+def architecture_of(stored: Checkpoint) -> str:
+    """As llama.cpp calls it."""
+    name = stored.architecture or ""
+    if name == "qwen35moe" and "blk.0.ssm_ba.weight" in stored.tensors:
+        return "qwen3next"
+    return _ARCHITECTURES.get(name, name)
 
 
 def _tensors(stored: Checkpoint, architecture: str) -> dict[str, Tensor]:
@@ -60,7 +87,7 @@ def _tensors(stored: Checkpoint, architecture: str) -> dict[str, Tensor]:
 
 
 def _is_unset(key: str, value: Any) -> bool:
-    return bool(_NEVER_ZERO.fullmatch(key)) and plain(value) == 0
+    return bool(_NEVER_ZERO.fullmatch(key)) and plain(value) in (0, "")
 
 
 def _usual_keys(theirs: dict[str, Any], architecture: str) -> dict[str, Any]:
@@ -74,7 +101,7 @@ def _usual_keys(theirs: dict[str, Any], architecture: str) -> dict[str, Any]:
     if isinstance(sections, np.ndarray) and len(sections) == 3:
         keys[SECTIONS] = np.append(sections, 0).astype(np.int32)
     kv_heads = keys.get("attention.head_count_kv")
-    if architecture.startswith("qwen35") and isinstance(kv_heads, np.ndarray) and kv_heads.size:
+    if architecture in _DELTA_NETS and isinstance(kv_heads, np.ndarray) and kv_heads.size:
         keys["attention.head_count_kv"] = np.uint32(kv_heads.max())  # recurrent layers have 0
         keys.setdefault("attention.recurrent_layers", kv_heads == 0)
     return keys
@@ -107,13 +134,15 @@ def _tokenizer_keys(stored: Checkpoint, architecture: str) -> dict[str, Any]:
 
 def as_upstream(stored: Checkpoint) -> Upstream:
     """Any other GGUF loses only the keys of towers that it does not have."""
-    architecture = ARCHITECTURES.get(stored.architecture or "", stored.architecture or "")
+    architecture = architecture_of(stored)
     prefix = f"{stored.architecture}."
     theirs = {
         key.removeprefix(prefix): value
         for key, value in stored.metadata.items()
         if key.startswith(prefix)
     }
+    meant = _REINTERPRETED.get(stored.architecture or "", {})
+    theirs = {meant.get(key, key): value for key, value in theirs.items()}
     keys = _usual_keys(theirs, architecture)
     tensors = _tensors(stored, architecture)
     towers = [name for name in stored.tensors if name.startswith(_TOWER_TENSORS)]

@@ -1,6 +1,7 @@
 """Tests against programs that we did not write, and on real models. `make peers` installs those."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -105,8 +106,15 @@ class Ollama:
     def create(self, modelfile):
         """Gives the address of the model."""
         command = [self.program, "create", "test", "-f", modelfile]
-        subprocess.run(command, env=self.environment, check=True, capture_output=True)
+        done = subprocess.run(command, env=self.environment, capture_output=True)
+        assert done.returncode == 0, done.stderr[-200:]
         return f"{self.url}/test"
+
+    def imported(self, folder):
+        """The GGUF that it makes of a folder."""
+        (folder / "Modelfile").write_text(f"FROM {folder}")
+        self.create(folder / "Modelfile")
+        return re.search("(?m)^FROM (.+)$", self.ask("show")["modelfile"])[1]
 
     def ask(self, path, **options):
         body = {"model": "test", "stream": False, "keep_alive": 0, **options}

@@ -1,90 +1,66 @@
 """Folders as mlx-lm saves them: it renames, stacks, turns and shifts some tensors."""
 
 import json
-import shutil
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
-from support import FAMILIES, family_logit_error, like, written
+from published import edit_tensors, publish
+from support import FAMILIES, copied, family_logit_error, like, logits_of, written
 
 import ggmlkit
 
-# Keys of the published configs that mlx-lm needs, and transformers no longer saves.
-AS_PUBLISHED = {
-    "qwen3-next": {"full_attention_interval": 2, "partial_rotary_factor": 0.5},
-    "deepseek-v2": {},
-    "deepseek-v3": {},
-    "glm4-moe-lite": {},
-    "glm4-moe": {"partial_rotary_factor": 0.5},
-    "lfm2": {"block_dim": 32, "block_ff_dim": 32},
-    "lfm2-moe": {},
-    "nemotron-h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3},
-    "nemotron-h-moe": {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3},
-    "granite-moe": {},
-    "granite-hybrid": {"layer_types": ["mamba", "attention"]},
-    "olmo3": {},
-    "olmoe": {},
-    "llama4": {},
-    "muse-glimmer": {},
-    "minimax-m2": {"shared_intermediate_size": 0},
-    "mistral4": {"tie_word_embeddings": True},
-    "qwen3-vl-moe": {"num_experts": 2, "norm_topk_prob": True, "tie_word_embeddings": False},
-    "glm4": {"partial_rotary_factor": 0.5},
-    "seed-oss": {},
-    "ernie4.5": {},
-    "hunyuan": {},
-    "exaone4": {"head_dim": 16},
-    "cohere2": {"head_dim": 16},
-    "gemma": {},
-    "qwen3.5": {"full_attention_interval": 2},
-    "qwen3-moe": {"num_experts": 3, "head_dim": 16},
-    "mixtral": {},
-}
+SAMPLES = [
+    "qwen3-next", "deepseek-v2", "deepseek-v3", "glm4-moe-lite", "glm4-moe", "lfm2", "lfm2-moe",
+    "nemotron-h", "nemotron-h-moe", "granite-moe", "granite-hybrid", "olmo3", "olmoe", "llama4",
+    "muse-glimmer", "minimax-m2", "mistral4", "qwen3-vl-moe", "glm4", "seed-oss", "ernie4.5",
+    "hunyuan", "exaone4", "cohere2", "gemma", "qwen3.5", "qwen3.5-moe", "qwen3-moe", "mixtral",
+    "gpt2", "gemma4", "gemma4-moe",
+]  # fmt: skip
 
 
-def with_older_rope_keys(config):
-    rope = config.get("rope_parameters", {})
-    rope = rope.get("full_attention", rope)
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    is_scaled = rope.get("rope_type", "default") != "default"
-    if "text_config" in config:
-        return config | {"text_config": with_older_rope_keys(config["text_config"])}
-    if not rope:
-        return config
-    older = scaling | {"type": rope["rope_type"]} if is_scaled else None
-    return config | {"rope_theta": rope["rope_theta"], "rope_scaling": older}
-
-
-def as_in_mlx_vlm(name):
-    return "language_model." + name.replace("language_model.", "")
-
-
-@pytest.mark.parametrize("sample", AS_PUBLISHED)
-def test_what_it_saves_computes_transformers_logits(sample, tmp_path, out):
-    folder = shutil.copytree(FAMILIES / sample, tmp_path / "source")
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config).update(AS_PUBLISHED[sample])
-    tensors = mx.load(str(FAMILIES / sample / "model.safetensors"))
-    if sample == "llama4":  # which it knows only with a tower
-        config = {"model_type": "llama4", "text_config": config}
-        tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+def as_it_takes_them(sample, tensors):
+    """It knows some families only with a tower, and names them as mlx-vlm does."""
     if sample == "qwen3-vl-moe":
         tensors = {
-            as_in_mlx_vlm(name): tensor.swapaxes(1, 2) if ".experts." in name else tensor
-            for name, tensor in tensors.items()
+            name.replace("language_model.", ""): each.swapaxes(1, 2)
+            if ".experts." in name
+            else each
+            for name, each in tensors.items()
         }
-    tensors = {
-        name: tensor.astype(mx.float32) for name, tensor in tensors.items() if "vis" not in name
+    prefix = "language_model." if sample in ("llama4", "qwen3-vl-moe") else ""
+    return {
+        prefix + name: each.astype(mx.float32)
+        for name, each in tensors.items()
+        if "vis" not in name
     }
-    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
-    (folder / "config.json").write_text(json.dumps(with_older_rope_keys(config)))
+
+
+def saved_by_it(folder, out):
     model, config = load_model(folder)
     out.mkdir()
     save_model(out, model)
     save_config(config, out / "config.json")
-    assert family_logit_error(out, sample) < 1e-4
+    return out
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_what_it_saves_computes_transformers_logits(sample, tmp_path, out):
+    folder = publish(sample, copied(FAMILIES / sample, tmp_path))
+    edit_tensors(folder, lambda tensors: as_it_takes_them(sample, tensors))
+    if sample == "llama4":
+        text = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({"model_type": sample, "text_config": text}))
+    assert family_logit_error(saved_by_it(folder, out), sample) < 1e-4
+
+
+def test_its_gpt_oss_keeps_its_codes(tmp_path, out):
+    source = written(FAMILIES / "gpt-oss", tmp_path / "source", "hf", outtype="mxfp4_moe")
+    wanted = logits_of(source, count=20, size=48)
+    theirs = ggmlkit.load(saved_by_it(publish("gpt-oss", source), out))
+    assert theirs.tensors["blk.0.ffn_up_exps.weight"].type == "mxfp4"
+    np.testing.assert_allclose(logits_of(theirs, count=20, size=48), wanted, atol=1e-4)
 
 
 def test_its_nvfp4_keeps_its_codes(tmp_path, out):

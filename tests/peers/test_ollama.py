@@ -3,13 +3,15 @@ does.
 """
 
 import json
+import re
 
 import make_families
 import numpy as np
 import pytest
 import tokenizers
 import transformers
-from support import CHATML, HELDOUT, SMOLLM, bpe_tokenizer, edit_json, llama, written
+from published import edit_tensors, publish
+from support import CHATML, HELDOUT, SMOLLM, bpe_tokenizer, edit_json, llama, logits_of, written
 
 import ggmlkit
 from ggmlkit.text import templates
@@ -139,3 +141,76 @@ def test_ollama_runs_the_newest_families_as_transformers_does(sample, ollama, tm
             np.testing.assert_allclose(given, wanted, atol=0.02)
             compared += 1
     assert compared >= 2
+
+
+# Its converter takes no other sizes and ropes than those of the published models.
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+GEMMA3_4B = {
+    "head_count": 8,
+    "num_hidden_layers": 34,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": PLAIN_ROPE,
+    },
+}
+FACTORS = {"short_factor": [1.1] * 8, "long_factor": [2.0] * 8}
+OLMO_YARN = make_families.YARN | {"attention_factor": 1 + 0.1 * np.log(4).item()}
+AS_IT_TAKES_THEM = {
+    "gemma2": {},
+    "gemma3": GEMMA3_4B,
+    "gemma4": {},
+    "gemma4-moe": {},
+    "gpt-oss": {"rope_parameters": make_families.YARN | {"truncate": False}},
+    "phi3": {"rope_parameters": PLAIN_ROPE | {"rope_type": "longrope", **FACTORS}},
+    "qwen2": {"rope_parameters": PLAIN_ROPE},
+    "mistral3": {},
+    "olmo3": {"rope_parameters": {"full_attention": OLMO_YARN, "sliding_attention": PLAIN_ROPE}},
+    "llama4": {},
+    "deepseek-v3": {"n_group": 1, "topk_group": 1},
+    "glm4-moe-lite": {},
+    "lfm2": {},
+    "lfm2-moe": {},
+    "qwen3-next": {},
+    "nemotron-h": {},
+    "nemotron-h-moe": {"moe_latent_size": None},
+    "qwen3.5": {},
+    "qwen2.5-vl": {},
+    "qwen3-vl": {},
+}
+WITH_A_TOWER = {
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4-moe": "Gemma4ForConditionalGeneration",
+    "llama4": "Llama4ForConditionalGeneration",
+}
+
+
+def as_it_takes_it(sample, folder):
+    config = json.loads((folder / "config.json").read_text())
+    edit_json(folder / "preprocessor_config.json")
+    if sample == "qwen2.5-vl":
+        edit_json(folder / "config.json", **config["text_config"])
+    if sample == "nemotron-h":
+        edit_json(
+            folder / "config.json", **{key: None for key in config if "exp" in key or "moe" in key}
+        )
+    if sample in WITH_A_TOWER:
+        edit_json(folder / "config.json", text_config=config, architectures=[WITH_A_TOWER[sample]])
+    if sample.startswith("gemma4"):
+        edit_tensors(
+            folder,
+            lambda old: {re.sub("^model", "model.language_model", name): old[name] for name in old},
+        )
+    return folder
+
+
+@pytest.mark.parametrize("sample", AS_IT_TAKES_THEM)
+def test_what_ollama_makes_of_a_folder_computes_the_same(sample, ollama, tmp_path):
+    changes = AS_IT_TAKES_THEM[sample]
+    folder = make_families.save(sample, tmp_path / "model", vocab_size=512, **changes)
+    bpe_tokenizer(folder)
+    if sample == "gpt-oss":
+        folder = written(folder, tmp_path / "packed", "hf", outtype="mxfp4_moe", check=False)
+    wanted = logits_of(folder)
+    theirs = ollama.imported(as_it_takes_it(sample, publish(sample, folder)))
+    np.testing.assert_allclose(logits_of(theirs), wanted, atol=0.01)

@@ -20,7 +20,9 @@ class Lfm2Moe(Mixture, Liquid):
             for role, name in zip(("gate", "up", "down"), MATRICES)
         },
     )
-    gguf = Liquid.gguf.extend(fixed={GATING: (SIGMOID,)}, required=(GATING,))
+    gguf = Liquid.gguf.extend(
+        fixed={GATING: (SIGMOID,), "expert_weights_scale": (1.0,)}, required=(GATING,)
+    )
     leading_dense_layers: int = setting(
         gguf="leading_dense_block_count", hf="num_dense_layers", default=0, may_be_zero=True
     )

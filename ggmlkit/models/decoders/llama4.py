@@ -141,6 +141,9 @@ class Llama4(Mixture):
 
     def from_gguf(self, keys: Keys, tensors: dict[str, Tensor]) -> Values:
         keys.expect("attention.sliding_window", self.sliding_window)
+        # These two are Ollama's.
+        keys.expect("attention.chunk_size", self.sliding_window)
+        keys.expect("use_qk_norm", self.qk_norm)
         return super().from_gguf(keys, tensors)
 
     def runtime_gaps(self, to: str) -> Iterator[Gap]:
