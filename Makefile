@@ -16,7 +16,6 @@ AVX2 := +avx2,+fma,+f16c
 ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
 LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
-LIBRARY_ONLY := -DLLAVA_BUILD=OFF
 RELEASE := da26d26
 
 .PHONY: demo test lint kernels neon-dotprod neon-i8mm peers newest packaging fuzz bench clean
@@ -112,12 +111,13 @@ clean:
 .peers/bench/installed: pyproject.toml
 	$(PYTHON) -m venv .peers/bench
 	.peers/bench/bin/pip install -q torch==2.13.0
-	CMAKE_ARGS="$(LIBRARY_ONLY)" .peers/bench/bin/pip install -q '.[plot]' transformers==5.27.1 auto-round==0.16.1 $(LLAMA_CPP)
+	.peers/bench/bin/pip install -q '.[plot]' transformers==5.27.1 auto-round==0.16.1 \
+		sentence-transformers==6.3.0 onnxruntime $(LLAMA_CPP)
 	touch $@
 
 # And once more, as a processor without AVX-512 and VNNI would have it.
 .peers/avx2: | .peers/bench/installed
-	CMAKE_ARGS="$(LIBRARY_ONLY) -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" \
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" \
 		.peers/bench/bin/pip install -q --no-deps --no-cache-dir --target $@ $(LLAMA_CPP)
 
 # Its sources hold its converter.

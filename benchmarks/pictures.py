@@ -1,16 +1,14 @@
 """Seconds to encode one picture: our tower beside libmtmd's, from the same mmproj."""
 
 import ctypes
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import turns
 from setting import Bench, Row
 
 import ggmlkit
@@ -70,15 +68,10 @@ def _peer(model: str, tower: str, threads: int, flash: bool) -> Callable[[], obj
 
 
 def _serve(kind: str, model: str, tower: str, threads: str) -> None:
-    """It answers each line of input with the seconds that a picture took."""
     if kind == "ours":
-        encode = _ours(model, tower, int(threads))
+        turns.serve(_ours(model, tower, int(threads)))
     else:
-        encode = _peer(model, tower, int(threads), flash=kind == "peer-flash")
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        encode()
-        print(time.perf_counter() - start, flush=True)
+        turns.serve(_peer(model, tower, int(threads), flash=kind == "peer-flash"))
 
 
 def _qwen35(bench: Bench) -> ggmlkit.Checkpoint:
@@ -105,29 +98,13 @@ def _pair(bench: Bench, shape: str, outtype: str) -> tuple[Path, Path]:
     return path, mmproj.usual_path(path)
 
 
-def _seconds(engine: subprocess.Popen) -> float:
-    time.sleep(0.03)  # until the last engine's threads have stopped spinning
-    print(file=engine.stdin, flush=True)
-    return float(engine.stdout.readline())
-
-
 def pictures(bench: Bench) -> Iterator[Row]:
     yield f"Seconds for {SIDE} by {SIDE} pixels", "ggmlkit", "libmtmd", "Ratio"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     for shape in ("smolvlm-256m", "qwen3.5-4b"):
         for outtype in ("f16", "q8_0"):
-            arguments = [*_pair(bench, shape, outtype), str(bench.threads)]
-            with ExitStack() as running:
-                engines = [
-                    running.enter_context(
-                        subprocess.Popen(
-                            [sys.executable, __file__, kind, *arguments], text=True, **pipes
-                        )
-                    )
-                    for kind in ("ours", "peer", "peer-flash")
-                ]
-                _, *rounds = ([*map(_seconds, engines)] for _ in range(1 + bench.rounds))
-            ours, *peers = np.array(rounds).T
+            common = [*_pair(bench, shape, outtype), bench.threads]
+            arguments = [(kind, *common) for kind in ("ours", "peer", "peer-flash")]
+            ours, *peers = turns.seconds(__file__, arguments, bench.rounds)
             theirs = min(peers, key=median)
             figures = median(ours), median(theirs), median(theirs / ours)
             yield f"{shape} {outtype}", *(f"{figure:.2f}" for figure in figures)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import calibration
 import commands
+import embedders
 import instructions
 import machine
 import memory
@@ -39,6 +40,8 @@ TABLES = {
         speed.mixtures,
         speed.hybrids,
         pictures.pictures,
+        embedders.embedders,
+        embedders.embedder_accuracy,
         speed.layouts,
         instructions.instructions,
         commands.converting,

@@ -37,6 +37,8 @@ FAMILIES = FIXTURES / "families"
 VISION = FIXTURES / "vision"
 SIGHTED = sorted(folder.name for folder in VISION.glob("*/"))
 PICTURES = [VISION / "wide.png", VISION / "tall.png"]
+EMBEDDERS = FIXTURES / "embedders"
+POOLED = sorted(folder.name for folder in EMBEDDERS.glob("*/"))
 TUNES = FIXTURES / "tunes"
 SAMPLES = sorted(folder.name for folder in FAMILIES.glob("*/"))
 PIECES = META / "tokenizer.model"
@@ -458,3 +460,32 @@ def pair(source, out, **options):
     path = out.with_suffix(".gguf")
     result = ggmlkit.convert(source, path, **{"outtype": "f32", "check": False} | options)
     return ggmlkit.load(path, mmproj=result.files[-1])
+
+
+def embedder_error(model, sample, backend="numpy", **options):
+    """The largest distance from sentence-transformers' answers, to any prompt or query."""
+    saved = np.load(EMBEDDERS / "answers.npz")
+    texts, queries = saved["texts"].tolist(), saved["queries"].tolist()
+    ours = ggmlkit.Model(opened(model), backend, **options)
+    errors = []
+    for case in (key.partition(":")[2] for key in saved if key.startswith(f"{sample}:")):
+        if case.isdigit():
+            found = ours.rerank(queries[int(case)], texts)
+        else:
+            found = ours.embed(texts, prompt_name=case or None)
+        errors.append(np.abs(found - saved[f"{sample}:{case}"]).max())
+    return max(errors)
+
+
+def like_embedder(sample, width=64, **changes):
+    """A random model with a sample's tokenizer and head."""
+    source = ggmlkit.load(EMBEDDERS / sample)
+    sizes = {"embedding_length": width, "feed_forward_length": width, "head_count": width // 16}
+    if source.config["kv_head_count"] == source.config["head_count"]:
+        sizes["kv_head_count"] = sizes["head_count"]
+    config = families()[source.architecture](**{**source.config, **sizes, **changes})
+    rows = (row for row in config.table.values() if row.name in source.tensors or not row.optional)
+    tensors = random_tensors({row.name: row.shape for row in rows})
+    return ggmlkit.Checkpoint(
+        "random", source.architecture, config.as_config(), tensors, source.vocabulary
+    )

@@ -7,6 +7,7 @@ from ..checkpoint import Checkpoint
 from ..errors import DamagedError, Error
 from ..formats import adapter_files
 from ..nn import Architecture
+from ..translation.config import matches
 from . import llama_cpp, mlx, peft
 from .changes import Adapter, Change, LowRank, Offset, misfit
 from .places import Places
@@ -58,7 +59,7 @@ def read(stored: Checkpoint, config: Architecture, scale: float) -> Adapter:
             of_towers.append(change)
         elif target in places:
             changes.append(replace(change, target=target))
-        else:
+        elif not matches(target, config.hf.idle):
             cause = f"is for {change.target:.200}, which {config.name} does not have"
             raise misfit(stored, change.key, cause)
     if scale != 1 and not all(map(_is_scalable, changes)):

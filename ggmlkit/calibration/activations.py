@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Tensor
 from ..graph import Batch, ops
+from ..graph.batch import PACKED, POSITIONS
 from ..graph.interpreter import Formula, interpret
 from ..quant import Array
 from ..workers import Workers
@@ -81,6 +82,8 @@ class Activations:
     @property
     def positions(self) -> Array:
         """Of each row, in its sequence."""
+        if self._sequences.dtype == PACKED:
+            return self._sequences[POSITIONS].ravel()
         return np.arange(self._sequences.size) % int(self._sequences.shape[1])
 
     def advance(self, stage: Stage) -> None:
@@ -97,7 +100,7 @@ class Activations:
 
         def run(number: int) -> None:
             rows = slice(number * length, (number + 1) * length)
-            batch = Batch.whole(self._sequences[number].tolist())
+            batch = Batch.whole(self._sequences[number])
             known = {node: values[rows] for node, values in given.items()}
             for node, values in interpret(
                 nodes, batch, kept, known=known, formulas=formulas

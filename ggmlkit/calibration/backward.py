@@ -73,7 +73,7 @@ class Backward:
         """They are added in their order, whichever thread is first."""
         total: Sums = {}
         parts = self._parts(layer)
-        batches = [Batch.whole(self._sequences.ravel()[rows].tolist()) for rows in parts]
+        batches = [Batch.whole(self._sequences.ravel()[rows]) for rows in parts]
         with workers_for(len(parts), self._threads) as pool:
             for sums in pool.map(work, parts, batches):
                 for key, values in sums.items():

@@ -9,13 +9,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Checkpoint
+from ..inference.packing import Packer
 from ..quant import Array, CodedType
-from ..translation import build_graph
+from ..translation import build_graph, embedder_of
 from . import cost, sizing, text
 from .backward import layers_of
 from .effort import Effort
 from .imatrix import Importance
 from .layerwise import Walk
+from .lines import packed_sequences
 from .resuming import fingerprint
 from .saved import Saved
 from .scratch import Scratch
@@ -62,16 +64,26 @@ class Calibration:
         self._tokens = count * length
         self._given = np.empty((0, length), int)
         self._chunks = self._given  # on which the importance matrix is measured
-        if own_text is not None:
-            self._given = text.from_text(checkpoint, own_text, -(-count // 2), length)
-        if own_text and saves_matrix:
-            self._chunks = text.chunks(checkpoint, own_text, effort.tokens)
+        self._openings: list[list[int]] = []
         for_tuning = effort.tuning_steps * SEQUENCES_IN_STEP
-        self._openings = text.openings_for(checkpoint, count - len(self._given), length, for_tuning)
-        self._sequences = self._given
-        self._for_tuning = self._given[:0]
+        embedder = embedder_of(checkpoint)
+        if embedder:
+            packer = Packer(checkpoint, embedder)
+            self._given = packed_sequences(packer, own_text, count + for_tuning, length)
+        else:
+            self._plan_text(own_text, count, for_tuning, saves_matrix=saves_matrix)
+        self._sequences, self._for_tuning = np.split(self._given, [count])
         self._found: Importance = {}
         self._work = cost.Work(self._graph, effort, self._tokens, self._window)
+
+    def _plan_text(self, own: str | None, count: int, spare: int, *, saves_matrix: bool) -> None:
+        """A language model writes the sequences that the user's text does not give."""
+        model = self._checkpoint
+        if own is not None:
+            self._given = text.from_text(model, own, -(-count // 2), self._length)
+        if own and saves_matrix:
+            self._chunks = text.chunks(model, own, self._effort.tokens)
+        self._openings = text.openings_for(model, count - len(self._given), self._length, spare)
 
     def fingerprint(self, *options: object) -> str:
         texts = self._given.tolist(), self._chunks.tolist(), self._openings

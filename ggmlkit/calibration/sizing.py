@@ -115,17 +115,17 @@ class Probes:
     @cached_property
     def _exact(self) -> Array:
         original = Model(self._model, threads=self._threads)
-        exact = self._scratch.array((*self._texts.shape, original.runner.width), np.float32)
-        for outputs, tokens in zip(exact, self._texts.tolist()):
-            outputs[:] = original.logits(tokens)
+        exact = self._scratch.array((*self._texts.shape, original.width), np.float32)
+        for outputs, tokens in zip(exact, self._texts):
+            outputs[:] = original.rows(tokens)
         return exact
 
     def _distance(self, group: list[str]) -> float:
         rounded = _probed(self._model, group, self._scratch, compiled=self._compiled)
         probed = Model(rounded, threads=self._threads)
         gaps = Gaps(self._model)
-        for outputs, tokens in zip(self._exact, self._texts.tolist()):
-            gaps.extend(outputs, probed.logits(tokens))
+        for outputs, tokens in zip(self._exact, self._texts):
+            gaps.extend(outputs, probed.rows(tokens))
         return gaps.mean
 
     def _losses(self, choices: Mapping[str, Sequence[CodedType]], importance: Importance) -> Record:

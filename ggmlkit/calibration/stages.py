@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ..graph import Graph
-from ..graph.ops import Attention, Bias, Mix, Node, Product
+from ..graph.ops import Attention, Bias, Mix, Node, PoolTexts, Product
 from ..nn.transformer import LAYER_RESULT
 
 Readers = Mapping[Node, list[Node]]
@@ -71,8 +71,10 @@ def cut(graph: Graph) -> list[Stage]:
     stages: list[Stage] = []
     start = 0
     live = frozenset[Node]()
+    # A matrix after a pooling would see only one row for each text, which is too few.
+    by_token = takewhile(lambda node: not isinstance(node, PoolTexts), graph.nodes)
     for source, group in groupby(
-        graph.nodes, lambda node: node.inputs if isinstance(node, Product) else None
+        by_token, lambda node: node.inputs if isinstance(node, Product) else None
     ):
         if source is None:
             continue

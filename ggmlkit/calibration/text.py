@@ -105,11 +105,14 @@ def _chat_opening(checkpoint: Checkpoint) -> list[int]:
     return []
 
 
+def passages() -> list[str]:
+    return Path(__file__).with_name("openings.txt").read_text("utf-8").strip().split("\n---\n")
+
+
 def _kinds_of_text(vocabulary: Vocabulary) -> list[list[int]]:
     """Those that the vocabulary can spell."""
-    texts = Path(__file__).with_name("openings.txt").read_text("utf-8").strip().split("\n---\n")
     with suppress(UnsupportedError):
-        spelt = encode_excerpts(vocabulary, texts)
+        spelt = encode_excerpts(vocabulary, passages())
         return [ids for ids in spelt if ids and vocabulary.unk not in ids[1:]]
     return []
 
@@ -121,7 +124,7 @@ def openings_for(checkpoint: Checkpoint, count: int, length: int, spare: int) ->
     The `spare` ones come after those, and get no whole passage. Tuning would follow the one that
     the model knows least.
     """
-    passages = -(-count // 2)
+    most_whole = -(-count // 2)
     count += spare
     random = np.random.default_rng(0)
     vocabulary = checkpoint.vocabulary
@@ -138,7 +141,7 @@ def openings_for(checkpoint: Checkpoint, count: int, length: int, spare: int) ->
     starts = [bos] * (CHAT_EVERY - 1) + [chat]
     openings = [[*starts[number % CHAT_EVERY], first] for number, first in enumerate(firsts)]
     kinds = _kinds_of_text(vocabulary) if vocabulary else []
-    whole = [ids[:length] for ids in kinds[:passages]]
+    whole = [ids[:length] for ids in kinds[:most_whole]]
     beginnings = [ids[: min(FIRST_WORDS, length)] for ids in kinds]
     for number, opening in zip(range(0, count, 2), chain(whole, cycle(beginnings))):
         openings[number] = opening

@@ -84,9 +84,9 @@ class Tuning:
 
     def _gradients(self, sequences: Array) -> dict[str, Array]:
         """At the factors."""
-        references = self._scratch.borrow((sequences.size, self._teacher.runner.width))
-        for answers, tokens in zip(np.split(references, len(sequences)), sequences.tolist()):
-            answers[:] = self._teacher.logits(tokens)
+        references = self._scratch.borrow((sequences.size, self._teacher.width))
+        for answers, tokens in zip(np.split(references, len(sequences)), sequences):
+            answers[:] = self._teacher.rows(tokens)
 
         def seed(rows: slice, answers: Array) -> Array:
             return self._head.gradient(references[rows], answers)

@@ -64,6 +64,11 @@ class File:
     def is_remote(self) -> bool:
         return self.path in _stand_ins
 
+    @property
+    def is_one_mapping(self) -> bool:
+        """Then a view of any part costs nothing."""
+        return len(self._slices) == 1 and isinstance(self._slices[0], np.ndarray)
+
     def require(self, end: int, what: str) -> None:
         if end > self.size:
             raise CutShortError(

@@ -25,6 +25,9 @@ class Source:
         """A [stop - start, bytes per row] array whose last axis is contiguous."""
         raise NotImplementedError
 
+    def take(self, indices: Sequence[int]) -> Bytes:
+        return np.concatenate([self.rows(index, index + 1) for index in indices])
+
 
 @dataclass(eq=False, slots=True)
 class Stored(Source):
@@ -41,6 +44,11 @@ class Stored(Source):
             self.offset + start * self.row_bytes, (stop - start) * self.row_bytes
         )
         return data.reshape(stop - start, self.row_bytes)
+
+    def take(self, indices: Sequence[int]) -> Bytes:
+        if not self.file.is_one_mapping:
+            return Source.take(self, indices)
+        return self.rows(0, self.count).take(indices, axis=0)
 
 
 @dataclass(eq=False)

@@ -138,9 +138,7 @@ class Tensor:
         return self.storage.decode(self.raw(start, stop))
 
     def take(self, indices: Sequence[int]) -> Array:
-        return self.storage.decode(
-            np.concatenate([self.raw(index, index + 1) for index in indices])
-        )
+        return self.storage.decode(self.source.take(indices))
 
     def numpy(self) -> Array:
         """A new float32 array of the values. Integer, bool and float64 tensors keep their dtype."""

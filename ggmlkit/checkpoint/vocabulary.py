@@ -8,8 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["sentencepiece", "bpe", "characters", "ranks", "other"]
+Kind = Literal["sentencepiece", "bpe", "characters", "ranks", "wordpiece", "unigram", "other"]
 SPACE = "\u2581"  # how SentencePiece spells a space
+SPACED = ("sentencepiece", "wordpiece", "unigram")  # the kinds whose tokens have that
+# The special tokens around one text or two, with these for the texts. Each id has its type.
+Frame = tuple[tuple[int, int], ...]
+FIRST_TEXT = -1
+SECOND_TEXT = -2
 ROLES = ("bos", "eos", "unk", "pad")
 _ID_LISTS = ("stops", "lstrip", "rstrip", "suppressed")
 DEFAULT_TEMPLATE = "default"
@@ -51,7 +56,9 @@ class Vocabulary:
 
     sentencepiece merges by `scores`, bpe by the order of `merges`, and ranks (tiktoken) by the
     lowest id. Gemma 4's pieces have both, and the merges decide. characters is bpe whose tokens are
-    plain text. Any other kind can be listed and copied, but cannot encode.
+    plain text. wordpiece takes the longest token that fits, and has a space before those that start
+    a word. unigram takes the likeliest split by `scores`. Any other kind can be listed and copied,
+    but cannot encode.
     """
 
     kind: Kind
@@ -98,6 +105,10 @@ class Vocabulary:
     # What its GGUF calls the way in which it splits.
     rule_name: str = field(default="", compare=False)
     suppressed: tuple[int, ...] = field(default=(), repr=False)  # ids that are never sampled
+    character_map: bytes = field(default=b"", repr=False)  # unigram: SentencePiece's normaliser
+    # For an embedder: around a text, if that is more than BOS and EOS; and around a pair.
+    frame: Frame = field(default=(), repr=False, compare=False)
+    pair_frame: Frame = field(default=(), repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -139,7 +150,7 @@ class Vocabulary:
         kind = self.types[index]
         if kind == TokenType.BYTE and (byte := BYTE_PIECE.fullmatch(token)):
             return bytes.fromhex(byte[1])
-        if self.kind == "sentencepiece":
+        if self.kind in SPACED:
             token = token.replace(SPACE, " ")
         elif kind == TokenType.NORMAL and self.kind in ("bpe", "ranks"):
             return unspell(token)

@@ -10,6 +10,7 @@ from typing import Any
 from ..calibration.effort import EFFORTS, USUAL_EFFORT
 from ..calibration.procedure import in_words
 from ..checkpoint import Checkpoint
+from ..comparison.check import Check
 from ..comparison.taking import PARTS
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
@@ -228,16 +229,20 @@ def _report(found: Conversion | list[Conversion], options: argparse.Namespace) -
         print_fields([("note", "the types above are a guess, until the real run measures them")])
 
 
+def _figures(check: Check | None) -> dict[str, str]:
+    """Those of the model's head, by their titles."""
+    if check and check.kl_mean is not None:
+        return {"Mean KL": f"{check.kl_mean:.3g}", "Same top token": f"{check.top1_agreement:.1%}"}
+    if check and check.angle_mean is not None:
+        return {"Mean angle": f"{check.angle_mean:.3g} degrees"}
+    if check and check.order_agreement is not None:
+        return {"Pairs in the same order": f"{check.order_agreement:.1%}"}
+    return {}
+
+
 def _print_table(results: list[Conversion], types: list[str]) -> None:
     """In Markdown, for a model card."""
-    checked = all(each.check and each.check.kl_mean is not None for each in results)
-    header = [
-        "File",
-        "Type",
-        "Size",
-        "Bits per weight",
-        *(["Mean KL", "Same top token"] if checked else []),
-    ]
+    header = ["File", "Type", "Size", "Bits per weight", *_figures(results[0].check)]
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for result, name in zip(results, types):
         file = printable(result.files[0].name).replace("|", "\\|")
@@ -247,8 +252,7 @@ def _print_table(results: list[Conversion], types: list[str]) -> None:
             in_units(result.bytes - result.mmproj_bytes),
             f"{result.bits_per_weight or 0:.2f}",
         ]
-        if checked and result.check:
-            cells += [f"{result.check.kl_mean:.3g}", f"{result.check.top1_agreement:.1%}"]
+        cells += _figures(result.check).values()
         print(f"| {' | '.join(cells)} |")
     if results[0].mmproj_bytes:
         file = printable(results[0].files[-1].name)
@@ -303,6 +307,10 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
         fields.append(
             ("check", f"{figures}, same top token at {check.top1_agreement:.0%} of positions")
         )
+    elif check and _figures(check):
+        ((title, figure),) = _figures(check).items()
+        largest = f"largest difference {check.max_logit_difference:.3g}"
+        fields.append(("check", f"{largest}, {title.lower()} {figure}"))
     elif check:
         fields.append(("check", "the result opens; it is nothing that ggmlkit can run"))
     print_fields(fields)

@@ -16,7 +16,7 @@ from ..inference import Model
 from ..inference.backends import BACKENDS
 from ..inference.speed import bench
 from ..loading import load
-from . import chat, generating
+from . import chat, embedding, generating
 from .console import Console, print_fields, print_json
 from .files import saving
 from .options import open_model, pair, positive, text
@@ -29,7 +29,8 @@ EXAMPLES = """\
 ggmlkit eval model.gguf -i "The capital of France is" --max-tokens 20 --logprobs 3
 ggmlkit eval model.gguf --chat --variable enable_thinking=false
 ggmlkit eval small.gguf --perplexity text.txt --against original.gguf
-ggmlkit eval tuned.gguf --against my-fine-tune --explain"""
+ggmlkit eval tuned.gguf --against my-fine-tune --explain
+ggmlkit eval embedder.gguf --embed -f lines.txt --save-embeddings lines.npy"""
 # The flags that only some tasks heed.
 _GOES_WITH = {
     "against": ({"perplexity", "explain"}, "--explain or --perplexity TEXTFILE. Add one"),
@@ -48,6 +49,8 @@ _GOES_WITH = {
         "a plain prompt. Leave it out, or leave out the other task",
     ),
     "image": ({"generate", "chat", "save_logits"}, "a prompt or --chat. Leave it out"),
+    "prompt_name": ({"embed", "rerank"}, "--embed or --rerank. Add one"),
+    "save_embeddings": ({"embed"}, "--embed. Add that"),
     "logprobs": ({"generate", "chat"}, "generating or --chat. Leave it out"),
 }
 
@@ -70,7 +73,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="the text to continue; in a chat, the first message",
     )
-    one_prompt("-f", "--file", type=Path, metavar="PATH", help="read the prompt from a file")
+    add(
+        "-f",
+        "--file",
+        type=Path,
+        metavar="PATH",
+        help="read the prompt from a file; to embed or rerank, one text a line",
+    )
     one_prompt("--tokens", type=_ids, metavar="1,2,3", help="the prompt as token ids")
     add(
         "--image",
@@ -154,6 +163,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the tokens that the penalty looks at (64; -1 is all)",
     )
     add("-s", "--seed", type=int, metavar="N", help="by default, the clock")
+    add = parser.add_argument_group("embedding and reranking").add_argument
+    add("--embed", action="store_true", help="give a vector for each line of -f, or for -i")
+    add("--rerank", action="store_true", help="rank the lines of -f as answers to the query -i")
+    add("--prompt-name", metavar="NAME", help="put this stored prompt before each text")
+    add(
+        "--save-embeddings",
+        type=Path,
+        metavar="OUT.npy",
+        help="save the vectors as float32 [texts, values]",
+    )
     add = parser.add_argument_group("measuring").add_argument
     add(
         "--perplexity",
@@ -202,7 +221,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for jit; by default, all the cores that this process may use",
     )
-    add("--batch", type=positive, metavar="N", help="tokens in each forward pass (256)")
+    add(
+        "--batch",
+        type=positive,
+        metavar="N",
+        help="tokens in each forward pass (256; 512 to embed)",
+    )
 
 
 def _model(options: argparse.Namespace, checkpoint: Checkpoint, console: Console) -> Model:
@@ -287,6 +311,8 @@ def run(options: argparse.Namespace, console: Console) -> None:
         "bench": _bench,
         "save_logits": _save_logits,
         "chat": chat.chat,
+        "embed": embedding.embed,
+        "rerank": embedding.rerank,
     }
     asked = [name for name in (*tasks, "explain") if getattr(options, name)]
     if len(asked) > 1:
@@ -311,7 +337,11 @@ def run(options: argparse.Namespace, console: Console) -> None:
         )
     if options.system and not options.chat:
         console.tell("warning", ["--system is ignored without --chat."])
-    if options.file:
+    if options.embed or options.rerank:
+        embedding.require_texts(options)
+    elif options.file and (options.prompt is not None or options.tokens):
+        raise UsageError("-f gives the prompt, and so do -i and --tokens. Give one of them.")
+    elif options.file:
         options.prompt = read_text(options.file)
     model = _model(options, open_model(options), console)
     if options.image:

@@ -12,13 +12,13 @@ from .options import is_as_stored, open_model
 
 
 def _print(found: Explanation) -> None:
-    kl = "" if found.kl_mean is None else f"a KL of {found.kl_mean:.2g}"
     if found.same:
-        print(f"It behaves as the reference does, with {kl}.")
+        print(f"It behaves as the reference does, with {found.distance}.")
     for finding in found.findings:
         print_fields([(finding.stage, finding.where), ("", finding.cause)])
-    if kl and not found.same:
-        print_fields([("logits", f"{kl} from the reference's, on the same ids")])
+    if found.distance and not found.same:
+        label = "answers" if found.kl_mean is None else "logits"
+        print_fields([(label, f"{found.distance} from the reference's, on the same ids")])
     loss = found.reply_loss
     if loss:
         scores = f"a loss of {loss.model:.3f}, and the reference's is {loss.reference:.3f}"

@@ -1,15 +1,19 @@
 """`--check`: open what was written, and run it beside its source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.names import ROPE_DIVISORS
+from ..graph.batch import POSITIONS
 from ..inference import Model
+from ..nn.pooling import EmbeddingHead, RankingHead, degrees
+from ..quant import Array
 from ..text.tokenizer import Tokenizer
-from ..translation import canonical_if_sound, runs
+from ..translation import canonical_if_sound, embedder_of, runs
+from . import searches
 from .outputs import Gaps
 from .tensors import arranged_like, comparable
 from .vocabulary import can_encode, give_same_ids
@@ -30,28 +34,25 @@ KL_FOR_NO_BITS = 1000  # about ten times that of a small model, which minds roun
 
 @dataclass(frozen=True)
 class Check:
-    """The figures are None for an architecture that does not run."""
+    """The figures are those of the model's head. One that does not run has none."""
 
     passed: bool
     same_tokens: bool
     max_logit_difference: float | None = None
     kl_mean: float | None = None
     top1_agreement: float | None = None
+    angle_mean: float | None = None  # of an embedder: in degrees, from the source's vectors
+    order_agreement: float | None = None  # of a reranker: the share of pairs in the same order
 
 
-def _windows(source: Checkpoint, result: Checkpoint, *, thorough: bool) -> list[list[int]]:
+def _windows(source: Checkpoint, result: Checkpoint, texts: list[str]) -> list[Array]:
     contexts = [each.config["context_length"] for each in (source, result)]
-    length = min(2 * MOST_TOKENS if thorough else MOST_TOKENS, *contexts)
+    length = min(2 * MOST_TOKENS if len(texts) > 1 else MOST_TOKENS, *contexts)
     encoding = [each for each in (source, result) if can_encode(each.vocabulary)]
     if not encoding:
-        return [
-            np.random.default_rng(0).integers(source.config["vocab_size"], size=length).tolist()
-        ]
-    texts = [TEXT]
-    if thorough:
-        texts += PASSAGES.read_text("utf-8").split("\n---\n")
+        return [np.random.default_rng(0).integers(source.config["vocab_size"], size=length)]
     tokenizer = Tokenizer(encoding[0].require_vocabulary())
-    return [tokenizer.encode(text, bos=True)[:length] for text in texts]
+    return [np.array(tokenizer.encode(text, bos=True)[:length]) for text in texts]
 
 
 def _with_weights_of(source: Checkpoint, result: Checkpoint) -> Checkpoint:
@@ -70,6 +71,20 @@ def explicable_kl(bits: float | None) -> float:
     return FAITHFUL_KL if bits is None else 0.05 + KL_FOR_NO_BITS * 4**-bits
 
 
+def _answers(model: Model, window: Array) -> Array:
+    """One for each token, or for each of an embedder's texts."""
+    rows = model.rows(window)
+    return rows[window[POSITIONS] == 0] if model.checkpoint.config.get("pooling") else rows
+
+
+def _with_figures(check: Check, gaps: Gaps) -> Check:
+    if isinstance(gaps.head, EmbeddingHead):
+        return replace(check, angle_mean=degrees(gaps.mean))
+    if isinstance(gaps.head, RankingHead):
+        return replace(check, order_agreement=gaps.agreement)
+    return replace(check, kl_mean=gaps.mean, top1_agreement=gaps.agreement)
+
+
 def check_result(
     source: Checkpoint, result: Checkpoint, *, bits: float | None, thorough: bool = False
 ) -> Check:
@@ -83,16 +98,22 @@ def check_result(
     same_tokens = give_same_ids(source.vocabulary, result.vocabulary, TEXT, bos=True)
     if not (runs(source) and runs(result)):
         return Check(same_tokens, same_tokens)
+    texts = [TEXT, *PASSAGES.read_text("utf-8").split("\n---\n")] if thorough else [TEXT]
+    if embedder_of(source):
+        windows = searches.packed_samples(source, texts)
+        same_tokens = same_tokens and searches.are_packed_alike(windows, result, texts)
+    else:
+        windows = _windows(source, result, texts)
+
     before = Model(source, "numpy")
     after = Model(result, "numpy")
-    windows = _windows(source, result, thorough=thorough)
     gaps = Gaps(source)
-    for ids in windows:
-        gaps.extend(before.logits(ids), after.logits(ids))
-    passed = same_tokens and gaps.mean < explicable_kl(bits)
-    if passed and gaps.mean >= FAITHFUL_KL:  # rounding could hide a wrong setting
+    for window in windows:
+        gaps.extend(_answers(before, window), _answers(after, window))
+    passed = same_tokens and gaps.nats < explicable_kl(bits)
+    if passed and gaps.nats >= FAITHFUL_KL:  # rounding could hide a wrong setting
         unexplained = Gaps(source)
         expected = Model(_with_weights_of(source, result), "numpy")
-        unexplained.extend(expected.logits(windows[0]), after.logits(windows[0]))
-        passed = unexplained.mean < FAITHFUL_KL
-    return Check(passed, same_tokens, gaps.largest_difference, gaps.mean, gaps.agreement)
+        unexplained.extend(_answers(expected, windows[0]), _answers(after, windows[0]))
+        passed = unexplained.nats < FAITHFUL_KL
+    return _with_figures(Check(passed, same_tokens, gaps.largest_difference), gaps)

@@ -1,7 +1,5 @@
 """How far what a model computes lies from what a reference does, token by token."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from ..checkpoint import Checkpoint
@@ -13,21 +11,25 @@ class Gaps:
     """By the measure of the model's head: for a language model, KL divergence in nats."""
 
     def __init__(self, model: Checkpoint) -> None:
-        self._head = head_of(model)
+        self.head = head_of(model)
         self._losses: list[float] = []
         self._agreements: list[bool] = []
         self.largest_difference = 0.0
 
     def add(self, reference: Array, other: Array) -> None:
-        loss, agrees = self._head.distance(reference, other)
-        self._losses.append(loss)
-        self._agreements.append(agrees)
-        difference = float(np.abs(reference - other).max())
-        self.largest_difference = max(self.largest_difference, difference)
+        self.extend(reference[None], other[None])
 
-    def extend(self, references: Iterable[Array], others: Iterable[Array]) -> None:
+    def extend(self, references: Array, others: Array) -> None:
         for reference, other in zip(references, others, strict=True):
-            self.add(reference, other)
+            self._losses.append(self.head.loss(reference, other))
+            difference = float(np.abs(reference - other).max())
+            self.largest_difference = max(self.largest_difference, difference)
+        self._agreements += self.head.agreements(references, others).tolist()
+
+    @property
+    def nats(self) -> float:
+        """The KL divergence that does about as much harm."""
+        return self.head.nats * self.mean
 
     @property
     def mean(self) -> float:

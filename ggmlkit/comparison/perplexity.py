@@ -54,7 +54,6 @@ def _windows(model: Model, text: str, length: int, chunks: int | None) -> list[l
         raise UsageError(
             "perplexity needs at least one chunk of at least four tokens. Raise --chunks or --ctx."
         )
-    model.runner.require_room(length)
     ids = _first_ids(model, text, chunks * length if chunks else len(text))
     if len(ids) < length:
         raise Error(
@@ -96,6 +95,8 @@ def perplexity(
 ) -> Perplexity:
     """As in llama-perplexity: disjoint windows that start with BOS, whose back half is scored."""
     models = [model, against] if against else [model]
+    for each in models:
+        each.runner.require_room(context or 0)
     if context is None:
         context = min(DEFAULT_WINDOW, *(each.context_length for each in models))
     windows = _windows(model, text, context, chunks)

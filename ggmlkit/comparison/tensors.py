@@ -7,6 +7,7 @@ import numpy as np
 
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import EMBEDDING, OUTPUT
+from ..nn.embedder_keys import SCORE
 from ..quant import Array
 from ..translation import family_of
 
@@ -41,6 +42,9 @@ def comparable(ours: Checkpoint, theirs: Checkpoint) -> dict[str, Tensor]:
     tensors = dict(ours.tensors)
     if OUTPUT in theirs.tensors and EMBEDDING in tensors:
         tensors.setdefault(OUTPUT, tensors[EMBEDDING])
+    if SCORE in tensors and tensors[SCORE].shape[:-1] == (2,) and ours.config.get("ranks"):
+        yes, no = tensors[SCORE].numpy()  # only their difference counts, and a folder holds that
+        tensors[SCORE] = Tensor.of((yes - no)[None], SCORE)
     return tensors
 
 

@@ -7,7 +7,7 @@ from .. import adapters, formats, translation
 from ..checkpoint import Checkpoint
 from ..checkpoint.names import EMBEDDING, OUTPUT
 from ..errors import Error, UnsupportedError, UsageError, listing
-from ..formats.hf.side_files import embedding_modules
+from ..formats.hf.modules import modules_of
 from ..formats.legacy.records import ERAS
 from ..formats.writing.target import OPTIONS, Request, Target
 
@@ -52,6 +52,15 @@ def _as_llama_cpp_expects_drafts(model: Checkpoint, request: Request) -> Checkpo
     )
 
 
+def _refuse_lost_modules(checkpoint: Checkpoint, request: Request) -> None:
+    modules = modules_of(checkpoint.files[0].parent)[1:] if checkpoint.files else []
+    if modules:
+        kinds = listing(module.kind for module in modules)
+        request.cannot_store(
+            f"the pooling that makes this model an embedder ({kinds})", "Choose hf"
+        )
+
+
 def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[Checkpoint, Target]:
     """What to write, and its writer."""
     checkpoint, target = _choose(checkpoint, request, may_copy)
@@ -59,12 +68,8 @@ def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[
     _check_options(target, request)
     if not checkpoint.tensors:
         return checkpoint, target
-    modules = embedding_modules(checkpoint)
-    if modules and request.to != "hf":
-        kinds = listing(module.kind for module in modules)
-        request.cannot_store(
-            f"the pooling that makes this model an embedder ({kinds})", "Choose hf"
-        )
+    if request.to != "hf" and checkpoint.format == "hf" and not translation.embedder_of(checkpoint):
+        _refuse_lost_modules(checkpoint, request)
     if checkpoint.tokenizer_fault and not request.lossy:
         raise Error(f"{checkpoint.tokenizer_fault} Or pass --lossy to convert without a tokenizer.")
     if not translation.runs(checkpoint):

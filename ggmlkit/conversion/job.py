@@ -13,7 +13,7 @@ from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..inference.sanity import Sanity
 from ..quant import CodedType
-from ..translation import canonical_if_sound, family_of, hadamard, runs, scales
+from ..translation import canonical_if_sound, embedder_of, family_of, hadamard, runs, scales
 from .admission import admit
 from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
@@ -65,7 +65,7 @@ class Job:
         planned = self.to_quantise
         free = {name: planned[name] for name in self.free_matrices if name in planned}
         kinds = {name: kind for name, kind in free.items() if name in model.tensors}
-        if not (kinds and runs(model)):
+        if not (kinds and runs(model)) or embedder_of(model):
             return
         raised = raised_output(model, kinds, threads, is_calibrated=calibration.text is not None)
         if raised:

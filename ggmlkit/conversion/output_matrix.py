@@ -61,7 +61,7 @@ def _loss(model: Checkpoint, hidden: Array, rows: Array, kind: StorageType, plai
     inputs = _rounded(hidden, int8_groups(kind.block) if kind.quantised else kind)
     logits = inputs @ (_rounded(rows, kind) if plain else rows).T
     head = head_of(model)
-    return float(np.mean([head.distance(*pair).loss for pair in zip(exact, logits)]))
+    return float(np.mean([head.loss(*pair) for pair in zip(exact, logits)]))
 
 
 def raised_output(

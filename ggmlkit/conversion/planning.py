@@ -22,8 +22,9 @@ OUTTYPES = list(
 _DELICATE = re.compile(
     r"_norm\.|gate_inp|position_embd|token_types|conv(?!_proj|\.in_proj|\.out_proj)|altup|laurel|per_layer_model_proj|time_mix_(?!key|value|rec|gate|out)"
     r"|rel_b|rel_pos|patch_emb|value_gate|smear_gate"
-    r"|indexer\.[qk]_proj|_clip\.|_res_query"
+    r"|indexer\.[qk]_proj|_clip\.|_res_query|^cls\."
 )
+_AFTER_POOLING = re.compile(r"dense_\d")  # no mean over tokens evens out their errors
 _MATRICES = ("weight", ".lora_a", ".lora_b")
 _HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
 
@@ -211,6 +212,8 @@ class Planner:
             ):
                 wanted = output_type(table, wanted, tensor.shape, plain.block)
                 return self._fitting(name, tensor, self.types[wanted], quietly=wanted != plain.name)
+            if _AFTER_POOLING.match(name):
+                return self._fitting(name, tensor, self.types["q8_0"], quietly=True)
             wanted = mixed_type(
                 table, self.request.outtype or wanted, _kind(name), self._position(name)
             )

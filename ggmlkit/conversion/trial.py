@@ -129,7 +129,7 @@ def try_on_text(job: Job, staged: Staged, export: Export | None, threads: int) -
     if found is None or found.predicts_text:
         return found
     symptom = (
-        f"predicts plain text no better than chance (a loss of {found.loss:.1f}, "
+        f"{found.skill} no better than chance (a loss of {found.loss:.1f}, "
         f"where chance is {found.chance:.1f})"
     )
     guilty = _guilty_step(job, source, found, threads)

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..checkpoint import Checkpoint, File
 from ..errors import DamagedError, Error, listing
 from . import adapter_files, gguf, hf, legacy, llama2c, state_dicts, trainer
+from .hf.modules import listed_in
 from .hf.side_files import side_files
 from .reading.opening import open_file
 from .torch.folders import FIRST_SHARD, PARAMS, SHARD, STEP, latest_step
@@ -122,6 +123,9 @@ def _read_folder(folder: Path, headers: Sequence[legacy.Header]) -> Checkpoint:
     paths = sorted(folder.iterdir())
     if hf.has_model(folder):
         return hf.read_folder(folder)
+    for module in listed_in(folder)[:1]:
+        if module.folder.is_dir() and hf.has_model(module.folder):
+            return hf.read_folder(module.folder)
     shards = [path for path in paths if SHARD.fullmatch(path.name)]
     if shards:
         return read(shards[0], headers)

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 TOKENS = "tokens"
 POSITIONS = "positions"
+TYPES = "types"  # 1 in the second text of a pair, for a model that tells them apart
+COUNTS = "counts"  # 1 for the tokens that are pooled
+# A token among several texts that lie end to end. Each text starts at position 0.
+PACKED = np.dtype([(name, np.int32) for name in (TOKENS, POSITIONS, TYPES, COUNTS)])
 HISTORY = 8  # the most tokens before a span that a node may look at
 
 
@@ -64,6 +68,10 @@ class Span(NamedTuple):
         return found
 
 
+def inputs_of(packed: Array) -> dict[str, Array]:
+    return {name: packed[name] for name in PACKED.names or ()}
+
+
 @dataclass(frozen=True)
 class Batch:
     """Some tokens of one sequence, or the next token of each of several."""
@@ -78,10 +86,14 @@ class Batch:
         return cls({TOKENS: tokens, POSITIONS: positions}, spans, outputs)
 
     @classmethod
-    def whole(cls, tokens: Sequence[int]) -> "Batch":
-        """One sequence from its start, with no cache."""
-        count = len(tokens)
-        return cls.of(tokens, [Span(None, range(count), count)], count)
+    def whole(cls, tokens: Sequence[int] | Array) -> "Batch":
+        """One sequence from its start, with no cache: ids, or `PACKED` texts."""
+        sequence = np.asarray(tokens)
+        count = len(sequence)
+        spans = [Span(None, range(count), count)]
+        if sequence.dtype == PACKED:
+            return cls(inputs_of(sequence), spans, count)
+        return cls.of(sequence.tolist(), spans, count)
 
     def __len__(self) -> int:
         return len(self.inputs[POSITIONS])
@@ -95,6 +107,11 @@ class Batch:
 
         tokens = np.array(self.inputs[TOKENS], np.int64)
         return self.by_span(shifted, tokens) if distance else tokens
+
+    def numbers(self, name: str, usual: int = 0) -> Array:
+        """An input of whole numbers, which plain ids may lack."""
+        given = self.inputs.get(name)
+        return np.full(len(self), usual) if given is None else np.asarray(given)
 
     def column(self, name: str) -> Array:
         """An input as float32 [tokens, 1]."""

@@ -99,3 +99,16 @@ def with_pictures(
 
     changes = {graph.names[name]: partial(entered, n) for n, name in enumerate(entries)}
     return rewritten(graph, looking_ahead, changes)
+
+
+def within_texts(graph: Graph, *, looks_ahead: bool) -> Graph:
+    """For packed texts. Where tokens look ahead, a window lies half to each side."""
+    bounds = cache(partial(ops.TextBounds, looks_ahead))
+
+    def bounded(node: Node) -> Node:
+        if not isinstance(node, ops.Attention):
+            return node
+        reach = node.window and (node.window // 2 if looks_ahead else node.window - 1)
+        return replace(node, window=None, bounds=bounds(reach), is_kept=False)
+
+    return rewritten(graph, bounded)

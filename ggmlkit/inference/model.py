@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import adapters, translation
 from ..arguments import checked, require
@@ -10,12 +10,14 @@ from ..checkpoint import Checkpoint
 from ..errors import ArgumentError, UsageError
 from ..host import thread_count
 from ..nn.transformer import LAYER_RESULT
-from ..quant import Floats
+from ..quant import Array, Floats
 from ..text.endings import ending_ids
 from ..text.tokenizer import Tokenizer
 from .context import Context
 from .decoding import Decoding
+from .embedding import Embedding
 from .generation import Generation, token_limit
+from .packing import prompt_of
 from .readings import settled
 from .runner import Runner
 from .sampler import sampler_for
@@ -23,8 +25,10 @@ from .scoring import scores
 from .state import State
 
 DEFAULT_BATCH = 256
+TEXTS_BATCH = 512
 LARGEST_BATCH = 4096
 DEFAULT_STEPS = 256
+T = TypeVar("T")
 Text = str | Sequence[int]
 Images = Any  # a path or a picture of pillow's, or a list of them
 
@@ -36,10 +40,14 @@ def as_list(images: Images) -> list[Any]:
     return list(images) if isinstance(images, list | tuple) else [images]
 
 
-def _several(name: str, texts: Iterable[Text]) -> list[Text]:
+def _not_one(name: str, texts: Iterable[T]) -> Iterable[T]:
     if isinstance(texts, str | bytes):
         raise ArgumentError(f"{name} cannot be one text. Give a list of them.")
-    return [require(f"one of the {name}", text, Text) for text in texts]
+    return texts
+
+
+def _several(name: str, texts: Iterable[Text]) -> list[Text]:
+    return [require(f"one of the {name}", text, Text) for text in _not_one(name, texts)]
 
 
 class Model:
@@ -66,20 +74,81 @@ class Model:
         threads = thread_count(threads)
         self.checkpoint = settled(translation.canonical(checkpoint), threads)
         graph = translation.build_graph(self.checkpoint)
-        batch_size = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
-        self.runner = Runner(self.checkpoint, graph, backend, threads, batch_size)
+        config = translation.embedder_of(self.checkpoint)
+        self._engine: Runner | Embedding
+        if config:
+            size = min(batch or TEXTS_BATCH, LARGEST_BATCH)
+            self._engine = Embedding(self.checkpoint, config, graph, backend, threads, size)
+        else:
+            size = min(batch or DEFAULT_BATCH, LARGEST_BATCH)
+            self._engine = Runner(self.checkpoint, graph, backend, threads, size)
+
+    @property
+    def runner(self) -> Runner:
+        """Of a language model."""
+        if isinstance(self._engine, Runner):
+            return self._engine
+        ranks = self._engine.config.ranks
+        task = "rerank" if ranks else "embed"
+        raise UsageError(
+            f"{self.checkpoint.name} is {'a reranker' if ranks else 'an embedder'}, and predicts "
+            f"no tokens. Use --{task}, or Model.{task} in Python."
+        )
+
+    def embedding(self, *, ranks: bool) -> Embedding:
+        if isinstance(self._engine, Runner):
+            raise UsageError(
+                f"{self.checkpoint.name} is a language model, with no pooling that ggmlkit runs. "
+                f"Give {'a reranker' if ranks else 'an embedder'}, such as a BERT's folder."
+            )
+        self._engine.require_task(ranks=ranks)
+        return self._engine
 
     @property
     def backend(self) -> str:
-        return self.runner.backend.name
+        return self._engine.backend.name
 
     @property
     def context_length(self) -> int:
-        return self.runner.context_length
+        return int(self.checkpoint.config["context_length"])
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.runner.tokenizer
+        return self._engine.tokenizer
+
+    @property
+    def width(self) -> int:
+        """Of an answer: the logits, the vector or the score."""
+        return self._engine.width
+
+    def rows(self, sequence: Array) -> Floats:
+        """What the head gives for each token: of ids, or of an embedder's packed texts."""
+        if isinstance(self._engine, Runner):
+            return self.logits(sequence.tolist())
+        return self._engine.rows(sequence)
+
+    @checked
+    def embed(
+        self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Floats:
+        """float32 [texts, values]. A prompt goes before each: a stored one, or your own."""
+        embedding = self.embedding(ranks=False)
+        chosen = prompt_of(embedding.config, prompt_name, prompt)
+        return embedding.all_answers(_not_one("texts", texts), None, chosen)
+
+    @checked
+    def rerank(
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> Floats:
+        """float32 [texts]: how well each answers the query, as a raw logit."""
+        embedding = self.embedding(ranks=True)
+        chosen = prompt_of(embedding.config, prompt_name, prompt)
+        return embedding.all_answers(_not_one("texts", texts), query, chosen)[:, 0]
 
     def start(self) -> State:
         """An empty sequence with a cache of its own."""
@@ -144,7 +213,7 @@ class Model:
         llama2.c does. `sampling` takes the fields of `Sampling`. `images` come before a text, or
         fill the placeholders among ids.
         """
-        ends = ending_ids(self.checkpoint.require_vocabulary())
+        ends = ending_ids(self.runner.checkpoint.require_vocabulary())
         sampler = sampler_for(self.checkpoint, sampling)
         tokens, context = self.prepared(prompt, special, images)
         if steps is None and max_tokens is None:

@@ -1,6 +1,6 @@
 """A checkpoint's graph on a backend, with the checks that every run needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,23 @@ class NotFiniteError(Error):
     """A model computed NaN or infinity."""
 
 
+def as_run(graph: Graph) -> Graph:
+    """With each matrix multiplied as it is stored."""
+    return with_scales_apart(with_rotated_inputs(adapters.unmerged(graph)))
+
+
+def side_by_side(outputs: Mapping[str, Floats], checkpoint: Checkpoint) -> Floats:
+    first, *others = outputs.values()
+    rows = np.concatenate([first, *others], axis=1) if others else first
+    if not np.isfinite(rows).all():
+        raise NotFiniteError(
+            f"{checkpoint.name} computed NaN or infinity. Check its weights with "
+            "`ggmlkit inspect --verify`; if they are sound, try --backend numpy, which is "
+            "float32 throughout."
+        )
+    return rows
+
+
 class Runner:
     """A token's result is one row, in which the graph's outputs lie side by side."""
 
@@ -35,7 +52,7 @@ class Runner:
         keeps_pictures_whole: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
-        self.graph = with_scales_apart(with_rotated_inputs(adapters.unmerged(graph)))
+        self.graph = as_run(graph)
         self.threads = threads
         self.batch_size = batch_size
         self.backend = bind(self.graph, backend, threads, batch_size)
@@ -60,15 +77,7 @@ class Runner:
         return Tokenizer(self.checkpoint.require_vocabulary())
 
     def run(self, batch: Batch) -> Floats:
-        first, *others = self.backend.run(batch).values()
-        rows = np.concatenate([first, *others], axis=1) if others else first
-        if not np.isfinite(rows).all():
-            raise NotFiniteError(
-                f"{self.checkpoint.name} computed NaN or infinity. Check its weights with "
-                "`ggmlkit inspect --verify`; if they are sound, try --backend numpy, which is "
-                "float32 throughout."
-            )
-        return rows
+        return side_by_side(self.backend.run(batch), self.checkpoint)
 
     def valid_ids(self, tokens: Iterable[int]) -> list[int]:
         ids = token_ids(tokens)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,9 +20,11 @@ from ..graph.ops import Product
 from ..host import is_worth_compiling
 from ..text.excerpt import encode_excerpts
 from ..text.sampling import log_softmax
-from ..translation import build_graph
+from ..translation import build_graph, embedder_of
 from .context import Context
+from .embedding import Embedding
 from .runner import NotFiniteError, Runner
+from .searching import search_loss
 
 TOKENS = 64
 FEWEST_TOKENS = 16
@@ -31,6 +34,7 @@ CHANCE_SHARE = 0.75
 # A model of one narrow kind of text may do worse, and still knows the order of words. Shuffling
 # costs a sound model over 3.5 nats, and a misread one 2 at most.
 SHUFFLING_COST = 3.0
+GUESS_SHARE = 0.5  # of a guess's loss in a search, which luck seldom reaches
 # A vocabulary that is made for a language needs at most so many tokens for each one of English.
 MOST_TOKENS_FOR_ONE = 1.3
 
@@ -39,6 +43,8 @@ MOST_TOKENS_FOR_ONE = 1.3
 class Sanity:
     """In nats for each token."""
 
+    skill: ClassVar[str] = "predicts plain text"
+
     loss: float
     chance: float
     picture_error: float | None = None  # of an mmproj, relative to what its source makes of one
@@ -46,6 +52,12 @@ class Sanity:
     @property
     def predicts_text(self) -> bool:
         return self.loss < self.chance
+
+
+class SearchSanity(Sanity):
+    """Of an embedder or a reranker. Its loss is the logarithm of the right answer's place."""
+
+    skill = "finds the answers to plain questions"
 
 
 @cache
@@ -109,9 +121,24 @@ def _shuffled(ids: list[int]) -> list[int]:
     return [ids[0], *np.random.default_rng(0).permutation(ids[1 : TOKENS + 1]).tolist()]
 
 
+def _of_search(embedding: Embedding) -> Sanity:
+    if not embedding.config.pooling:
+        raise UnsupportedError("it has no pooling.")
+    try:
+        loss, guess = search_loss(embedding)
+    except NotFiniteError:
+        return SearchSanity(math.inf, 1.0)
+    return SearchSanity(loss, GUESS_SHARE * guess)
+
+
 def measure(model: Checkpoint, threads: int) -> Sanity:
     """Of a canonical checkpoint that runs, and has a tokenizer."""
     graph = build_graph(model)
+    config = embedder_of(model)
+    if config:
+        return _of_search(
+            Embedding(model, config, graph, frugal_backend(graph), threads, 4 * TOKENS)
+        )
     runner = Runner(model, graph, frugal_backend(graph), threads, TOKENS)
     uniform = math.log(runner.width)
     tried = []

@@ -16,7 +16,7 @@ from ..formats.reading.cursor import MAX_LAYERS
 from ..formats.reading.documents import Document
 from ..graph.ops import Caching, ChooseBlocks, Convolution, Node, Product, Recurrent
 from ..quant import F32
-from ..translation import build_graph, family_of, runs
+from ..translation import build_graph, embedder_of, family_of, runs
 from ..translation.mmproj import is_mmproj
 
 PADDING = 256  # of a cache's positions
@@ -69,7 +69,11 @@ def _from_graph(ours: Checkpoint, context: int) -> int:
     pooling = [node for node in graph.layers if isinstance(node, ChooseBlocks)]
     only_ours = {node for each in pooling for node in _means_before(each)}
     total = F32_BYTES * sum(_state_size(node) for node in graph.states if node not in only_ours)
-    for layer in graph.cache_writers:
+    embedder = embedder_of(ours)
+    caching = graph.cache_writers
+    if embedder:  # llama.cpp has a cache only for a causal one, and then for every layer
+        caching = [] if embedder.looks_ahead else list(graph.layers)
+    for layer in caching:
         if layer.window and applies_windows:
             positions = min(context, layer.window + BATCH)
         else:

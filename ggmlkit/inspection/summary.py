@@ -23,6 +23,8 @@ _TOKENIZERS = {
     "bpe": "byte-level BPE",
     "characters": "character-level BPE",
     "ranks": "tiktoken",
+    "wordpiece": "WordPiece",
+    "unigram": "Unigram",
     "other": "token list",
 }
 

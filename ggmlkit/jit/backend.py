@@ -28,9 +28,10 @@ def _places(batch: Batch) -> Array:
     for held, positions, *_ in batch.spans:
         assert held is not None, "kernels keep every sequence in a cache"
         memory = held.addresses.ctypes.data, held.capacity, held.states.addresses.ctypes.data
-        for position in positions:
-            places.append(Place(position, positions.start, positions.stop, *memory))
-    return np.array(places, np.int64)
+        places.append(Place(positions.start, positions.start, positions.stop, *memory))
+    rows = np.array(places, np.int64).repeat([len(span.places) for span in batch.spans], axis=0)
+    rows[:, 0] = np.concatenate([span.places for span in batch.spans])
+    return rows
 
 
 class JitBackend:

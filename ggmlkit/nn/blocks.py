@@ -42,6 +42,30 @@ class Composite(Module):
         return [form for module in self.modules() for form in module.other_gguf_forms()]
 
 
+class Chain(Composite):
+    def __init__(self, *steps: Module) -> None:
+        self.steps = steps
+
+    def modules(self) -> list[Module]:
+        return list(self.steps)
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        for step in self.steps:
+            x = step(x, w)
+        return x
+
+
+@dataclass(frozen=True)
+class Linear(Module):
+    matrix: Weight
+
+    def weights(self) -> list[Weight]:
+        return [self.matrix]
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        return w.linear(x, self.matrix.name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block(Composite):
     """The mixer lets tokens see each other, and the feed-forward takes each alone.
@@ -69,6 +93,22 @@ class Block(Composite):
         fed = self.feed_forward(w.name("ffn_norm", normed), w)
         fed = w.name("ffn_out", self.ffn_post_norm(fed, w))
         return Mix(stream, fed, y_share=self.residual_scale)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedSums(Composite):
+    """BERT's layer. The norms are on the stream itself, after each half is added to it."""
+
+    mixer: Module
+    mixer_norm: Module
+    feed_forward: Module
+    ffn_norm: Module
+
+    def __call__(self, x: Node, w: Weights) -> Node:
+        mixed = w.name("attn_out", self.mixer(x, w))
+        stream = w.name("ffn_inp", self.mixer_norm(x + mixed, w))
+        fed = w.name("ffn_out", self.feed_forward(stream, w))
+        return self.ffn_norm(stream + fed, w)
 
 
 @dataclass(frozen=True)

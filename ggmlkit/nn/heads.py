@@ -1,11 +1,12 @@
 """The two ends of a model: from tokens to the residual stream, and from that to its answer."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from ..graph import ops
+from ..graph.batch import POSITIONS, TYPES
 from ..graph.ops import Node
 from ..graph.ops.activations import softmax
 from ..quant import Array
@@ -32,21 +33,44 @@ class Embedding:
         return self.norm(x, w)
 
 
-class Distance(NamedTuple):
-    """Of one answer from a reference's."""
+@dataclass(frozen=True)
+class TypedEmbedding(Embedding):
+    """BERT's. A token gains a row for its type, and perhaps one for its position in its text."""
 
-    loss: float  # by the head's own measure
-    agrees: bool  # they would lead to the same choice
+    types: Weight | None = None
+
+    def weights(self) -> list[Weight]:
+        return [*super().weights(), *filter(None, [self.types])]
+
+    def __call__(self, w: Weights) -> Node:
+        x: Node = ops.Embed(w[self.table.name])
+        for table, by in ((self.types, TYPES), (self.positions, POSITIONS)):
+            if table:
+                x += ops.Lookup(w[table.name], by)
+        return self.norm(x, w)
 
 
 class Head(Module):
     """It turns the last layer's result into a model's answer, and knows how far apart two are."""
 
     output: ClassVar[str]  # the name of that answer in the graph
+    answers: ClassVar[str]  # and in words
+    nats: ClassVar[float] = 1.0  # of KL divergence, that do about the harm of a loss of 1
 
     @staticmethod
-    def distance(reference: Array, other: Array) -> Distance:
+    def in_words(loss: float) -> str:
         raise NotImplementedError
+
+    @staticmethod
+    def loss(reference: Array, other: Array) -> float:
+        """The distance of one answer from a reference's."""
+        raise NotImplementedError
+
+    @staticmethod
+    def agreements(references: Array, answers: Array) -> Array:
+        """For each choice that would be made by them, whether it is the same."""
+        same: Array = references.argmax(axis=1) == answers.argmax(axis=1)
+        return same
 
     @staticmethod
     def gradient(references: Array, answers: Array) -> Array:
@@ -64,6 +88,7 @@ class LanguageHead(Head):
     """The logits of the next token."""
 
     output: ClassVar[str] = "result_output"
+    answers: ClassVar[str] = "logits"
 
     norm: Module
     matrix: Weight  # where it is optional and absent, the embedding serves
@@ -87,12 +112,15 @@ class LanguageHead(Head):
         return logits
 
     @staticmethod
-    def distance(reference: Array, other: Array) -> Distance:
-        """KL(reference || other) in nats, and whether the likeliest token is the same."""
+    def in_words(loss: float) -> str:
+        return f"a KL of {loss:.2g}"
+
+    @staticmethod
+    def loss(reference: Array, other: Array) -> float:
+        """KL(reference || other) in nats."""
         theirs = log_softmax(reference)
         ours = log_softmax(other)
-        divergence = float((np.exp(theirs) * (theirs - ours)).sum())
-        return Distance(max(0.0, divergence), bool(theirs.argmax() == ours.argmax()))
+        return max(0.0, float((np.exp(theirs) * (theirs - ours)).sum()))
 
     @staticmethod
     def gradient(references: Array, answers: Array) -> Array:

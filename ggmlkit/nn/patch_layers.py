@@ -8,7 +8,7 @@ from ..checkpoint.stacks import reshaped
 from ..graph import ops
 from ..graph.ops import Node
 from .attention import SelfAttention
-from .blocks import Composite, Module
+from .blocks import Module
 from .feed_forward import GatedActivation
 from .weights import Weight, Weights
 
@@ -39,17 +39,6 @@ def given(name: str, width: int, w: Weights) -> Node:
 
 
 @dataclass(frozen=True)
-class Linear(Module):
-    matrix: Weight
-
-    def weights(self) -> list[Weight]:
-        return [self.matrix]
-
-    def __call__(self, x: Node, w: Weights) -> Node:
-        return w.linear(x, self.matrix.name)
-
-
-@dataclass(frozen=True)
 class Mean(Module):
     """Of the patches that make one token."""
 
@@ -58,19 +47,6 @@ class Mean(Module):
 
     def __call__(self, x: Node, w: Weights) -> Node:
         return ops.SumOfRuns(x, self.count) * (self.gain / self.count)
-
-
-class Chain(Composite):
-    def __init__(self, *steps: Module) -> None:
-        self.steps = steps
-
-    def modules(self) -> list[Module]:
-        return list(self.steps)
-
-    def __call__(self, x: Node, w: Weights) -> Node:
-        for step in self.steps:
-            x = step(x, w)
-        return x
 
 
 @dataclass(frozen=True)

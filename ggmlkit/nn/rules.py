@@ -49,6 +49,7 @@ class FolderRules(_Rules):
     layers: str = "model.layers."
     renames: Mapping[str, str] = field(default_factory=dict)  # other spellings in tensors' names
     buffers: tuple[str, ...] = ()  # globs for tensors that are no weights
+    idle: tuple[str, ...] = ()  # for those that count for nothing if the table lacks them
     settings_tensors: tuple[str, ...] = ()  # and for those that `from_hf` reads as settings
     copies: Mapping[str, str] = field(default_factory=dict)  # tensors that may repeat one of ours
     # Its experts are [in, out], and transformers does not tell PEFT so.

@@ -1,5 +1,6 @@
 """A field of a config: its type, its key in each format, and its default."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -23,6 +24,12 @@ class SettingError(DamagedError):
         self.cause = cause
 
 
+def require_known(name: str, values: Iterable[str], known: Collection[str]) -> None:
+    for value in values:
+        if value not in known:
+            raise SettingError(f"{name} cannot be {value!r:.40}, only {', '.join(known)}")
+
+
 class Declaration(dict[str, Any]):
     """What a class body says of a setting."""
 
@@ -38,7 +45,7 @@ def setting(**stated: Any) -> Any:
 @dataclass(frozen=True)
 class Setting:
     name: str
-    annotation: Any  # int, float, bool, str or a tuple of one of them, and perhaps `| None`
+    annotation: Any  # int, float, bool, str, a tuple of one, or dict[str, str]; perhaps `| None`
     gguf: str | bool = False  # its key under the architecture's name; True for the field's own name
     hf: str | None = None  # its key in config.json; a dot leads into a section
     # Where a file has no key: a value, or a function of the fields before it.
@@ -98,7 +105,7 @@ class Setting:
     def _parsed_item(self, text: str) -> Any:
         if text.lower() in _WORDS:
             return _WORDS[text.lower()]
-        if self.kind is bool:
+        if self.kind not in (int, float):
             return text
         try:
             return self.kind(text)
@@ -108,11 +115,18 @@ class Setting:
     def checked(self, value: Any) -> Any:
         if value is None and self.optional:
             return None
+        if get_origin(self.kind) is dict:
+            return self._checked_texts(value)
         if self.is_list and isinstance(value, tuple | list):
             return tuple(map(self._checked_item, value))
         if self.is_list:
             raise SettingError(f"the config's {self.name} must be a list, not {value!r:.40}")
         return self._checked_item(value)
+
+    def _checked_texts(self, value: Any) -> dict[str, str]:
+        if not (isinstance(value, dict) and {*map(type, [*value, *value.values()])} <= {str}):
+            raise SettingError(f"the config's {self.name} must be named texts, not {value!r:.40}")
+        return dict(value)
 
     def _is_in_range(self, number: float) -> bool:
         limit = MAX_SIZE if self.kind is int else MAX_FLOAT

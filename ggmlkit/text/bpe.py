@@ -1,13 +1,16 @@
-"""Any vocabulary with merges as a tokenizer.json, to be run or to be written."""
+"""A vocabulary as a tokenizer.json, to be run or to be written."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..checkpoint import TokenType, Vocabulary
 from ..checkpoint.vocabulary import SPACE
 from ..errors import DamagedError, UnsupportedError
+from . import pieces
+from .frames import post_processor
 from .normalisers import STEPS
 from .splits import GPT2
 
@@ -101,25 +104,23 @@ def _character_stages(vocabulary: Vocabulary) -> dict[str, Any]:
 _STAGES = {"sentencepiece": _sentencepiece_stages, "characters": _character_stages}
 
 
-def _post_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
-    ends = ((vocabulary.bos, vocabulary.add_bos), (vocabulary.eos, vocabulary.add_eos))
-    before, after = (
-        [vocabulary.tokens[index]] if wanted and index is not None else [] for index, wanted in ends
-    )
-
-    def framed(number: int) -> list[dict[str, Any]]:
-        opening, closing = (
-            [{"SpecialToken": {"id": token, "type_id": number}} for token in side]
-            for side in (before, after)
-        )
-        return [*opening, {"Sequence": {"id": "AB"[number], "type_id": number}}, *closing]
-
-    specials = {
-        token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]}
-        for token in before + after
+def _with_merges(vocabulary: Vocabulary) -> dict[str, Any]:
+    scored = vocabulary.kind == "sentencepiece"
+    is_bytes = vocabulary.kind not in _STAGES
+    unk = vocabulary.unk
+    return {
+        **_STAGES.get(vocabulary.kind, _byte_level_stages)(vocabulary),
+        "post_processor": post_processor(vocabulary),
+        "model": {
+            "type": "BPE",
+            "unk_token": None if is_bytes or unk is None else vocabulary.tokens[unk],
+            "fuse_unk": scored,
+            "byte_fallback": scored or (not is_bytes and TokenType.BYTE in vocabulary.types),
+            "ignore_merges": vocabulary.whole_words,
+            "vocab": dict(sorted(vocabulary.ids.items(), key=lambda item: item[1])),
+            "merges": [merge.split(" ", 1) for merge in vocabulary.merge_list()],
+        },
     }
-    template = {"single": framed(0), "pair": framed(0) + framed(1), "special_tokens": specials}
-    return {"type": "TemplateProcessing", **template} if specials else None
 
 
 def serialise(vocabulary: Vocabulary) -> bytes:
@@ -134,31 +135,18 @@ def serialise(vocabulary: Vocabulary) -> bytes:
             "Give the original with --tokenizer."
         )
     vocabulary = vocabulary.as_matched()
-    scored = vocabulary.kind == "sentencepiece"
-    is_bytes = vocabulary.kind not in _STAGES
-    unk = vocabulary.unk
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     document = {
         "version": "1.0",
         "added_tokens": [
             {"id": index, **added_token(vocabulary, index)} for index in added.values()
         ],
-        **_STAGES.get(vocabulary.kind, _byte_level_stages)(vocabulary),
-        "post_processor": _post_processor(vocabulary),
-        "model": {
-            "type": "BPE",
-            "unk_token": None if is_bytes or unk is None else vocabulary.tokens[unk],
-            "fuse_unk": scored,
-            "byte_fallback": scored or (not is_bytes and TokenType.BYTE in vocabulary.types),
-            "ignore_merges": vocabulary.whole_words,
-            "vocab": dict(sorted(vocabulary.ids.items(), key=lambda item: item[1])),
-            "merges": [merge.split(" ", 1) for merge in vocabulary.merge_list()],
-        },
+        **pieces.DOCUMENTS.get(vocabulary.kind, _with_merges)(vocabulary),
     }
     return json.dumps(document, ensure_ascii=False).encode(errors="replace")
 
 
-def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
+def _loaded(vocabulary: Vocabulary) -> Any:
     import tokenizers
 
     text = serialise(vocabulary).decode()
@@ -174,5 +162,15 @@ def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
         ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    return tokenizer
+
+
+def encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
+    tokenizer = _loaded(vocabulary)
     tokenizer.encode_special_tokens = True  # which means: as ordinary text
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def bulk_encoder(vocabulary: Vocabulary) -> Callable[[list[str]], list[list[int]]]:
+    encode = partial(_loaded(vocabulary).encode_batch_fast, add_special_tokens=False)
+    return lambda texts: [each.ids for each in encode(texts)]

@@ -7,6 +7,7 @@ from typing import Any
 from ..checkpoint.vocabulary import SPACE
 
 LOWERCASE = "lower-casing"
+NO_ACCENTS = "removal of accents"  # which only WordPiece has
 SINGLE_SPACES = "joining of spaces"
 NO_JOINERS = "removal of a non-joiner after a bracket"
 SPACED_LINES = "space before each line"

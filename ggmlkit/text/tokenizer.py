@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ..arguments import checked, token_ids
 from ..checkpoint import TokenType, Vocabulary
-from ..checkpoint.vocabulary import SPACE, unspell
+from ..checkpoint.vocabulary import SPACE, SPACED, unspell
 from ..errors import DamagedError, UsageError
 from . import added_tokens, bpe, sentencepiece
 from .endings import special_ids, spelled_as_ends
@@ -52,7 +52,7 @@ def _engine(vocabulary: Vocabulary) -> Encoder:
             for index, kind in enumerate(vocabulary.types)
         )
         vocabulary = replace(vocabulary, types=tuple(types)) if ends else vocabulary
-    by_merges = bpe.ORIGINAL in vocabulary.originals or vocabulary.merges
+    by_merges = bpe.ORIGINAL in vocabulary.originals or vocabulary.merges or vocabulary.normalisers
     return (bpe.encoder if by_merges else _ENGINES.get(vocabulary.kind, bpe.encoder))(vocabulary)
 
 
@@ -112,6 +112,17 @@ class Tokenizer:
         if bos and self._vocabulary.add_bos and first is not None and not is_there:
             return [first, *ids]
         return ids
+
+    @cached_property
+    def _in_bulk(self) -> Callable[[list[str]], list[list[int]]]:
+        vocabulary = self._vocabulary
+        if vocabulary.kind in _ENGINES and bpe.ORIGINAL not in vocabulary.originals:
+            return lambda texts: [self.encode(text, special=True) for text in texts]
+        return bpe.bulk_encoder(vocabulary)
+
+    def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
+        """As transformers does: with special tokens found in them, and none added."""
+        return self._in_bulk([_SURROGATES.sub("\ufffd", text) for text in texts])
 
     def encode_continuation(self, text: str, *, special: bool = False) -> list[int]:
         """Ids for text that follows other text, and so gets no space from SentencePiece."""
@@ -184,7 +195,7 @@ class Tokenizer:
             if vocabulary.types[index] == TokenType.CONTROL:
                 continue
             spaced = (
-                vocabulary.kind == "sentencepiece"
+                vocabulary.kind in SPACED
                 and vocabulary.add_space
                 and vocabulary.tokens[index][:1] == SPACE
             )

@@ -4,6 +4,7 @@ reading, targets       the way in, and the formats that a family can be written 
 config, tensors        what all containers share: settings from keys, and tensors by the table
 gguf, hf/, ggml        the containers that hold many families
 mmproj, seeing         a vision tower in its own GGUF, and finding a model's
+embedders              what embedders and rerankers need beside their settings
 native/                the formats that hold one family only
 """
 
@@ -13,6 +14,7 @@ from .reading import (
     build_graph,
     canonical,
     canonical_if_sound,
+    embedder_of,
     family_of,
     head_of,
     is_buffer,
@@ -33,6 +35,7 @@ __all__ = [
     "canonical",
     "canonical_if_sound",
     "copier",
+    "embedder_of",
     "family_of",
     "head_of",
     "is_buffer",

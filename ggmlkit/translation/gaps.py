@@ -2,7 +2,20 @@
 
 from ..errors import UnsupportedError
 from ..formats.writing.target import Request
-from ..nn import Architecture
+from ..nn import Architecture, Gap
+
+
+def heed(gap: Gap, request: Request) -> None:
+    """One that no context avoids."""
+    if gap.is_minor:
+        request.warn(f"{gap.cause}.")
+    elif request.lossy:
+        request.warn(f"{gap.cause}, so it will {gap.effect}.")
+    else:
+        raise UnsupportedError(
+            f"{gap.cause}, so it would {gap.effect}. Keep the model in another "
+            "format, or pass --lossy for a file that only ggmlkit runs rightly."
+        )
 
 
 def context_to_declare(config: Architecture, request: Request) -> int | None:
@@ -15,15 +28,8 @@ def context_to_declare(config: Architecture, request: Request) -> int | None:
     for gap in config.runtime_gaps(request.to):
         if gap.within is not None and gap.within >= true:
             continue
-        if gap.is_minor:
-            request.warn(f"{gap.cause}.")
-        elif request.lossy:
-            request.warn(f"{gap.cause}, so it will {gap.effect}.")
-        elif gap.within is None:
-            raise UnsupportedError(
-                f"{gap.cause}, so it would {gap.effect}. Keep the model in another "
-                "format, or pass --lossy for a file that only ggmlkit runs rightly."
-            )
+        if gap.within is None or gap.is_minor or request.lossy:
+            heed(gap, request)
         else:
             limits.append(gap.within)
             request.warn(

@@ -10,22 +10,26 @@ from ..checkpoint.stacks import reshaped
 from ..errors import DamagedError
 from ..formats import adapter_files, gguf
 from ..formats.gguf.container import plain
+from ..formats.gguf.piece_keys import TYPE_COUNT
 from ..formats.writing.output import OutputFile
 from ..formats.writing.target import Request, Target
 from ..models import Family, families
 from ..nn import Architecture, Keys, Values
+from ..nn.embedder import Embedder
+from ..nn.embedder_keys import OWN
 from ..nn.settings import Setting
-from . import hadamard, ollama, scales
+from . import embedders, hadamard, ollama, scales
 from .config import draft, judge_unread, measure, our_overrides, refuse_losses, their_overrides
 from .gaps import context_to_declare
 from .outcome import accepted, left_out_note, refused
 
 HEAD_SIZES = ("attention.key_length", "attention.value_length")
-_HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*")
+_HARMLESS = ("tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.yarn_*", TYPE_COUNT)
 _FIXED = {"attention.causal": (True,)}
 # A file that declares a shorter context than the model's, for llama.cpp's sake, keeps both.
 DECLARED_CONTEXT = "ggmlkit.context.declared"
 TRUE_CONTEXT = "ggmlkit.context.true"
+_WHOLE = (OWN, TYPE_COUNT)  # settings whose keys lack the architecture's name
 _FOLDER_KEYS = {"rope_base": "rope_theta"}
 _NAMESPACES = (
     "general.",
@@ -54,10 +58,15 @@ def family_of(stored: Checkpoint) -> Family | None:
 
 def _own_keys(stored: Checkpoint) -> Values:
     keys = gguf.own_keys(stored.metadata, stored.metadata.get(gguf.ARCHITECTURE))
+    keys |= {key: plain(value) for key, value in stored.metadata.items() if key.startswith(_WHOLE)}
     declared = plain(stored.metadata.get(DECLARED_CONTEXT))
     if declared and declared == keys.get("context_length") and TRUE_CONTEXT in stored.metadata:
         keys["context_length"] = plain(stored.metadata[TRUE_CONTEXT])
     return keys
+
+
+def whole_key(architecture: str | None, key: str) -> str:
+    return key if key.startswith(_WHOLE) else f"{architecture}.{key}"
 
 
 def _locate(keys: Keys, setting: Setting) -> tuple[Keys, str] | None:
@@ -78,7 +87,7 @@ def _keys(family: Family, values: Values, origin: object) -> Keys:
             and value.count(value[0]) == len(value)
         ):
             values[key] = value[0]
-        if setting.optional and values.get(key) == 0:
+        if setting.optional and not setting.may_be_zero and values.get(key) == 0:
             values[key] = None
         own_default = family.hf.defaults.get(setting.hf or _FOLDER_KEYS.get(setting.name, ""))
         if key and setting.noted and own_default is not None:
@@ -253,13 +262,16 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     if checkpoint.format == "gguf":
         keys = _changes(family, checkpoint, keys, tensors)
     name = family.gguf_name()
-    keys = {f"{name}.{key}": value for key, value in keys.items()}
+    keys = {whole_key(name, key): value for key, value in keys.items()}
     true = config.as_config()["context_length"]
     declared = context_to_declare(config, request) or true
     if declared != true or DECLARED_CONTEXT in checkpoint.metadata:
         keys[f"{name}.context_length"] = declared
         keys[DECLARED_CONTEXT] = declared if declared != true else None
         keys[TRUE_CONTEXT] = true if declared != true else None
+    if isinstance(config, Embedder):
+        checkpoint, framing = embedders.for_gguf(config, checkpoint, request)
+        keys |= framing
     return gguf.write_model(
         replace(checkpoint, tensors=tensors, architecture=name),
         {**keys, **request.gguf_keys},

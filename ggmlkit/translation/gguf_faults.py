@@ -16,14 +16,14 @@ from ..formats import gguf
 from ..formats.gguf.container import typed
 from ..formats.gguf.faults import Fault
 from ..nn import Values
-from .gguf import HEAD_SIZES, needed_keys, stored_keys, whole_config
+from .gguf import HEAD_SIZES, needed_keys, stored_keys, whole_config, whole_key
 
 
 def _setting(stored: Checkpoint, values: Values) -> tuple[str, ...]:
     """The flags that give keys these values, in llama.cpp's types."""
     flags: list[str] = []
     for key, value in values.items():
-        name = f"{stored.architecture}.{key}"
+        name = whole_key(stored.architecture, key)
         if _has_wrong_type(stored, key, value):
             flags += ["--remove-meta", name]
         flags += ["--meta", f"{name}={json.dumps(value)}"]
@@ -31,7 +31,7 @@ def _setting(stored: Checkpoint, values: Values) -> tuple[str, ...]:
 
 
 def _has_wrong_type(stored: Checkpoint, key: str, value: object) -> bool:
-    present = stored.metadata.get(f"{stored.architecture}.{key}")
+    present = stored.metadata.get(whole_key(stored.architecture, key))
     wanted = typed(value)
     are_scalars = isinstance(wanted, np.generic) and isinstance(present, np.generic | str)
     return are_scalars and type(present) is not type(wanted)
@@ -100,7 +100,7 @@ def key_faults(stored: Checkpoint) -> Iterator[Fault]:
     if config is None:
         return
     for key, value in stored_keys(config).items():
-        name = f"{stored.architecture}.{key}"
+        name = whole_key(stored.architecture, key)
         if name not in stored.metadata and key in needed_keys(config):
             yield Fault(
                 f"it lacks the key {name}, which is assumed to be {value}",

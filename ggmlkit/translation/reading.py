@@ -8,11 +8,13 @@ from ..checkpoint import Checkpoint, File, Vocabulary
 from ..checkpoint.checkpoint import Origin
 from ..errors import DamagedError, Error, UnsupportedError
 from ..formats.vocabularies.finding import Needs, fitted
+from ..formats.vocabularies.side_files import EOS_NOTE
 from ..formats.vocabularies.tokenizer_json import with_own_merges
 from ..graph import Graph
 from ..models import Family, families
 from ..models.speech.whisper import Whisper
 from ..nn import Transformer
+from ..nn.embedder import Embedder
 from ..nn.heads import Head
 from . import ggml, gguf, gguf_faults, hf, native
 
@@ -87,13 +89,16 @@ def with_vocabulary(model: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
     as_run = vocabulary
     if family and family.tokenizer.merged_pieces:
         as_run = with_own_merges(vocabulary)
+    notes = vocabulary.notes
+    if family and issubclass(family, Embedder):  # which has no prompts to continue
+        notes = tuple(note for note in notes if note != EOS_NOTE)
     origin = model.origin
     if origin:
         stored = origin.stored
         if not is_own:
-            stored = stored.replace(vocabulary=vocabulary).noting(*vocabulary.notes)
+            stored = stored.replace(vocabulary=vocabulary).noting(*notes)
         origin = origin._replace(stored=stored, vocabulary=as_run)
-    return replace(model.replace(vocabulary=as_run), origin=origin).noting(*vocabulary.notes)
+    return replace(model.replace(vocabulary=as_run), origin=origin).noting(*notes)
 
 
 def canonical(checkpoint: Checkpoint) -> Checkpoint:
@@ -153,6 +158,12 @@ def runs(checkpoint: Checkpoint) -> bool:
     """Whether ggmlkit can run a canonical checkpoint."""
     family = family_of(checkpoint)
     return family is not None and issubclass(family, Transformer)
+
+
+def embedder_of(checkpoint: Checkpoint) -> Embedder | None:
+    """The config of a canonical checkpoint that is an embedder or a reranker."""
+    family = family_of(checkpoint)
+    return family.of(checkpoint) if family and issubclass(family, Embedder) else None
 
 
 def _runnable(checkpoint: Checkpoint) -> tuple[Transformer, Checkpoint]:

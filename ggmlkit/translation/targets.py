@@ -2,6 +2,7 @@
 
 from .. import formats
 from ..checkpoint import Checkpoint
+from ..formats.hf.modules import home_of
 from ..formats.writing.target import Request, Target
 from ..models import Family, families
 from . import ggml, gguf, hf, native, ollama
@@ -36,6 +37,8 @@ def is_fit_to_copy(checkpoint: Checkpoint, request: Request) -> bool:
     if stored.format == "gguf":
         _, causes, towers = ollama.as_upstream(stored)
         return request.keeps_parts if towers else not causes
+    if stored.format == "hf" and home_of(stored.files[0].parent) != stored.files[0].parent:
+        return False  # its modules lie above it
     if hf.is_quantised_folder(checkpoint):
         return request.keeps_parts and not request.outtype  # a copy could not retype its codes
     if request.outtype not in (None, "f32", "f16", "bf16"):  # only a family packs its blocks

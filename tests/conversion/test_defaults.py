@@ -123,10 +123,11 @@ def test_a_folder_keeps_its_tower(config, out):
     assert not any("visual" in name for name in as_stored(alone).tensors)
 
 
-def test_an_embedders_pooling_is_not_dropped(tmp_path, out):
-    folder = copied(FAMILIES / "qwen3", tmp_path)
+def test_the_pooling_of_a_family_that_does_not_embed_is_not_dropped(tmp_path, out):
+    folder = copied(FAMILIES / "qwen2", tmp_path)
+    first = {"path": "", "type": "sentence_transformers.models.Transformer"}
     module = {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
-    (folder / "modules.json").write_text(json.dumps([module]))
+    (folder / "modules.json").write_text(json.dumps([first, module]))
     (folder / "1_Pooling").mkdir()
     edit_json(folder / "1_Pooling/config.json", pooling_mode_lasttoken=True)
     with pytest.raises(ggmlkit.UnsupportedError, match=r"pooling.*--lossy"):

@@ -60,7 +60,9 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         with suppress(ConnectionError):
             for start in range(0, len(body) if self.command == "GET" else 0, 1 << 16):
-                self.server.sent += self.wfile.write(body[start : start + (1 << 16)])
+                piece = body[start : start + (1 << 16)]
+                self.server.sent += len(piece)  # before the client can go on
+                self.wfile.write(piece)
 
     do_GET = do_HEAD = answer
 

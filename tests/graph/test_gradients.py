@@ -11,6 +11,7 @@ from ggmlkit.checkpoint.rotation import Rotation
 from ggmlkit.graph import Batch, ops
 from ggmlkit.graph.interpreter import backpropagate, interpret
 from ggmlkit.graph.ops import attention
+from ggmlkit.graph.ops.texts import POOLINGS
 from ggmlkit.translation import build_graph
 
 TOKENS = 21  # more than lie between two saved states
@@ -41,6 +42,7 @@ def rare_nodes():
         ops.Gelu(x, exact=False),
         ops.Attention(q, x, x, 8, 0.5, window=5, cap=1.5, sinks=ops.Input(4, "sinks")),
         ops.Mix(x, x, 0.5, 2.0),
+        *(ops.PoolTexts(x, mode) for mode in POOLINGS),
     ]
 
 

@@ -8,8 +8,10 @@ import json
 import numpy as np
 import pytest
 from support import (
+    EMBEDDERS,
     FAMILIES,
     HELDOUT,
+    POOLED,
     SAMPLES,
     TARGETS,
     as_stored,
@@ -41,8 +43,9 @@ BEYOND_LLAMA_CPP = {"qwen2-window", "qwen4"}  # so that their GGUFs need --lossy
 IN_GGUF = [sample for sample, to in ROUTES if to == "gguf"]
 
 
-def test_every_language_family_has_a_sample():
+def test_every_family_of_text_has_a_sample():
     covered = {ggmlkit.load(FAMILIES / sample).architecture for sample in SAMPLES}
+    covered |= {ggmlkit.load(EMBEDDERS / sample).architecture for sample in POOLED}
     assert covered == families().keys() - {"nanochat", "whisper"}
 
 

@@ -89,7 +89,7 @@ def test_only_the_inputs_of_a_tower_are_left_to_numpy(sample):
     model = ggmlkit.Model(ggmlkit.load(VISION / sample), "jit")
     list(model.generate("a", images=PICTURES[0], max_tokens=1))
     encoder = model.eyes._encoder
-    for backend in (encoder._patches._backend, encoder._tokens._backend, model.eyes.runner.backend):
+    for backend in (encoder._patches.backend, encoder._tokens.backend, model.eyes.runner.backend):
         for binding in backend._bindings.values():
             assert not any(
                 stage.inputs for stage in binding.stages if not isinstance(stage, Program)

@@ -28,10 +28,8 @@ def outline(text):
     return re.sub(r"\d+\.\d+", "#", re.sub(r"(?m)^(note: compiling|speed:).*\n", "", text)).split()
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name
-)
-def test_commands(page):
+@each_page
+def test_examples(page):
     for block in re.findall(r"(?s)```console\n(.*?)```", page.read_text()):
         for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
             brief = command.replace("--calibrate auto", "--calibrate auto --calibration-effort low")
@@ -40,13 +38,9 @@ def test_commands(page):
             )
             assert done.returncode == ("error:" in shown or "To mend it:" in shown), done.stderr
             assert not shown or outline(done.stderr + done.stdout) == outline(shown), command
-
-
-def test_python():
-    failed, attempted = doctest.testfile(
-        str(ROOT / "docs" / "python-api.md"), module_relative=False
-    )
-    assert attempted > failed == 0
+    failed, attempted = doctest.testfile(str(page), module_relative=False)
+    assert not failed
+    assert attempted or "```pycon" not in page.read_text()
 
 
 @each_page

@@ -75,12 +75,7 @@ def test_a_key_that_is_not_computed_is_refused_and_the_folder_still_copied(
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [
-        ("attention.causal", "false"),
-        ("expert_count", "4"),
-        ("attention.value_length", "8"),
-        ("pooling_type", "3"),
-    ],
+    [("attention.causal", "false"), ("expert_count", "4"), ("attention.value_length", "8")],
 )
 def test_a_gguf_key_that_is_not_computed_is_refused(key, value, out):
     written(FAMILIES / "qwen3", out, "gguf", meta={f"qwen3.{key}": value})

@@ -59,7 +59,7 @@ def _traced(sides: Sides, checkpoint: Checkpoint) -> tuple[dict[str, Floats], li
     return values, list(graph.names)
 
 
-def gap_fault(sides: Sides, kl: float) -> Fault:
+def gap_fault(sides: Sides, loss: float) -> Fault:
     """For logits that differ although no setting or tensor is wrong."""
     theirs, nodes = _traced(sides, sides.reference)
     ours, _ = _traced(sides, sides.model)
@@ -78,8 +78,8 @@ def gap_fault(sides: Sides, kl: float) -> Fault:
     }
     costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:COSTLIEST]
     cause = (
-        f"its logits lie at a KL of {kl:.2g}, which is more than its types explain. "
-        f"The activations part at {first}, by {errors[first]:.0%}"
+        f"its {sides.head.answers} lie at {sides.head.in_words(loss)}, which is more than its "
+        f"types explain. The activations part at {first}, by {errors[first]:.0%}"
     )
     if not costliest:
         return Fault("weights", first, cause)

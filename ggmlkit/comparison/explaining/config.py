@@ -22,7 +22,16 @@ from .sides import Sides
 NO_EFFECT = 1e-7  # in nats, which float32's own noise reaches
 USUAL_ROPE_BASE = 10000.0
 _BY_TOKEN = (EMBEDDING, OUTPUT, "output.bias")
-_OF_LONG_TEXTS = ("window", "context_length", "chunk")
+_OF_LONG_TEXTS = ("window", "context_length", "chunk", "text_length", "keeps_end")
+# An embedder's settings whose effect the angle between two vectors does not show.
+_BEYOND_THE_HEAD = {
+    "normalised": "the length of each vector",
+    "vector_length": "the number of a vector's values",
+    **dict.fromkeys(("prompts", "default_prompt", "templated"), "what is put around a text"),
+    **dict.fromkeys(("pools_prompt", "padding_id"), "which tokens are pooled"),
+}
+# Tools pad the first, and the others only say how an embedder's folder is laid out or used.
+_IDLE = ("vocab_size", "position_offset", "similarity", "score_activation")
 
 
 def _shapes(ours: Checkpoint, theirs: Checkpoint) -> dict[str, tuple[int, ...]]:
@@ -104,12 +113,11 @@ def _is_idle_window(key: str, pair: list[Any], context: int) -> bool:
 def _groups(sides: Sides) -> dict[str, Changes]:
     """By the part to take."""
     differing = changes(sides.model.config, sides.reference.config)
-    differing.pop("vocab_size", None)
     context = sides.reference.config["context_length"]
     groups = {
         key: {key: pair}
         for key, pair in differing.items()
-        if not (is_of_rope(key) or _is_idle_window(key, pair, context))
+        if not (key in _IDLE or is_of_rope(key) or _is_idle_window(key, pair, context))
     }
     if not _turn_alike(taken(sides.reference, sides.model, [ROPE]), sides.reference):
         groups[ROPE] = {key: pair for key, pair in differing.items() if is_of_rope(key)}
@@ -129,11 +137,13 @@ def _fault(sides: Sides, groups: dict[str, Changes], effect: float | None) -> Fa
     cause = _in_words(differing) or "its rope has other frequencies"
     is_for_long_texts = any(word in part for part in groups for word in (ROPE, *_OF_LONG_TEXTS))
     if effect is not None and effect > NO_EFFECT:
-        cause += f". That alone moves the logits by a KL of {effect:.2g}"
+        cause += f". That alone moves the {sides.head.answers} by {sides.head.in_words(effect)}"
+    elif any(part in _BEYOND_THE_HEAD for part in groups):
+        cause += f". That changes {_BEYOND_THE_HEAD[min(groups.keys() & _BEYOND_THE_HEAD)]}"
     elif is_for_long_texts:
         cause += f". That changes nothing in {len(sides.sample)} tokens, but does in longer texts"
     elif effect is not None:
-        sides.notes.append(f"{cause}, which does not change the logits.")
+        sides.notes.append(f"{cause}, which does not change the {sides.head.answers}.")
         return None
     return Fault("config", _keys(sides.model, differing) or ROPE_DIVISORS, cause, tuple(groups))
 

@@ -40,10 +40,11 @@ class Explanation:
     same: bool
     findings: tuple[Finding, ...]
     mend: str | None  # one command for all the findings that have one
-    kl_mean: float | None  # None if the two cannot run on the same ids
+    kl_mean: float | None  # None for embedders, and if the two cannot run on the same ids
     layer_errors: tuple[float, ...]  # of the residual stream, relative to the reference's
     reply_loss: ReplyLoss | None
     notes: tuple[str, ...]
+    distance: str | None = None  # of its answers, in words, by the measure of its head
 
 
 def parting(ours: str, theirs: str, other: str = "the reference") -> str:

@@ -10,15 +10,19 @@ import numpy as np
 from ...checkpoint import Checkpoint
 from ...checkpoint.files import drop_mapped_pages
 from ...graph import Graph
+from ...graph.batch import PACKED, inputs_of
 from ...inference.context import Context
-from ...inference.runner import Runner
+from ...inference.runner import Runner, as_run, side_by_side
 from ...inference.sanity import frugal_backend
+from ...inference.whole import WholeRunner
+from ...nn.heads import Head
 from ...nn.transformer import LAYER_RESULT
-from ...quant import Floats
+from ...quant import Array, Floats
 from ...text.excerpt import encode_excerpts
-from ...translation import build_graph
+from ...translation import build_graph, embedder_of, head_of
 from ..check import PASSAGES, TEXT
 from ..outputs import Gaps
+from ..searches import packed_samples
 from ..vocabulary import can_encode
 
 SAMPLE_TOKENS = 128
@@ -41,8 +45,14 @@ class Sides:
     notes: list[str] = field(default_factory=list)
 
     @cached_property
-    def sample(self) -> list[int]:
-        """Ids that both have, by the reference's tokenizer."""
+    def head(self) -> Head:
+        return head_of(self.reference)
+
+    @cached_property
+    def sample(self) -> Array:
+        """Ids that both have, by the reference's tokenizer; or an embedder's packed texts."""
+        if embedder_of(self.reference):
+            return packed_samples(self.reference, [TEXT])[0]
         configs = self.model.config, self.reference.config
         length = min(SAMPLE_TOKENS, *(config["context_length"] for config in configs))
         size = min(config["vocab_size"] for config in configs)
@@ -51,21 +61,27 @@ class Sides:
             text = f"{TEXT}\n\n{PASSAGES.read_text('utf-8')[: 4 * length]}"
             (ids,) = encode_excerpts(self.reference.require_vocabulary(), [text])
         filling = np.random.default_rng(0).integers(size, size=length).tolist()
-        return [*(token for token in ids if token < size), *filling][:length]
+        return np.array([*(token for token in ids if token < size), *filling][:length])
+
+    def _backend_for(self, graph: Graph) -> str:
+        return frugal_backend(graph) if self.backend == "auto" else self.backend
 
     @contextmanager
     def running(self, checkpoint: Checkpoint, graph: Graph | None = None) -> Iterator[Runner]:
         graph = graph or build_graph(checkpoint)
-        backend = frugal_backend(graph) if self.backend == "auto" else self.backend
         try:
-            yield Runner(checkpoint, graph, backend, self.threads, BATCH)
+            yield Runner(checkpoint, graph, self._backend_for(graph), self.threads, BATCH)
         finally:
             drop_mapped_pages()
 
-    def values(self, checkpoint: Checkpoint, ids: list[int], graph: Graph) -> Values:
+    def values(self, checkpoint: Checkpoint, sample: Array, graph: Graph) -> Values:
         """Of the outputs of a graph of that checkpoint."""
-        with self.running(checkpoint, graph) as runner:
-            rows = Context(runner).feed_all(ids)
+        if sample.dtype == PACKED:
+            whole = WholeRunner(as_run(graph), self._backend_for(graph), self.threads)
+            rows = side_by_side(whole.run(inputs_of(sample)), checkpoint)
+        else:
+            with self.running(checkpoint, graph) as runner:
+                rows = Context(runner).feed_all(sample.tolist())
         ends = np.cumsum([node.width for node in graph.outputs.values()])
         return dict(zip(graph.outputs, np.split(rows, ends[:-1], axis=1)))
 
@@ -83,7 +99,7 @@ class Sides:
         return self._layers_and_logits(self.reference)
 
     def distance(self, other: Checkpoint) -> tuple[float, tuple[float, ...]]:
-        """From the reference: the mean KL, and the error after each layer."""
+        """From the reference: the mean loss by its head, and the error after each layer."""
         *their_layers, their_logits = self._of_reference
         *our_layers, our_logits = self._layers_and_logits(other)
         width = min(our_logits.shape[1], their_logits.shape[1])

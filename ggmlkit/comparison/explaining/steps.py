@@ -8,19 +8,21 @@ from ... import adapters
 from ...arguments import checked
 from ...checkpoint import Checkpoint, Vocabulary
 from ...checkpoint.names import layer_of
+from ...errors import UsageError
 from ...formats.conversations import read_conversations
 from ...host import Progress, thread_count
 from ...inference.readings import settled
 from ...inference.runner import NotFiniteError
 from ...loading import Location, load_whole
 from ...text.conversation import Conversation
-from ...translation import build_graph, require_canonical
+from ...translation import build_graph, embedder_of, require_canonical
 from ..check import explicable_kl
 from ..tensors import arranged_like
 from ..vocabulary import can_encode
 from . import (
     activations,
     config,
+    framing,
     mending,
     probes,
     replies,
@@ -66,7 +68,7 @@ def _as_run(model: Checkpoint) -> Checkpoint:
 
 
 def _token_faults(
-    ours: Vocabulary, theirs: Vocabulary, prompts: Sequence[template.Prompt], notes: list[str]
+    ours: Vocabulary, theirs: Vocabulary, prompts: Sequence[template.Prompt], sides: Sides
 ) -> Iterator[Fault]:
     other = tokens.other_token(ours, theirs)
     if other:
@@ -80,7 +82,7 @@ def _token_faults(
     if can_encode(ours):
         # With the reference's BOS and stops, which are judged apart.
         alike = replace(ours, bos=theirs.bos, eos=theirs.eos, stops=theirs.stops)
-        yield from filter(None, [tokens.split_fault(alike, theirs, texts, notes)])
+        yield from filter(None, [tokens.split_fault(alike, theirs, texts, sides.notes)])
     else:
         yield Fault(
             "tokens",
@@ -88,7 +90,8 @@ def _token_faults(
             "its tokenizer has no rule that is known for splitting text",
             ("tokens",),
         )
-    yield from stops.stop_faults(ours, theirs, prompts)
+    if not embedder_of(sides.reference):
+        yield from stops.stop_faults(ours, theirs, prompts)
 
 
 def _text_faults(sides: Sides, own: Sequence[Conversation]) -> Iterator[Fault]:
@@ -100,13 +103,16 @@ def _text_faults(sides: Sides, own: Sequence[Conversation]) -> Iterator[Fault]:
         yield Fault(
             "tokens", "tokenizer.ggml.tokens", "it has no tokenizer", ("tokens", "template")
         )
+    elif embedder_of(sides.reference):
+        yield from list(_token_faults(ours, theirs, [], sides)) or framing.faults(sides)
+        return
     else:
         asked = [conversation for conversation, _ in replies.before_replies(own)]
         prompts = template.prompts_of(theirs, [*probes.CONVERSATIONS, *asked])
         if ours.chat_template and not theirs.chat_template:
             sides.notes.append("the reference has no chat template to compare its own with.")
         yield from template.faults(ours, theirs, prompts)
-        yield from _token_faults(ours, theirs, prompts, sides.notes)
+        yield from _token_faults(ours, theirs, prompts, sides)
     yield from stops.sampling_faults(sides.model.sampling, sides.reference.sampling)
 
 
@@ -158,18 +164,21 @@ def explain(
     ours = _as_run(ours)
     theirs = arranged_like(_as_run(theirs), ours)
     sides = Sides(ours, theirs, backend, threads)
+    is_embedder = bool(embedder_of(ours) or embedder_of(theirs))
+    if is_embedder and (messages or runtime):
+        raise UsageError("--messages and --runtime are for models that chat. Leave them out.")
 
     faults = list(_text_faults(sides, own))
-    kl = None
+    loss = None
     layer_errors: tuple[float, ...] = ()
     reply_loss = None
     misfit = config.other_structure(ours, theirs)
     of_model = [misfit] if misfit else [*config.faults(sides), *weights.faults(sides, progress)]
     try:
         if not misfit:
-            kl, layer_errors = sides.distance(ours)
-        if kl and not of_model and kl > explicable_kl(_bits(sides)):
-            of_model = [activations.gap_fault(sides, kl)]
+            loss, layer_errors = sides.distance(ours)
+        if loss and not of_model and loss * sides.head.nats > explicable_kl(_bits(sides)):
+            of_model = [activations.gap_fault(sides, loss)]
         if own and can_encode(ours.vocabulary) and can_encode(theirs.vocabulary):
             reply_loss = replies.loss(sides, own)
         of_server = list(runtime_faults(sides, server)) if server else []
@@ -181,4 +190,6 @@ def explain(
     faults += [*of_model, *towers.faults(ours, theirs, sides.notes), *of_server]
     findings, mend = _findings(faults, ours, our_place, their_place)
     notes = tuple(dict.fromkeys([*ours.notes, *theirs.notes, *sides.notes]))
-    return Explanation(not findings, findings, mend, kl, layer_errors, reply_loss, notes)
+    kl = None if is_embedder else loss
+    words = None if loss is None else sides.head.in_words(loss)
+    return Explanation(not findings, findings, mend, kl, layer_errors, reply_loss, notes, words)

@@ -10,6 +10,7 @@ from ...checkpoint import TokenType, Vocabulary
 from ...errors import DamagedError, listing
 from ..reading.documents import Document
 from ..writing.target import Request
+from . import piece_keys
 from .faults import repeated_tokens
 from .model_card import NAME, PHI3
 from .pretokenizers import DEFAULT, GEMMA4, RULES, STRIP_BEFORE_MASK
@@ -50,6 +51,11 @@ _BOS_IS_FORCED = (
 
 
 def read_vocabulary(keys: Document) -> Vocabulary | None:
+    vocabulary = _unframed(keys)
+    return vocabulary and piece_keys.with_frames(vocabulary, keys)
+
+
+def _unframed(keys: Document) -> Vocabulary | None:
     tokens = tuple(keys.items("tokenizer.ggml.tokens", str))
     if not tokens:
         return None
@@ -103,6 +109,8 @@ def read_vocabulary(keys: Document) -> Vocabulary | None:
             space_after_special=keys.get(SPACE_AFTER_SPECIAL, True),
             single_space=keys.get(SINGLE_SPACE, False),
         )
+    if model in piece_keys.READERS:
+        return piece_keys.READERS[model](vocabulary, keys)
     if model not in MODELS:
         return vocabulary
     vocabulary = with_rule(
@@ -232,7 +240,12 @@ def vocabulary_keys(
         keys[SINGLE_SPACE] = vocabulary.single_space or None
         if vocabulary.merges:
             vocabulary = replace(_retyped(vocabulary, TokenType.USER_DEFINED), extra_rules=())
-    if vocabulary.kind != "sentencepiece" or vocabulary.merges:
+        else:
+            request.refuse_normalisers(vocabulary)
+    if vocabulary.kind in piece_keys.MODELS:
+        keys |= piece_keys.piece_keys(vocabulary, request)
+        vocabulary = replace(vocabulary, lstrip=(), rstrip=())  # no space has a token anyway
+    elif vocabulary.kind != "sentencepiece" or vocabulary.merges:
         keys |= split_keys(vocabulary, request, for_llama_cpp)
         keys["tokenizer.ggml.merges"] = list(vocabulary.merge_list())
     if _lacks_forced_bos(vocabulary, keys[PRE] or GEMMA4):

@@ -20,6 +20,7 @@ from .editing import edited, removed
 from .faults import is_well_aligned, missing_bytes, repeated_tokens
 from .model_card import NAME, as_fine_tune, card_keys
 from .model_keys import ARCHITECTURE, other_sampler_keys, own_keys, sampling_keys
+from .piece_keys import TYPE_COUNT
 from .read import describe, shard_path
 from .vocabulary_keys import PREFIXES, vocabulary_keys
 
@@ -77,8 +78,9 @@ def _metadata(
         request.warn(lack)
     is_repeating = vocabulary is not None and repeated_tokens(vocabulary)
     if source is None or source.vocabulary != vocabulary or is_repeating:
-        keys = {key: value for key, value in keys.items() if not key.startswith(PREFIXES)}
+        keys = {key: keys[key] for key in keys if key == TYPE_COUNT or not key.startswith(PREFIXES)}
         keys |= vocabulary_keys(vocabulary, request, for_llama_cpp, str(keys.get(NAME, "")))
+        keys |= {key: value for key, value in model_keys.items() if key.startswith(PREFIXES)}
     return {key: typed(value) for key, value in keys.items() if value is not None}
 
 

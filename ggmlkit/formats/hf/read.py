@@ -9,6 +9,7 @@ from ...errors import DamagedError
 from .. import adapter_files, state_dicts
 from ..reading.documents import Document
 from ..reading.opening import open_part
+from . import modules
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -145,6 +146,9 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
     documents = {CONFIG: config.values, GENERATION_CONFIG: generation.values}
     for beside in filter(Path.exists, map(path.with_name, STORAGE_FILES)):
         documents[beside.name] = Document.read(beside).values
+    section = modules.read(path.parent, config)
+    if section:
+        documents[modules.SECTION] = section
     return replace(
         source,
         format="hf",

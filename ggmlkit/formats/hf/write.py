@@ -17,8 +17,10 @@ from ..vocabularies import write as vocabularies
 from ..writing.file_types import main_type
 from ..writing.output import OutputFile
 from ..writing.target import Request, Target
+from . import modules
+from .module_files import DENSE, FILE_NAMES, module_files, with_limit
 from .read import CONFIG, GENERATION_CONFIG, INDEXES, SAMPLING_KEYS, SHARD, STORAGE_FILES, WEIGHTS
-from .side_files import embedding_modules, side_files
+from .side_files import side_files
 
 SHARD_BYTES = 5 * 10**9
 
@@ -70,6 +72,11 @@ def write_folder(
     """`documents` are JSON files by their names."""
     folder = request.path
     documents = dict(documents)
+    config = dict(documents[CONFIG])
+    section = config.pop(modules.SECTION, None)
+    documents[CONFIG] = config
+    dense = {name: tensors[name] for name in tensors if section and name.startswith(DENSE)}
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in dense}
     floats = [tensor for tensor in tensors.values() if tensor.type in ("f16", "bf16", "f32", "f64")]
     if documents[CONFIG] and floats and (source.canonical or request.outtype):
         dtype = DTYPES[main_type(floats).name][0]
@@ -81,7 +88,7 @@ def write_folder(
             key: value for key, value in documents[CONFIG].items() if key != "_name_or_path"
         }
     files = _weights(folder, tensors, source, request)
-    files[0].supersedes = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES])
+    files[0].supersedes = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES, *FILE_NAMES])
     files += [
         OutputFile(folder / name, to_json(values)) for name, values in documents.items() if values
     ]
@@ -89,6 +96,8 @@ def write_folder(
         files += _tokenizer(folder, source.vocabulary, request)
     if source.lineage:
         files.append(OutputFile(folder / CARD, fine_tune_card(source.lineage), shared=True))
+    if section:
+        files = [with_limit(file, section) for file in files] + module_files(folder, section, dense)
     return files + _carried(source, folder, {file.path.name for file in files})
 
 
@@ -101,10 +110,11 @@ def _carried(source: Checkpoint, folder: Path, written: set[str]) -> list[Output
     paths = [path for path in side_files(home) if path.name not in (*written, *outdated)]
     if source.vocabulary:
         paths = [path for path in paths if not re.fullmatch(vocabularies.FILE_NAMES, path.name)]
-    paths += [path for module in embedding_modules(source) for path in module.files]
+    places = {path: Path(path.name) for path in paths}
+    if modules.MODULES not in written:
+        places |= modules.files_of(home)
     return [
-        OutputFile(folder / path.relative_to(home), path.read_bytes(), shared=True)
-        for path in paths
+        OutputFile(folder / place, path.read_bytes(), shared=True) for path, place in places.items()
     ]
 
 

@@ -12,7 +12,7 @@ from ..vocabularies.write import FILE_NAMES
 
 _COMPANIONS = re.compile(
     rf"{FILE_NAMES}|(adapter_)?config\.json|params\.json|tok\w*\.(bin|model)|README\.md|\w*processor_config\.json|LICENSE"
-    r"|modules\.json|\w*sentence_\w+\.json|hadamard_packing\.json|quant(ize)?_config\.json"
+    r"|modules\.json|\w*sentence_[\w-]+\.json|vocab\.txt|hadamard_packing\.json|quant(ize)?_config\.json"
 )
 _EMBEDDING_MODULE = re.compile(r"\d+_[A-Z]\w+")
 _WEIGHTS = re.compile(r".*\.(gguf|bin|pt|pth|safetensors)(\.\d+|\.part\d+of\d+)?")
@@ -44,7 +44,7 @@ def choose(name: str, files: list[str], wanted: str, *, adapter: bool = False) -
     else:
         standards = (*WEIGHTS, *adapter_files.WEIGHTS)
     has_gguf = any(file.endswith(".gguf") for file in inside)
-    for folder in ["", *([] if has_gguf else reversed(saves))]:
+    for folder in ["", "0_Transformer", *([] if has_gguf else reversed(saves))]:
         for standard in standards:
             path = str(PurePosixPath(wanted, folder, standard))
             if path in inside:
@@ -71,13 +71,14 @@ def needed(files: list[str], entry: str) -> list[str]:
     tokenizer.
     """
     folder = PurePosixPath(entry).parent
+    home = folder.parent if _EMBEDDING_MODULE.fullmatch(folder.name) else folder
     companions = [
         file
         for file, path in zip(files, map(PurePosixPath, files))
         if (path.parent in (folder, folder.parent) and _COMPANIONS.fullmatch(path.name))
         or (path.parent == folder and path.name in INDEXES)
         or path.parent == folder / side_files.TEMPLATES
-        or (path.parent.parent == folder and _EMBEDDING_MODULE.fullmatch(path.parent.name))
+        or (path.parent.parent == home and _EMBEDDING_MODULE.fullmatch(path.parent.name))
     ]
     if "tokenizer.json" in (PurePosixPath(file).name for file in companions):
         companions = [

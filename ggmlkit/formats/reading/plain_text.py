@@ -1,7 +1,9 @@
 """Text as people's editors save it."""
 
 import codecs
+import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import Error
@@ -30,5 +32,18 @@ def as_utf8(data: bytes, origin: object) -> bytes:
 def read_text(path: Path) -> str:
     try:
         return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """One at a time, without their ends. A form feed or U+2028 ends none."""
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            for line in io.TextIOWrapper(file, encoding):
+                yield line.removesuffix("\n")
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}. Check the path.") from None

@@ -11,8 +11,8 @@ from .. import cards
 from . import side_files
 from .read import kind_of, read_vocabulary
 
-SUFFIXES = (".model", ".json", ".pkl", ".bin", ".tiktoken")
-_WELL_KNOWN = ("vocab.json", "tekken.json")
+SUFFIXES = (".model", ".json", ".pkl", ".bin", ".tiktoken", ".txt")
+_WELL_KNOWN = ("vocab.json", "tekken.json", "vocab.txt")
 LARGEST_FILE = 1 << 27
 LEAST_SHARE = 0.75  # of the rows that must have a token, for the rest to count as padding
 
@@ -61,6 +61,8 @@ def candidates(folder: Path) -> Iterator[list[Path]]:
     def qualifies(path: Path) -> bool:
         if path.suffix not in SUFFIXES or not path.is_file():
             return False
+        if path.suffix == ".txt":
+            return path.name in _WELL_KNOWN
         if path.stem == "tokenizer" or path.name in _WELL_KNOWN:
             return True
         try:

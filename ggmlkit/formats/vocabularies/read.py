@@ -9,10 +9,16 @@ from ...checkpoint import File, TokenType, Vocabulary
 from ...errors import Error
 from ..reading.documents import Document
 from ..reading.opening import open_file
-from . import ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
+from . import pieces, ranks, sentencepiece_model, side_files, tokenizer_bin, tokenizer_json
 
 # Side files speak only of these.
-STANDARD_NAMES = ("tokenizer.model", "tokenizer.json", "vocab.json", "tekken.json")
+STANDARD_NAMES = (
+    "tokenizer.model",
+    "tokenizer.json",
+    "vocab.json",
+    "tekken.json",
+    pieces.LIST_NAME,
+)
 _FROM_TWIN = (
     "add_bos",
     "add_eos",
@@ -31,6 +37,7 @@ class Kind(NamedTuple):
 
 
 KINDS = [
+    Kind(pieces.LIST_NAME, "a WordPiece list", pieces.sniff_list, pieces.read_list),
     Kind("tokenizer.json", "a Hugging Face tokenizer", tokenizer_json.sniff, tokenizer_json.read),
     Kind("tiktoken", "a tiktoken rank list", ranks.sniff_list, ranks.read_list),
     Kind("tokenizer.pkl", "a pickled tiktoken encoding", ranks.sniff_pickle, ranks.read_pickle),

@@ -9,8 +9,11 @@ from ...checkpoint import TokenType, Vocabulary
 from ...checkpoint.vocabulary import DEFAULT_TEMPLATE, ROLES
 from ...errors import DamagedError
 from ...text.bpe import ORIGINAL
+from ...text.frames import of_type
+from ...text.normalisers import LOWERCASE
 from ..reading.documents import Document
 from ..reading.plain_text import read_text
+from .pieces import as_its_class_runs_it
 
 NAMES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
@@ -19,7 +22,17 @@ NAMES = (
 TEMPLATES = "additional_chat_templates"  # a folder with a NAME.jinja for each
 SUPPRESSED = "suppress_tokens"  # in generation_config.json
 MAX_GAP = 1 << 16
-_DECIDE_IDS = ("tokens", "add_space", "space_after_special", "lstrip", "rstrip")
+_DECIDE_IDS = (
+    "tokens",
+    "add_space",
+    "space_after_special",
+    "lstrip",
+    "rstrip",
+    "normalisers",
+    "drops_spaces",
+)
+_WITHOUT_TYPES = ("TokenizersBackend", "PreTrainedTokenizerFast")
+EOS_NOTE = "the tokenizer ends each text with EOS (add_eos_token). A prompt to continue gets none."
 
 
 def with_added_tokens(vocabulary: Vocabulary, added: Mapping[int, Document]) -> Vocabulary:
@@ -91,7 +104,8 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         for key in decoder.values
         if key.isdecimal() and len(key) < 10
     }
-    vocabulary = with_added_tokens(vocabulary, added)
+    vocabulary = as_its_class_runs_it(with_added_tokens(vocabulary, added), settings)
+    vocabulary = _as_it_embeds(vocabulary, settings, folder)
 
     changes: dict[str, Any] = {}
     stated = {
@@ -103,6 +117,9 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         changes[role] = next(
             (n for n in choices if n is not None and 0 <= n < len(vocabulary)), None
         )
+    if vocabulary.add_eos and ORIGINAL in vocabulary.originals:  # so that the same one is added
+        stated["eos"].append(changes["eos"])
+        changes["eos"] = vocabulary.eos
     stops = dict.fromkeys([*stated["eos"], *vocabulary.stops])
     has_json = (folder / ORIGINAL).exists()
     spacing, notes = _spacing(vocabulary, settings, has_json=has_json)
@@ -121,6 +138,20 @@ def _gathered(vocabulary: Vocabulary, folder: Path, twins: Mapping[int, Document
         ),
         notes=(*vocabulary.notes, *notes, *more),
     ).with_templates(chat_templates(folder, settings) or vocabulary.templates)
+
+
+def _as_it_embeds(vocabulary: Vocabulary, settings: Document, folder: Path) -> Vocabulary:
+    """sentence-transformers may lower the case itself, and gets types only from some classes."""
+    lowers = Document.read(folder / "sentence_bert_config.json", optional=True).get(
+        "do_lower_case", False
+    )
+    if lowers and LOWERCASE not in vocabulary.normalisers:
+        vocabulary = replace(vocabulary, normalisers=(LOWERCASE, *vocabulary.normalisers))
+    is_generic = settings.get("tokenizer_class", "") in _WITHOUT_TYPES
+    if is_generic and "token_type_ids" not in settings.items("model_input_names", str):
+        ids = [index for index, _ in vocabulary.pair_frame]
+        return replace(vocabulary, pair_frame=of_type(0, ids))
+    return vocabulary
 
 
 def _is_llamas(settings: Document) -> bool:
@@ -165,9 +196,7 @@ def _framing(
                 "to change that, correct both."
             )
     if framing["eos"]:
-        notes.append(
-            "the tokenizer ends each text with EOS (add_eos_token). A prompt to continue gets none."
-        )
+        notes.append(EOS_NOTE)
     return framing, notes
 
 

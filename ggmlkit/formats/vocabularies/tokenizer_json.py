@@ -12,6 +12,8 @@ from ..reading.cursor import MAX_TOKENS
 from ..reading.documents import Document, whole
 from ..reading.plain_text import as_utf8, read_text
 from . import tekken
+from .pieces import with_unigram, with_wordpiece
+from .post_processors import with_frames
 from .side_files import with_added_tokens
 from .tokenizer_steps import is_prefixed, steps_of, with_steps
 
@@ -89,7 +91,12 @@ def read_with_added_tokens(
         *steps_of(document.section("normalizer")),
         *steps_of(document.section("pre_tokenizer")),
     ]
-    if model.get("type", "BPE" if "merges" in model else "") == "BPE":
+    kind = _kind_of(model)
+    if kind == "WordPiece":
+        vocabulary = with_wordpiece(vocabulary, steps, model)
+    elif kind == "Unigram":
+        vocabulary = with_unigram(vocabulary, steps, model)
+    elif kind == "BPE":
         merge_list = tuple(model.items("merges", str))
         vocabulary = replace(
             vocabulary, merges=merge_list, whole_words=model.get("ignore_merges", False)
@@ -98,14 +105,11 @@ def read_with_added_tokens(
     added = {token.need("id", int): token for token in document.sections("added_tokens")}
     vocabulary = with_added_tokens(vocabulary, added)
     for step in steps_of(document.section("post_processor")):
-        vocabulary = _framed(
-            vocabulary,
-            [item.section("SpecialToken").get("id", "") for item in step.sections("single")],
-        )
+        vocabulary = with_frames(vocabulary, step)
     extra_rules = [
         f"BPE option {key}"
         for key in _BPE_OPTIONS
-        if vocabulary.kind != "other" and model.values.get(key)
+        if kind == "BPE" and vocabulary.kind != "other" and model.values.get(key)
     ]
     typed = [token for token in added.values() if not token.get("special", False)]
     if any(token.get("single_word", False) for token in typed):
@@ -120,17 +124,10 @@ def read_with_added_tokens(
     return replace(vocabulary, extra_rules=(*vocabulary.extra_rules, *extra_rules)), added
 
 
-def _framed(vocabulary: Vocabulary, template: list[str]) -> Vocabulary:
-    """`template` has the special tokens around a text, and nothing for the text itself."""
-    if not template:
-        return vocabulary
-    bos, eos = (
-        vocabulary.ids.get(token) if token else None for token in (template[0], template[-1])
-    )
-    roles: dict[str, Any] = {
-        role: index for role, index in (("bos", bos), ("eos", eos)) if index is not None
-    }
-    return replace(vocabulary, **roles, add_bos=bos is not None, add_eos=eos is not None)
+def _kind_of(model: Document) -> str:
+    """The first files do not say."""
+    signs = {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "unk_id": "Unigram"}
+    return model.get("type", next((kind for key, kind in signs.items() if key in model), ""))
 
 
 def _read_plain(file: File, document: Document) -> Vocabulary:

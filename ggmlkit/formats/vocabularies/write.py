@@ -7,7 +7,7 @@ from pathlib import Path
 from ...checkpoint import Checkpoint, TokenType, Vocabulary
 from ...checkpoint.vocabulary import ROLES
 from ...errors import UnsupportedError
-from ...text import bpe, sentencepiece
+from ...text import bpe, frames, pieces, sentencepiece
 from ..reading.documents import Document, to_json
 from ..reading.plain_text import as_utf8
 from ..writing.output import OutputFile
@@ -69,6 +69,11 @@ def settings_files(folder: Path, vocabulary: Vocabulary, tokenizer_class: str) -
         },
         **side_files.template_settings(vocabulary),
     }
+    if vocabulary.kind in pieces.DOCUMENTS:
+        marks = {"cls_token": settings.get("bos_token"), "sep_token": settings.get("eos_token")}
+        settings |= {role: token for role, token in marks.items() if token}
+    if vocabulary.kind == "wordpiece" and any(kind for _, kind in frames.pair(vocabulary)):
+        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     return [OutputFile(folder / "tokenizer_config.json", to_json(settings))]
 
 

@@ -39,6 +39,7 @@ from .norms import ClipLength, LayerNorm, RmsNorm
 from .positions import AddPositions, Angles, Rope, SmoothTemperature, Temperature
 from .recurrent import Convolution, DeltaRule, Recurrent, Scan
 from .runs import Agreement, GatedCopies, Join, Pool, Repeat, SumOfRuns
+from .texts import Lookup, PoolTexts, TextBounds
 
 __all__ = [
     "AddPositions",
@@ -71,6 +72,7 @@ __all__ = [
     "IsText",
     "Join",
     "LayerNorm",
+    "Lookup",
     "MatMul",
     "Mix",
     "NgramEmbed",
@@ -79,6 +81,7 @@ __all__ = [
     "PictureBounds",
     "PictureRows",
     "Pool",
+    "PoolTexts",
     "Product",
     "Recurrent",
     "ReluSquared",
@@ -95,6 +98,7 @@ __all__ = [
     "SumOfRuns",
     "SwiGlu",
     "Temperature",
+    "TextBounds",
     "Times",
     "by_expert",
 ]

@@ -8,7 +8,8 @@ from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.views import PLUS_ONE, TRANSPOSED
 from ...graph.ops import Attention, Node
 from ...nn import Keys, Module, RmsNorm, Values, Weight, Weights, setting
-from ...nn.patch_layers import Chain, Linear, Mean
+from ...nn.blocks import Chain, Linear
+from ...nn.patch_layers import Mean
 from ...nn.rules import Whole
 from ...nn.tower import ENCODED, PROCESSOR, VISION, Pieces
 from .siglip import Siglip

@@ -23,8 +23,9 @@ from ...nn import (
     setting,
 )
 from ...nn.attention import Heads
+from ...nn.blocks import Chain, Linear
 from ...nn.norms import UnlearnedRmsNorm
-from ...nn.patch_layers import GATED_ACTIVATIONS, POSITION_ROWS, Chain, Linear, Mean
+from ...nn.patch_layers import GATED_ACTIVATIONS, POSITION_ROWS, Mean
 from ...nn.rotary_tower import RotaryTower
 from ...nn.rules import Whole
 from ...nn.tower import ENCODED, PROCESSOR, VISION, Pieces

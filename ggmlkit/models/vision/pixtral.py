@@ -24,14 +24,8 @@ from ...nn import (
     Weight,
     setting,
 )
-from ...nn.patch_layers import (
-    ACTIVATIONS,
-    GATED_ACTIVATIONS,
-    Chain,
-    Linear,
-    PatchAttention,
-    PatchEmbedding,
-)
+from ...nn.blocks import Chain, Linear
+from ...nn.patch_layers import ACTIVATIONS, GATED_ACTIVATIONS, PatchAttention, PatchEmbedding
 from ...nn.rope import frequencies
 from ...nn.rotary_tower import RotaryTower
 from ...nn.rules import Whole

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...checkpoint import Checkpoint, Tensor
 from ...images.patches import Grid, stretched
 from ...nn import Block, FeedForward, Keys, Module, Rope, SettingError, Values, Weight, setting
-from ...nn.patch_layers import ACTIVATIONS, POSITION_ROWS, Chain, PatchAttention
+from ...nn.blocks import Chain
+from ...nn.patch_layers import ACTIVATIONS, POSITION_ROWS, PatchAttention
 from ...nn.rules import Whole
 from ...nn.tower import ENCODED, VISION
 from ...nn.transformer import EMBEDDED, LAYER_RESULT

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ...checkpoint import Tensor
 from ...images.sizes import Size, in_tiles, with_edge
 from ...nn import Keys, Module, Values, Weight, setting
-from ...nn.patch_layers import Linear
+from ...nn.blocks import Linear
 from ...nn.rules import Whole
 from ...nn.tower import ENCODED, PROCESSOR, VISION, Pieces
 from .siglip import Siglip

@@ -6,9 +6,11 @@ from typing import Any
 
 from ...checkpoint import Checkpoint, Tensor
 from ...formats import hf, quantised
+from ...formats.hf.modules import SECTION
 from ...formats.reading.documents import Document
 from ...models import Family, families
 from ...nn import Architecture, Keys, Values
+from ...nn.embedder import Embedder
 from ...nn.settings import Setting
 from ..config import draft, judge_unread
 
@@ -30,7 +32,8 @@ _FIXED = {"is_causal": (True,)}
 
 def family_named_in(config: Mapping[str, Any]) -> Family | None:
     document = Document(config, hf.CONFIG)
-    for family in families().values():
+    # An embedder may have the model type of a language model.
+    for family in sorted(families().values(), key=lambda each: not issubclass(each, Embedder)):
         if "model_type" in document:
             is_named = document.values["model_type"] in family.hf.model_types
         else:
@@ -41,7 +44,12 @@ def family_named_in(config: Mapping[str, Any]) -> Family | None:
 
 
 def family_of(stored: Checkpoint) -> Family | None:
-    return family_named_in(stored.metadata.get(hf.CONFIG, {}))
+    return family_named_in({**stored.metadata.get(hf.CONFIG, {}), **modules_in(stored)})
+
+
+def modules_in(stored: Checkpoint) -> Values:
+    """sentence-transformers' settings, as if they were a section of config.json."""
+    return {SECTION: stored.metadata[SECTION]} if SECTION in stored.metadata else {}
 
 
 def _language_config(whole: Document) -> Values:

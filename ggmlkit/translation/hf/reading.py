@@ -10,12 +10,13 @@ from ...formats import hf, quantised
 from ...formats.reading.documents import Document
 from ...models import Family
 from ...nn import Architecture, Keys, Values
-from .. import hadamard
+from ...nn.embedder import Embedder
+from .. import embedders, hadamard
 from ..config import measure, our_overrides, their_overrides
 from ..outcome import accepted, refused
 from ..tensors import unpacked, viewed
 from . import weights
-from .config import config_of, judge, language_keys, locate
+from .config import config_of, judge, language_keys, locate, modules_in
 from .parts import language_name
 
 
@@ -52,7 +53,11 @@ def _folding(config: Architecture, stored: Checkpoint, keys: Keys) -> hadamard.F
 
 def read(family: Family, stored: Checkpoint) -> Checkpoint:
     whole = _with_side_settings(stored) | their_overrides(family, stored)
-    keys = language_keys(family, whole, stored.files[0].with_name(hf.CONFIG))
+    modules = {}
+    if issubclass(family, Embedder):
+        modules = modules_in(stored)
+        stored = embedders.with_module_tensors(stored)
+    keys = language_keys(family, whole | modules, stored.files[0].with_name(hf.CONFIG))
     overrides = our_overrides(family, stored)
 
     tensors = weights.whole_matrices(family, stored, keys)

@@ -17,7 +17,9 @@ from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...models import Family, families
 from ...nn import Architecture, Transformer, Values
+from ...nn.embedder import Embedder
 from ...quant import BF16, F16, PLAIN, DecodedType
+from .. import embedders
 from ..config import refuse_losses
 from ..divisors import without_divisors
 from ..gaps import context_to_declare
@@ -44,7 +46,10 @@ def _documents(config: Architecture, checkpoint: Checkpoint, request: Request) -
     source = checkpoint.metadata if checkpoint.format == "hf" else {}
     model = stored_keys(config, source.get(hf.CONFIG, {}))
     generation = dict(source.get(hf.GENERATION_CONFIG, {}))
-    if isinstance(config, Transformer):
+    if isinstance(config, Embedder):
+        generation = {}
+        model |= {key: n for key, n in _token_ids(checkpoint).items() if type(n) is int}
+    elif isinstance(config, Transformer):
         ids = _token_ids(checkpoint)
         model |= {TIED: OUTPUT not in checkpoint.tensors, **ids}
         if not generation:
@@ -118,8 +123,23 @@ def _write_pair(
     return for_processor(files, tower, model.vocabulary) if model.vocabulary else files
 
 
+def _write_embedder(config: Embedder, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+    """A class without a head has no prefix before its tensors."""
+    checkpoint = embedders.for_folder(config, checkpoint)
+    documents = _documents(config, checkpoint, request)
+    _refuse_losses(config, documents[hf.CONFIG], request)
+    tensors = packed(config, checkpoint.tensors)
+    if config.ranks:
+        tensors = {config.saved_name(name): each for name, each in tensors.items()}
+    else:
+        tensors = {name.removeprefix(config.hf.prefix): each for name, each in tensors.items()}
+    return hf.write_folder(tensors, documents, checkpoint, request)
+
+
 def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     config = without_divisors(family.of(checkpoint), checkpoint.tensors, request)
+    if isinstance(config, Embedder):
+        return _write_embedder(config, checkpoint, request)
     whole = checkpoint.metadata.get(hf.CONFIG, {}) if checkpoint.format == "hf" else {}
     alone = checkpoint
     if TEXT in whole or "vision_config" in whole:  # such a config is not the language model's
