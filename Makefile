@@ -84,7 +84,7 @@ clean:
 	$(PYTHON) -m venv .peers/python
 	.peers/python/bin/pip install -q torch==2.13.0
 	.peers/python/bin/pip install -q -e '.[plot]' pytest pytest-xdist transformers==5.27.1 peft==0.22.0 \
-		"mlx[cpu]==0.32.5" mlx-lm==0.32.2 sentence-transformers==6.3.0
+		"mlx[cpu]==0.32.5" mlx-lm==0.32.2 compressed-tensors==0.21.0 sentence-transformers==6.3.0
 	touch $@
 
 # Debian's Python for Arm, and our dependencies for it.
@@ -112,7 +112,7 @@ clean:
 	$(PYTHON) -m venv .peers/bench
 	.peers/bench/bin/pip install -q torch==2.13.0
 	.peers/bench/bin/pip install -q '.[plot]' transformers==5.27.1 auto-round==0.16.1 \
-		sentence-transformers==6.3.0 onnxruntime $(LLAMA_CPP)
+		sentence-transformers==6.3.0 onnxruntime "mlx[cpu]==0.32.5" mlx-lm==0.32.2 $(LLAMA_CPP)
 	touch $@
 
 # And once more, as a processor without AVX-512 and VNNI would have it.

@@ -11,6 +11,7 @@ import calibration
 import commands
 import embedders
 import instructions
+import libraries
 import machine
 import memory
 import models
@@ -58,6 +59,7 @@ TABLES = {
         memory.deepseek,
         calibration.calibration,
         calibration.curve,
+        libraries.mlx,
         calibration.weighing,
         calibration.calibrating,
     )

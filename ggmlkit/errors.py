@@ -1,6 +1,7 @@
 """Every error that ggmlkit raises on purpose. A message names the cause, then the remedy."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 
 class Error(Exception):
@@ -37,3 +38,12 @@ def listing(items: Iterable[object], most: int = 4) -> str:
 def printable(text: object) -> str:
     """Text from a file, with whatever could steer a terminal written as an escape."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def in_units(count: float, units: Sequence[str] = (" bytes", " kB", " MB", " GB", " TB")) -> str:
+    power = min(len(units) - 1, int(math.log10(max(1, count)) // 3))
+    if power == 0:
+        return f"{count:.0f}{units[0]}"
+    number = count / 1000**power
+    decimals = 1 if number >= 10 else 2
+    return f"{number:.{decimals}f}{units[power]}"

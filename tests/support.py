@@ -387,8 +387,9 @@ def every_expert(sample):
     return settings | ({"indexer_budget": 4096} if "indexer_budget" in config else {})
 
 
-def formats_of(sample):
-    return list(targets_of(families()[ggmlkit.load(FAMILIES / sample).architecture]))
+def formats_of(sample, libraries=False):
+    targets = targets_of(families()[ggmlkit.load(FAMILIES / sample).architecture])
+    return [name for name, target in targets.items() if bool(target.holding) == libraries]
 
 
 def gpt2_tokenizer(folder):

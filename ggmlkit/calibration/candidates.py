@@ -4,6 +4,7 @@ import numpy as np
 
 from ..quant import Array, CodedType
 from ..quant.digits import Digits
+from ..quant.float8 import Float8Rows
 from ..quant.layout import Layout
 from ..quant.rules import ratio
 
@@ -42,7 +43,7 @@ def _with_ends_moved(layout: Layout, own: Fields, tries: int) -> Fields:
 def candidates(kind: CodedType, own: Fields, tries: int) -> Fields:
     """Of the fields that are the group's alone."""
     layout = kind.layout
-    if isinstance(layout, Digits) or layout.has_exponents:
+    if isinstance(layout, Digits | Float8Rows) or layout.has_exponents:
         return {"d": own["d"][None].copy()}
     if isinstance(layout, Layout) and "m" in own:
         return _with_ends_moved(layout, own, tries)

@@ -67,8 +67,8 @@ class _Rows:
         self._compiled = compiled
         self._weights = np.ascontiguousarray(rows.T[inputs.order])
         self._errors = np.empty_like(self._weights)
-        self._codes = np.zeros(self._weights.shape, np.int8)
         fitted = kind.layout.unpack(encode(kind, rows, inputs.costs, compiled=compiled))
+        self._codes = np.zeros(self._weights.shape, fitted.codes.dtype)
         self._shape = fitted.codes.shape
         # Each field of scales is [block, group or 1, row].
         self._fields = {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..quant import F32, Array, BlockType, Bytes
-from ..quant.table import smaller_blocks
+from ..quant.streams import smaller_blocks
 from .sources import Computed, Reordered, Source
 from .tensor import Tensor
 

@@ -112,14 +112,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left
         print("  ".join(padded).rstrip())
 
 
-def in_units(count: float, units: Sequence[str] = (" bytes", " kB", " MB", " GB", " TB")) -> str:
-    power = min(len(units) - 1, int(math.log10(max(1, count)) // 3))
-    if power == 0:
-        return f"{count:.0f}{units[0]}"
-    number = count / 1000**power
-    decimals = 1 if number >= 10 else 2
-    return f"{number:.{decimals}f}{units[power]}"
-
-
 def shape_text(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape)) or "scalar"

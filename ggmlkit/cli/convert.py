@@ -14,17 +14,18 @@ from ..comparison.check import Check
 from ..comparison.taking import PARTS
 from ..conversion import Conversion, convert
 from ..conversion.planning import OUTTYPES
-from ..errors import Error, UsageError, listing, printable
+from ..errors import Error, UsageError, in_units, listing, printable
 from ..formats.reading.plain_text import read_text
 from ..loading import as_adapter
 from ..translation import FORMATS
-from .console import Console, in_units, print_fields, print_json, print_table, shape_text
+from .console import Console, print_fields, print_json, print_table, shape_text
 from .options import open_model, pair, positive, text
 
 EXAMPLES = """\
 ggmlkit convert my-model model.gguf --outtype q4_k_m --calibrate auto --check
 ggmlkit convert hf:HuggingFaceTB/SmolLM2-135M-Instruct tuned.gguf --lora my-adapter --modelfile
 ggmlkit convert model.gguf mended.gguf --meta tokenizer.chat_template=@chat.jinja
+ggmlkit convert my-model release --to mlx --outtype int4 --calibrate auto --card
 ggmlkit convert model.gguf my-folder --to hf --outtype bf16"""
 
 
@@ -39,7 +40,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--outtype",
         metavar="TYPE",
-        help=f"{', '.join(OUTTYPES)}. By default types are kept as closely as possible. "
+        help=f"{', '.join(OUTTYPES)}. For mlx, int2 to int8; for compressed-tensors, int4, int8 "
+        "or fp8. By default types are kept as closely as possible. "
         "Several, with commas, need {type} in OUT",
     )
     add(
@@ -115,12 +117,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--modelfile", action="store_true", help="write an Ollama Modelfile beside the GGUF")
     add(
+        "--card",
+        action="store_true",
+        help="write a README.md for the hub beside the outputs, with their sizes, hashes and KL",
+    )
+    add(
         "--parts",
         type=positive,
         metavar="N",
-        help="write N parts or shards (ggml, ggmf, gguf, torch, hf)",
+        help="write N parts or shards (ggml, ggmf, gguf, torch, and folders)",
     )
-    add("--group-size", type=positive, metavar="N", help="weights that share a scale in llama2c-v2")
+    add(
+        "--group-size",
+        type=positive,
+        metavar="N",
+        help="weights that share a scale, in mlx (64), compressed-tensors (128) or llama2c-v2",
+    )
     add(
         "--quantisation-version",
         type=int,
@@ -219,6 +231,11 @@ def _report(found: Conversion | list[Conversion], options: argparse.Namespace) -
     else:
         _print(found, dry_run=options.dry_run)
         estimate = found.estimate
+    for card in dict.fromkeys(
+        each.card for each in (found if isinstance(found, list) else [found])
+    ):
+        if card:
+            print_fields([("card", str(card))])
     if options.dry_run and estimate:
         needs = (
             f"{in_units(estimate.memory)} of memory and {in_units(estimate.scratch)} of temporary "

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Tensor
-from ..errors import listing, printable
+from ..errors import in_units, listing, printable
 from ..inspection.metadata import Entry
 from ..inspection.statistics import histogram
-from .console import in_units, print_fields, print_json, print_table, shape_text
+from .console import print_fields, print_json, print_table, shape_text
 
 Report = Mapping[str, Any]
 _USUALLY_OFF = {

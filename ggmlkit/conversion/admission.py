@@ -33,20 +33,22 @@ def format_name(to: str | None, out: Path, checkpoint: Checkpoint) -> str:
     return name
 
 
-def _as_llama_cpp_expects_drafts(model: Checkpoint, request: Request) -> Checkpoint:
+def _without_unwanted_drafts(model: Checkpoint, request: Request) -> Checkpoint:
     """Plain decoding never runs them, and older versions of llama.cpp do not load them."""
     family = translation.family_of(model)
-    is_new_gguf = request.to == "gguf" and model.format != "gguf"
     count = model.config.get(DRAFTS)
-    if (
-        not (family and is_new_gguf and count)
-        or family.gguf.keeps_drafts
-        or DRAFTS in model.overrides
-    ):
+    if not (family and count):
+        return model
+    is_new_gguf = request.to == "gguf" and model.format != "gguf"
+    is_wanted = family.gguf.keeps_drafts or DRAFTS in model.overrides
+    if request.to != "mlx" and (is_wanted or not is_new_gguf):
         return model
     table = family.of(model).changed(**{DRAFTS: 0}).table
     tensors = {name: tensor for name, tensor in model.tensors.items() if name in table}
-    return replace(model, tensors=tensors, config={**model.config, DRAFTS: 0}).noting(
+    model = replace(model, tensors=tensors, config={**model.config, DRAFTS: 0})
+    if request.to == "mlx":
+        return model.noting("mlx-lm has no place for the draft layers, so they are left out.")
+    return model.noting(
         f"the GGUF leaves out the draft layers, which plain decoding never runs. "
         f"To keep them for speculative decoding, give --set {DRAFTS}={count}."
     )
@@ -79,7 +81,7 @@ def admit(checkpoint: Checkpoint, request: Request, *, may_copy: bool) -> tuple[
             "the model has no tokenizer, so the result cannot read or write text. "
             "Name one with --tokenizer."
         )
-    checkpoint = _as_llama_cpp_expects_drafts(checkpoint, request)
+    checkpoint = _without_unwanted_drafts(checkpoint, request)
     return _with_output_for(target, checkpoint, request), target
 
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from ..calibration.sizing import Option, candidates, spend
+from ..calibration.sizing import Option, spend
 from ..checkpoint import Tensor
 from ..errors import UnsupportedError, UsageError
 from ..quant import CodedType
 from .job import Job
 
-SMALLEST_OUTTYPE = "q2_k"
+SMALLEST_OUTTYPES = {"gguf": "q2_k", "mlx": "int2", "compressed-tensors": "int4"}
 ALIGNMENT = 32
+NAMING_BYTES = 400  # with which config.json may tell of a matrix that has a type of its own
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -44,8 +45,7 @@ class Budget:
     def of(cls, size: int | str, job: Job) -> "Budget":
         number, unit = _parsed(size)
         tensors = job.source.tensors
-        offered = job.target.types(job.source, job.request)
-        choices = {name: candidates(tensors[name], offered) for name in job.free_matrices}
+        choices = {name: job.planner.choices(name) for name in job.free_matrices}
         choices = {name: kinds for name, kinds in choices.items() if kinds}
         job.types |= {name: kinds[0] for name, kinds in choices.items()}
         if unit == "bpw":
@@ -56,6 +56,7 @@ class Budget:
         else:
             padded = [name for name in choices if _may_need_padding(tensors[name], choices[name])]
             least = job.outputs().size + ALIGNMENT * len(padded)
+            least += NAMING_BYTES * len(choices) if job.target.holding else 0
             allowed = int(number * _UNITS[unit])
             smallest = str(least)
         if allowed < least:

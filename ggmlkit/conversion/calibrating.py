@@ -46,9 +46,9 @@ class Calibrating:
 
     def _guess_types(self, size: int | str) -> Budget:
         (job,) = self._jobs
-        if job.target.mixes is None:
+        if not job.planner.mixes_types:
             raise UnsupportedError(
-                f"{job.request.to} cannot mix types, so --size has no choice. Choose gguf."
+                f"{job.request.to} cannot mix types, so --size has no choice. Choose gguf or mlx."
             )
         budget = Budget.of(size, job)
         budget.apply(job, sizing.guess(job.source, budget.choices))
@@ -106,7 +106,7 @@ class Calibrating:
         if self._budget:
             self._budget.apply(self._jobs[0], calibration.options(self._budget.choices, saved))
         if self._options.text is not None:
-            results = calibration.run([job.to_quantise for job in self._jobs], saved)
+            results = calibration.run([job.to_calibrate for job in self._jobs], saved)
             for job, result in zip(self._jobs, results):
                 job.calibrated = result
 

@@ -88,12 +88,13 @@ def _writable(model: Checkpoint, request: Request) -> Projector | None:
     return projector
 
 
-def refuse_lost_changes(model: Checkpoint, request: Request, *, has_mmproj: bool) -> None:
+def refuse_lost_changes(model: Checkpoint, job: Job, *, has_mmproj: bool) -> None:
     """An adapter's changes to a tower are merged, or left out only on request."""
     if model.lineage is None:
         return
     family = families()[model.architecture or ""]
-    unwritten = [] if request.to == "hf" and request.keeps_parts else list(model.lineage.towers)
+    request = job.request
+    unwritten = [] if job.target.holds_parts and request.keeps_parts else list(model.lineage.towers)
     if has_mmproj:
         unwritten = [name for name in unwritten if not is_of_vision(family, name)]
     lost = listing([*model.lineage.left_out, *unwritten], 2)
@@ -113,12 +114,12 @@ def plan_mmproj(jobs: Sequence[Job], out: Path) -> Mmproj | None:
     projector = None
     if request.keeps_parts and request.to == "gguf":
         projector = _writable(model, request)
-    elif request.keeps_parts and request.to != "hf" and tower_tensors(model):
+    elif request.keeps_parts and not job.target.holds_parts and tower_tensors(model):
         request.warn(
             f"{request.to} has no place for a vision tower, so the result takes only text."
         )
     beside = mmproj.usual_path(model.files[0]) if model.files else None
     if request.keeps_parts and not model.mmproj and beside and beside.exists():
         request.warn(f"the result takes only text. For pictures too, give --mmproj {beside}.")
-    refuse_lost_changes(model, request, has_mmproj=projector is not None)
+    refuse_lost_changes(model, job, has_mmproj=projector is not None)
     return Mmproj(projector, jobs, out) if projector else None

@@ -8,18 +8,20 @@ from ..calibration.student import Calibrated
 from ..checkpoint import Checkpoint, Tensor
 from ..errors import Error, listing
 from ..formats import refuse_other_models, side_inputs
+from ..formats.cards import CARD
 from ..formats.writing.output_set import OutputSet, prepare
 from ..formats.writing.target import Request
 from ..host import is_worth_compiling
 from ..inference.sanity import Sanity
-from ..quant import CodedType
+from ..quant import Array, CodedType
 from ..translation import canonical_if_sound, embedder_of, family_of, hadamard, runs, scales
 from .admission import admit
+from .library_planning import LibraryPlanner
 from .modelfile import Modelfile
 from .options import CalibrationOptions, TypeOptions
 from .output_matrix import raised_output
 from .planning import Planner
-from .recoding import Recoded, method, recoded
+from .recoding import Recoded, method, recoded, without_idle_minimums
 from .results import Conversion, ConvertedTensor
 
 
@@ -47,13 +49,22 @@ class Job:
             family = family_of(self.source)
             if family and not (self.request.outtype or types.by_glob or calibration.are_given):
                 self.source = scales.for_gguf(self.source, family.of(self.source))
-        planner = Planner(self.source, self.target, self.request, types, calibration.are_given)
-        self.types = planner.plan()
-        self.free_matrices = planner.free_matrices
+        if self.request.to != "mlx" and self.source.canonical:
+            self.source = self.source.replace(tensors=without_idle_minimums(self.source.tensors))
+        self._holding = self.target.holding and self.target.holding(self.source)
+        self.planner: Planner | LibraryPlanner
+        if self._holding:
+            self.planner = LibraryPlanner(self.source, self._holding, self.request, types)
+        else:
+            is_calibrated = calibration.are_given
+            self.planner = Planner(self.source, self.target, self.request, types, is_calibrated)
+        self.types = self.planner.plan()
+        self.free_matrices = self.planner.free_matrices
         self.inputs = [*self.source.files, *side_inputs(self.source)]
         self.importance: Importance = {}
         self.calibrated = Calibrated()
         self.modelfile: Modelfile | None = None
+        self.gets_card = False
         self.sanity: Sanity | None = None
         self._written = self.source
         self._notes: list[str] = []
@@ -82,6 +93,19 @@ class Job:
             if method(self.source.tensors[name].storage, kind) == "quantise"
         }
 
+    @property
+    def to_calibrate(self) -> dict[str, CodedType]:
+        """Blocks that the target would tear apart could only be rounded again."""
+        holding = self._holding
+        kinds = self.to_quantise.items()
+        return {n: kind for n, kind in kinds if not holding or holding.keeps_blocks(n, kind)}
+
+    def _importance_of(self, name: str) -> Array | None:
+        """It is by our columns, which a folder may hold in another order."""
+        family = family_of(self.source) if self._holding else None
+        view = family.of(self.source).table[name].view if family else None
+        return None if view and view.of_columns else self.importance.get(name)
+
     def _recoded(self) -> Checkpoint:
         arranged = self.target.arrange(self.source.replace(tensors=self.calibrated.tensors))
         changed = {
@@ -90,12 +114,11 @@ class Job:
             if old.storage is not self.types[name]
         }
         compiled = is_worth_compiling(sum(tensor.size for tensor in changed.values()))
-        tensors = {
-            name: recoded(
-                name, old, self.types[name], compiled=compiled, importance=self.importance.get(name)
-            )
-            for name, old in changed.items()
-        }
+        tensors = {}
+        for name, old in changed.items():
+            importance = self._importance_of(name) if name in self.importance else None
+            kind = self.types[name]
+            tensors[name] = recoded(name, old, kind, compiled=compiled, importance=importance)
         return arranged.replace(tensors=tensors)
 
     def outputs(self) -> OutputSet:
@@ -103,6 +126,8 @@ class Job:
         self._written = self._recoded()
         try:
             files = self.target.write(self._written, self.request)
+            if self.gets_card:
+                files = [file for file in files if file.path != files[0].path.with_name(CARD)]
             refuse_other_models(files, self.request)
             if self.modelfile:
                 files.append(self.modelfile.beside(files[0], self.request))
@@ -156,7 +181,7 @@ class Job:
         rounding = max((each.error or 0 for each in tensors if each.method == "repack"), default=0)
         if rounding:
             warnings.append(
-                "codes were kept, but scales were rounded to f16: "
+                "codes were kept, but scales were rounded to 16 bits: "
                 f"the largest relative error is {rounding:.1e}."
             )
         weights = sum(tensor.size for tensor in self.source.tensors.values())

@@ -22,8 +22,9 @@ from ..host import Progress, thread_count
 from ..inference.readings import settled
 from ..loading import Adapters, Location, as_adapter, as_checkpoint, load, load_whole, with_mmproj
 from ..translation import build_graph, canonical_if_sound, require_canonical, runs
+from . import card as cards
 from .admission import format_name
-from .budget import SMALLEST_OUTTYPE
+from .budget import SMALLEST_OUTTYPES
 from .calibrating import Calibrating
 from .export import Export
 from .eyes import Mmproj, plan_mmproj, refuse_lost_changes
@@ -34,7 +35,7 @@ from .options import AUTO, CalibrationOptions, RunOptions, TypeOptions, with_tex
 from .results import Conversion
 from .writing import planned, write
 
-_FOUR_BITS_OR_FEWER = re.compile(r"[it]?q[1234]_")
+_FOUR_BITS_OR_FEWER = re.compile(r"[it]?q[1234]_|int[234]")
 _HINT = "--calibrate auto gives a clearly better model of the same size, and needs no data."
 _log = logging.getLogger("ggmlkit")
 
@@ -78,6 +79,7 @@ def convert(
     lora_scaled: Adapters = (),
     base: Location | Checkpoint | None = None,
     modelfile: bool = False,
+    card: bool = False,
     mmproj: Location | bool = True,
     take: str | Sequence[str] = (),
     take_from: Location | Checkpoint | None = None,
@@ -135,12 +137,14 @@ def convert(
         _log.info("%s", note)
     eyes = None if export else plan_mmproj(jobs, Path(out))
     if export:
-        refuse_lost_changes(export.merged(export.adapter), jobs[0].request, has_mmproj=False)
+        refuse_lost_changes(export.merged(export.adapter), jobs[0], has_mmproj=False)
     if modelfile:
         for job in jobs:
             job.modelfile = Modelfile(
                 export.base if export else None, len(jobs) == 1, force, eyes.path if eyes else None
             )
+    if card:
+        _plan_cards(jobs, export)
     calibrating = Calibrating(calibration, jobs, running)
     if dry_run:
         outputs = planned(jobs, eyes, calibrating)
@@ -154,18 +158,38 @@ def convert(
             result = _with_mmproj_in(result, eyes, outputs[len(jobs)])
         if not calibration.are_given and _would_gain(job):
             result = replace(result, notes=(*result.notes, _HINT))
-        if check and not dry_run:
+        if (check or (card and check is None)) and not dry_run:
             before = export.merged(export.adapter) if export else checkpoint
             after = load(result.files[0])
             found = check_result(
                 before,
                 export.merged(after) if export else after,
                 bits=min((kind.bits for kind in job.to_quantise.values()), default=None),
-                thorough=types.are_several or calibration.are_given,
+                thorough=types.are_several or calibration.are_given or card,
             )
             result = replace(result, check=found)
         results.append(result)
+    if card and not dry_run:
+        results = _with_cards(jobs, results)
     return results if types.are_several else results[0]
+
+
+def _plan_cards(jobs: Sequence[Job], export: Export | None) -> None:
+    if export or not jobs[0].source.tensors:
+        raise UsageError("--card describes a whole model. Leave it out.")
+    for job in jobs:
+        job.gets_card = True
+        cards.refuse_unwritable(job.outputs().folder)
+
+
+def _with_cards(jobs: Sequence[Job], results: Sequence[Conversion]) -> list[Conversion]:
+    """One for each folder that has outputs."""
+    paths = {}
+    for folder in dict.fromkeys(result.files[0].parent for result in results):
+        own = [pair for pair in zip(jobs, results) if pair[1].files[0].parent == folder]
+        outtypes = [job.request.outtype or f"{r.bits_per_weight:.2f} bits" for job, r in own]
+        paths[folder] = cards.write([result for _, result in own], outtypes, jobs[0].model)
+    return [replace(result, card=paths[result.files[0].parent]) for result in results]
 
 
 def _mended(
@@ -205,7 +229,8 @@ def _jobs(
         replace(request, path=path, outtype=name) for name, path in types.outputs(request.path)
     ]
     if calibration.size is not None:
-        requests = [replace(request, outtype=SMALLEST_OUTTYPE, chose_types=True)]
+        smallest = SMALLEST_OUTTYPES.get(request.to, SMALLEST_OUTTYPES["gguf"])
+        requests = [replace(request, outtype=smallest, chose_types=True)]
     return [Job(checkpoint, each, types, calibration, threads) for each in requests]
 
 

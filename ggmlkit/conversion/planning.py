@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..calibration.sizing import candidates
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, matching, role
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
-from ..quant import F16, F32, IQ4, LAYOUTS, LOW_BITS, BlockType, DecodedType, StorageType
+from ..quant import F16, F32, IQ4, LAYOUTS, LOW_BITS, BlockType, CodedType, DecodedType, StorageType
 from ..translation import canonical_if_sound, family_of
 from .mixes import FALLBACKS, MXFP4_MOE, PLAIN_TYPES, Position, mixed_type, output_type
 from .options import TypeOptions
@@ -27,6 +28,12 @@ _DELICATE = re.compile(
 _AFTER_POOLING = re.compile(r"dense_\d")  # no mean over tokens evens out their errors
 _MATRICES = ("weight", ".lora_a", ".lora_b")
 _HOLDS_BITS_BELOW = {"q8_0": 8, "f16": 32, "f32": 128}
+
+
+def is_matrix(name: str, tensor: Tensor) -> bool:
+    """One that may be quantised."""
+    has_rows = sum(n > 1 for n in tensor.shape) > 1
+    return has_rows and name.endswith(_MATRICES) and not _DELICATE.search(name)
 
 
 def _is_experts(name: str) -> bool:
@@ -136,6 +143,14 @@ class Planner:
             for name, tensor in tensors.items()
         }
 
+    @property
+    def mixes_types(self) -> bool:
+        return self.target.mixes is not None
+
+    def choices(self, name: str) -> list[CodedType]:
+        """For --size, smallest first."""
+        return candidates(self.checkpoint.tensors[name], self.types)
+
     def _named(self, name: str) -> StorageType:
         offered = [
             each
@@ -156,13 +171,7 @@ class Planner:
     def _is_matrix(self, name: str, tensor: Tensor) -> bool:
         if not (tensor.storage.is_float and tensor.size) or name == ROPE_DIVISORS:
             return False
-        if not self.target.f32_vectors:
-            return True
-        return (
-            sum(n > 1 for n in tensor.shape) > 1
-            and name.endswith(_MATRICES)
-            and not _DELICATE.search(name)
-        )
+        return not self.target.f32_vectors or is_matrix(name, tensor)
 
     def _other_type(self, tensor: Tensor, plain: StorageType | None) -> StorageType:
         """Runtimes want floats that are not matrices in f32. A copy keeps its delicate matrices."""

@@ -4,16 +4,19 @@ accuracy.
 
 import math
 import threading
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ..calibration.encoding import encode_and_measure
 from ..checkpoint import Tensor
 from ..checkpoint.names import with_alias
-from ..checkpoint.sources import Source
+from ..checkpoint.sources import Computed, Source
 from ..checkpoint.tensor import TILE
 from ..errors import UnsupportedError
 from ..quant import BF16, F16, F32, Array, BlockType, Bytes, CodedType, StorageType
+from ..quant.streams import StreamType, stream_type
 
 
 def method(source: StorageType, target: StorageType) -> str:
@@ -180,3 +183,26 @@ def recoded(
         return old
     source = Recoded(name, old, kind, compiled=compiled, importance=importance)
     return Tensor(old.shape, kind, source, old.source_name)
+
+
+def _centred(matrix: Tensor) -> Tensor | None:
+    kind = matrix.storage
+    if not isinstance(kind, StreamType) or kind.is_symmetric:
+        return None
+    for tile in [(0, 1), *matrix.tiles()]:
+        _, d, m, *_ = kind.layout.unpack(matrix.raw(*tile))
+        if not np.array_equal(m, d * -(1 << kind.code_bits - 1)):  # type: ignore[arg-type]
+            return None
+    symmetric = stream_type(kind.code_bits, kind.block, kind.scale_type, symmetric=True)
+
+    def rows(start: int, stop: int) -> Bytes:
+        blocks = matrix.raw(start, stop).reshape(-1, kind.size)
+        return blocks[:, : symmetric.size].reshape(stop - start, -1)
+
+    return replace(matrix, storage=symmetric, source=Computed(matrix.source.count, rows))
+
+
+def without_idle_minimums(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of MLX's matrices whose minimums only centre their codes, as q4_0's and q8_0's do."""
+    centred = {name: _centred(tensor) for name, tensor in tensors.items()}
+    return {name: tensor for name, tensor in centred.items() if tensor}

@@ -32,3 +32,4 @@ class Conversion:
     sanity: Sanity | None = None  # how well it predicts plain text, if it was run
     estimate: Estimate | None = None  # of a calibration, for all its outputs together
     mmproj_bytes: int = 0  # of `bytes`. Several types share that file
+    card: Path | None = None

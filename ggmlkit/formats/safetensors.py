@@ -1,19 +1,30 @@
 """A safetensors file: a length, a JSON table of tensors, then their data with no gaps."""
 
 import json
+import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
 
 from ..checkpoint import File, Tensor
 from ..errors import UnsupportedError
-from ..quant import PLAIN, UnknownType, unknown_type
+from ..quant import PLAIN, CodedType, StorageType, UnknownType, unknown_type
+from ..quant.float8 import Float8Rows
+from ..quant.layout import Layout
 from .reading.cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
 from .reading.documents import Document
 from .reading.plain_text import decode_text
-from .writing.output import OutputFile
+from .writing.output import Custom, OutputFile, Piece, Stream
 
+# For each area of a quantised matrix's blocks, the name and type of the tensor that holds it.
+Planes = Mapping[str, tuple[str, StorageType]]
 METADATA = "__metadata__"
 
 
@@ -57,24 +68,68 @@ def read_tensors(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
+class _Entry(NamedTuple):
+    name: str
+    kind: StorageType
+    shape: tuple[int, ...]
+
+
+def _write_planes(matrix: Tensor, sizes: Sequence[int], stream: Stream) -> None:
+    """Each area of its blocks goes to a place of its own, so that they are made only once."""
+    blocks = matrix.size // matrix.storage.block
+    starts = list(accumulate(sizes, initial=0))
+    places = [stream.file.tell() + blocks * start for start in starts]
+    for tile in stream.tiles(matrix):
+        for index, area in enumerate(np.split(tile.reshape(-1, starts[-1]), starts[1:-1], axis=1)):
+            stream.file.seek(places[index])
+            places[index] += stream.file.write(area.tobytes())
+    stream.file.seek(places[-1])
+
+
+def _in_planes(matrix: Tensor, planes: Planes) -> tuple[list[_Entry], Custom]:
+    kind = matrix.storage
+    assert isinstance(kind, CodedType) and isinstance(kind.layout, Layout | Float8Rows)
+    entries = []
+    for area, size in kind.layout.areas.items():
+        name, plain = planes[area]
+        width = matrix.width // kind.block * size // plain.size
+        entries.append(_Entry(name, plain, (*matrix.shape[:-1], width)))
+    sizes = list(kind.layout.areas.values())
+    return entries, Custom(matrix.nbytes, partial(_write_planes, matrix, sizes))
+
+
 def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], texts: Mapping[str, str] | None = None
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    texts: Mapping[str, str] | None = None,
+    planes: Mapping[str, Planes] = MappingProxyType({}),
 ) -> OutputFile:
+    """`planes` says how each quantised tensor is stored."""
     wide = [name for name, tensor in tensors.items() if tensor.type == "c128"]
     if wide:
         raise UnsupportedError(
             f"safetensors has no complex128, as {wide[0]} is. Choose --to torch."
         )
+    entries: list[_Entry] = []
+    pieces: list[Piece] = []
+    # The widest come first, which keeps each one aligned.
+    for name in sorted(
+        tensors, key=lambda name: -4 if name in planes else -tensors[name].storage.size
+    ):
+        tensor = tensors[name]
+        if name in planes:
+            own, piece = _in_planes(tensor, planes[name])
+            entries += own
+            pieces.append(piece)
+        else:
+            entries.append(_Entry(name, tensor.storage, tensor.shape))
+            pieces.append(tensor)
     header: dict[str, object] = {METADATA: {"format": "pt", **(texts or {})}}
-    # Keeps each one aligned.
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1].storage.size)
     offset = 0
-    for name, tensor in widest_first:
-        span = [offset, offset + tensor.nbytes]
-        offset += tensor.nbytes
-        header[name] = {"dtype": tensor.type.upper(), "shape": tensor.shape, "data_offsets": span}
+    for name, kind, shape in entries:
+        span = [offset, offset + kind.bytes_for(math.prod(shape))]
+        offset = span[1]
+        header[name] = {"dtype": kind.name.upper(), "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return OutputFile(
-        path, struct.pack("<Q", len(text)), text, *(tensor for _, tensor in widest_first)
-    )
+    return OutputFile(path, struct.pack("<Q", len(text)), text, *pieces)

@@ -190,11 +190,14 @@ class Experts(Module):
         def unpack(stacks: Tensors) -> Tensors:
             return self._from_matrices([matrix for each in stacks for matrix in unstack(each)])
 
+        def pack(stacks: Tensors) -> Tensors:
+            return [*_halves(stacks[0]), stacks[1]] if self.fused else stacks
+
         theirs = {
             f"{self.mlx_experts}.{name}.weight": (self.count, *shape)
             for name, shape in zip(self.mlx_matrices, self.shapes.values())
         }
-        return Packing(self._stack_names, theirs, unpack)
+        return Packing(self._stack_names, theirs, unpack, pack, is_of_mlx=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ class Packing:
     pack: Callable[[Tensors], Tensors] | None = None  # None for a way that is only read
     quantised: bool = False  # ours are blocks, and theirs the bytes of those
     transposes: bool = False  # theirs are [..., in, out]
+    is_of_mlx: bool = False  # it is written for mlx-lm, and for no other
 
     def only_read(self) -> "Packing":
         return replace(self, pack=None)

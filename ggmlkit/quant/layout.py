@@ -18,6 +18,13 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
+def as_brain_float(x: Array) -> Array:
+    """Rounded to the eight digits of a bfloat16, by arithmetic that a kernel can trace."""
+    spread = x * 65537.0
+    rounded: Array = spread - (spread - x)
+    return rounded
+
+
 class Blocks(NamedTuple):
     """Unpacked blocks.
 
@@ -81,11 +88,16 @@ class Piece(NamedTuple):
 class Field(NamedTuple):
     """Small integers, stored with `bias` added.
 
-    Eight bits are whole bytes in order, in two's complement.
+    Eight bits are whole bytes in order. They are in two's complement, unless they are unsigned.
     """
 
     parts: tuple[Bits, ...]
     bias: int = 0
+    is_unsigned: bool = False
+
+    @property
+    def least(self) -> int:
+        return -128 if self.width == 8 and not self.is_unsigned else -self.bias
 
     @property
     def width(self) -> int:
@@ -107,6 +119,7 @@ class Layout:
     codebook: Codebook | None = (
         None  # the stored codes are indices into it. `Blocks` holds its values
     )
+    has_brain_floats: bool = False  # where "d" and "m" have two bytes
 
     @cached_property
     def size(self) -> int:
@@ -163,15 +176,17 @@ class Layout:
             stored = self.area(raw, name)
             if self.has_exponents:
                 values = np.ldexp(1.0, stored.astype(np.int32) - 128)
+            elif self.has_brain_floats:
+                values = (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
             else:
                 values = stored.view(dtype)
             found[name] = values.astype(np.float32).reshape(-1, 1, 1)
         for name, (spec, count) in self.fields.items():
             numbers = self._numbers(raw, spec, count)
             groups = self.block // self.group
-            found[name] = (
-                (numbers - spec.bias).view(np.int8).reshape(len(raw), groups, count // groups)
-            )
+            numbers = numbers.reshape(len(raw), groups, count // groups)
+            is_wide = spec.is_unsigned and spec.width == 8
+            found[name] = numbers if is_wide else (numbers - spec.bias).view(np.int8)
         if self.codebook:
             found["codes"] = np.array(self.codebook.values, np.int8).take(found["codes"])
         return Blocks(**found)
@@ -191,34 +206,37 @@ class Layout:
         ]
 
     def as_stored(self, scale: Array) -> Array:
+        if self.has_brain_floats:
+            return as_brain_float(scale)
         return scale.astype(np.dtype(self.floats["d"]).type).astype(np.float32)
 
     def nearest(self, x: Array, w: Array | None = None) -> Array:
         if self.codebook:
             return self.codebook.nearest(x)
-        least = -127 if self.codes.width == 8 else -self.codes.bias
-        greatest = 127 if self.codes.width == 8 else least + (1 << self.codes.width) - 1
+        greatest = self.codes.least + (1 << self.codes.width) - 1
+        least = max(self.codes.least, -127)
         codes: Array = np.minimum(np.maximum(np.rint(x), least), greatest)
         return codes
 
     def nearest_scales(self, x: Array) -> Array:
         assert self.scales
-        least = -128 if self.scales.width == 8 else -self.scales.bias
+        least = self.scales.least
         return np.clip(np.rint(x), least, least + (1 << self.scales.width) - 1)
 
     def pack(self, blocks: Blocks) -> Bytes:
         blocks = self.with_indices(blocks)
         raw = np.zeros((len(blocks.codes), self.size), np.uint8)
         for name, dtype in self.floats.items():
-            values = getattr(blocks, name).reshape(-1, 1).astype(dtype)
+            values = getattr(blocks, name).reshape(-1, 1)
             if self.has_exponents:
-                self.area(raw, name)[:] = np.frexp(values)[1] + 127
+                self.area(raw, name)[:] = np.frexp(values.astype(dtype))[1] + 127
+            elif self.has_brain_floats:
+                self.area(raw, name)[:] = as_brain_float(values.astype("<f4")).view(np.uint8)[:, 2:]
             else:
-                self.area(raw, name)[:] = values.view(np.uint8)
+                self.area(raw, name)[:] = values.astype(dtype).view(np.uint8)
         for name, (spec, count) in self.fields.items():
-            numbers = (
-                getattr(blocks, name).astype(np.int8).view(np.uint8).reshape(-1, count) + spec.bias
-            )
+            whole = getattr(blocks, name).astype(np.uint8 if spec.is_unsigned else np.int8)
+            numbers = whole.view(np.uint8).reshape(-1, count) + spec.bias
             for bits in spec.parts:
                 for index, byte, shift in bits.by_shift(count):
                     self.area(raw, bits.area)[:, byte] |= (

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from .storage import BlockType, Bytes, StorageType
+from .table import BF16
 
 _INFINITY_BITS = {"f16": 0x7C00, "bf16": 0x7F80}  # without the sign, NaN's are larger
 
@@ -21,6 +22,8 @@ def holds_nan(storage: StorageType, data: Bytes) -> bool:
         if layout.has_exponents:
             return False
         blocks = data.reshape(-1, layout.size)
+        if layout.has_brain_floats:
+            return any(holds_nan(BF16, layout.area(blocks, name)) for name in layout.floats)
         areas = [layout.area(blocks, name).view(dtype) for name, dtype in layout.floats.items()]
         return any(np.isnan(area).any() for area in areas)
     if storage.name in ("f32", "f64"):

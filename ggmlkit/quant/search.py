@@ -18,6 +18,11 @@ from .layout import Array, Blocks
 from .rules import clip, highest, lowest, peak, ratio, total
 
 
+def stretches(first: float, last: float, count: int) -> tuple[float, ...]:
+    """How far to stretch a group's range beyond the codes' range, in codes."""
+    return tuple(np.linspace(first, last, count).tolist())
+
+
 def _best(candidates: Iterable[tuple[Array, ...]]) -> list[Array]:
     """Of tuples (score, *values), the values with the highest score, for each group by itself."""
     remaining = iter(candidates)
@@ -28,7 +33,7 @@ def _best(candidates: Iterable[tuple[Array, ...]]) -> list[Array]:
     return best[1:]
 
 
-def _as_stored(scale: Array) -> Array:
+def _as_float16(scale: Array) -> Array:
     return scale.astype(np.float16).astype(np.float32)
 
 
@@ -51,8 +56,9 @@ def _importance(x: Array) -> Array:
 
 
 def with_minimum(
-    x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...]
-) -> Blocks:
+    x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...],
+    as_stored: Callable[[Array], Array] = _as_float16,
+) -> Blocks:  # fmt: skip
     """value = d * scale * code - m * min, with codes up to `top`, and scales and mins up to
     `steps`.
     """
@@ -80,11 +86,11 @@ def with_minimum(
 
     scale, shift = _best(map(fit, stretches))
     if not steps:
-        d = _as_stored(scale)
-        m = _as_stored(shift)
+        d = as_stored(scale)
+        m = as_stored(shift)
         return Blocks(codes(d, m), d, -m)
-    d = _as_stored(_block_maximum(scale) / steps)
-    m = _as_stored(_block_maximum(shift) / steps)
+    d = as_stored(_block_maximum(scale) / steps)
+    m = as_stored(_block_maximum(shift) / steps)
 
     def rounded(scale_up: int, min_up: int) -> tuple[Array, Array, Array]:
         scales = np.minimum(np.trunc(ratio(scale, d)) + scale_up, steps)
@@ -98,7 +104,7 @@ def with_minimum(
 
 def centred(
     x: Array, w: Array | None = None, *, nearest: Callable[[Array], Array], half: int, steps: int,
-    stretches: tuple[float, ...],
+    stretches: tuple[float, ...], as_stored: Callable[[Array], Array] = _as_float16,
 ) -> Blocks:  # fmt: skip
     """value = d * scale * code, with the `nearest` codes from `-half`, and scales from `-steps`."""
     w = _importance(x) if w is None else w
@@ -116,10 +122,10 @@ def centred(
 
     (scale,) = _best(map(fit, stretches))
     if not steps:
-        return Blocks(codes(ratio(1.0, _as_stored(scale))), _as_stored(scale))
+        return Blocks(codes(ratio(1.0, as_stored(scale))), as_stored(scale))
     most = _block_maximum(scale)
     least = -_block_maximum(-scale)
-    d = _as_stored(np.where(most > -least, most, least) / -steps)
+    d = as_stored(np.where(most > -least, most, least) / -steps)
 
     def rounded(up: int) -> tuple[Array, Array]:
         scales = clip(np.rint(ratio(scale, d) - 0.5) + up, -steps, steps - 1)

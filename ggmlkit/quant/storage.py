@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from .digits import Digits
+from .float8 import Float8Rows
 from .lattices import Lattice
 from .layout import Array, Blocks, Bytes, Floats, Layout
 
@@ -174,7 +175,7 @@ class ReadOnlyType(StorageType):
 class CodedType(StorageType):
     """One that ggmlkit quantises to: small whole codes, and scales that blocks of them share."""
 
-    layout: Layout | Lattice | Digits
+    layout: Layout | Lattice | Digits | Float8Rows
     rule: Callable[[Array], Blocks]
     search: Callable[[Array, Array], Blocks]  # the least error, where each weight has an importance
 
@@ -222,6 +223,7 @@ class BlockType(CodedType):
             return False
         return (
             other.block % self.block == 0
+            and (self.layout.codes.least < 0 or other.layout.codes.least >= 0)
             and other.layout.codes.width <= self.layout.codes.width
             and other.layout.floats.keys() == self.layout.floats.keys()
         )

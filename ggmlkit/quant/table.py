@@ -9,11 +9,12 @@ import numpy as np
 
 from .codebook import Codebook, Fp4
 from .digits import DIGITS, Digits
+from .float8 import Float8Rows
 from .lattices import LATTICES, Lattice
 from .layout import Array, Bits, Blocks, Field, Layout
 from .nvfp4 import nvfp4
 from .rules import away, llama2c, min_max, signed_peak, symmetric, upward
-from .search import centred, few_levels, on_lattice, power_of_two, with_minimum
+from .search import centred, few_levels, on_lattice, power_of_two, stretches, with_minimum
 from .storage import (
     BlockType,
     BrainFloat,
@@ -51,11 +52,6 @@ F16 = PLAIN["f16"]
 BF16 = PLAIN["bf16"]
 
 
-def _tries(first: float, last: float, count: int) -> tuple[float, ...]:
-    """How far to stretch a group's range beyond the codes' range, in codes."""
-    return tuple(np.linspace(first, last, count).tolist())
-
-
 def _searching(
     name: str, layout: Layout, search: Callable[..., Blocks], **settings: Any
 ) -> BlockType:
@@ -75,8 +71,8 @@ def _simple(
         if codes.width == 8:  # too fine to gain anything
             return rule(x)
         if "m" in areas:
-            return with_minimum(x, w, top=levels - 1, steps=0, stretches=_tries(-1.2, 1.2, 9))
-        tries = _tries(-1.5 * levels / 16, 1.5, 13)
+            return with_minimum(x, w, top=levels - 1, steps=0, stretches=stretches(-1.2, 1.2, 9))
+        tries = stretches(-1.5 * levels / 16, 1.5, 13)
         return centred(x, w, nearest=layout.nearest, half=levels // 2, steps=0, stretches=tries)
 
     return BlockType(name, block, layout.size, variant, layout=layout, rule=rule, search=search)
@@ -176,7 +172,7 @@ _IQ4_XS = Layout(
     codebook=_NONLINEAR,
 )
 # The last two tries give the peak the greatest value of the codebook, in place of the least.
-_IQ4_TRIES = (*_tries(-14, 21, 8), -235.0, -247.0)
+_IQ4_TRIES = (*stretches(-14, 21, 8), -235.0, -247.0)
 IQ4 = {
     name: _searching(
         name, layout, centred, nearest=layout.nearest, half=127, steps=steps, stretches=_IQ4_TRIES
@@ -200,12 +196,18 @@ _TODAY = [
     _simple("q4_1", {"d": 2, "m": 2, "q": 16}, Field((SPLIT,)), _q4_1),
     *_Q5,
     _simple("q8_0", {"d": 2, "q": 32}, INT8, _q8_0),
-    _searching("q2_k", _Q2_K, with_minimum, top=3, steps=15, stretches=_tries(-0.5, 1, 7)),
+    _searching("q2_k", _Q2_K, with_minimum, top=3, steps=15, stretches=stretches(-0.5, 1, 7)),
     _searching(
-        "q3_k", _Q3_K, centred, nearest=_Q3_K.nearest, half=4, steps=32, stretches=_tries(-1, 1, 9)
+        "q3_k",
+        _Q3_K,
+        centred,
+        nearest=_Q3_K.nearest,
+        half=4,
+        steps=32,
+        stretches=stretches(-1, 1, 9),
     ),
-    _searching("q4_k", _Q4_K, with_minimum, top=15, steps=63, stretches=_tries(-1.2, 0.6, 9)),
-    _searching("q5_k", _Q5_K, with_minimum, top=31, steps=63, stretches=_tries(-1.2, 0.6, 7)),
+    _searching("q4_k", _Q4_K, with_minimum, top=15, steps=63, stretches=stretches(-1.2, 0.6, 9)),
+    _searching("q5_k", _Q5_K, with_minimum, top=31, steps=63, stretches=stretches(-1.2, 0.6, 7)),
     _searching(
         "q6_k",
         _Q6_K,
@@ -213,7 +215,7 @@ _TODAY = [
         nearest=_Q6_K.nearest,
         half=32,
         steps=128,
-        stretches=_tries(-5, 0.5, 12),
+        stretches=stretches(-5, 0.5, 12),
     ),
 ]
 
@@ -291,10 +293,9 @@ def decoded_type(name: str, bits: float, stands_for: StorageType | None = None) 
     return DecodedType(name, 1, 4, stored_bits=bits, stands_for=stands_for)
 
 
-def smaller_blocks(storage: StorageType) -> list[BlockType]:
-    """Types that hold another library's codes and scales exactly, the largest blocks first."""
-    if not (isinstance(storage, BlockType) and storage.name.startswith("int")):
-        return []
-    bits, _, offset = storage.name.removeprefix("int").partition("_")
-    blocks = [block for block in (64, 32) if block < storage.block]
-    return [integer_type(int(bits), block, symmetric=not offset) for block in blocks]
+@cache
+def float8_rows(width: int) -> CodedType:
+    layout = Float8Rows(width, PLAIN["f8_e4m3"].decode(np.arange(256, dtype=np.uint8)))
+    return CodedType(
+        "fp8", width, width + 4, f"row{width}", layout=layout, rule=layout.rule, search=layout.rule
+    )

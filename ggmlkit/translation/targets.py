@@ -6,13 +6,16 @@ from ..formats.hf.modules import home_of
 from ..formats.writing.target import Request, Target
 from ..models import Family, families
 from . import ggml, gguf, hf, native, ollama
+from .libraries import compressed, mlx
 from .reading import canonical_if_sound, family_of
 
-FORMATS = list(dict.fromkeys(["gguf", *native.TARGETS["llama"], *formats.TARGETS]))
+LIBRARIES = ("mlx", "compressed-tensors")
+FORMATS = list(dict.fromkeys(["gguf", *native.TARGETS["llama"], *formats.TARGETS, *LIBRARIES]))
 
 
 def targets_of(family: Family) -> dict[str, Target]:
     by_tables = {"gguf": gguf.target(family), "ggml": ggml.target(family), "hf": hf.target(family)}
+    by_tables |= {"mlx": mlx.target(family), "compressed-tensors": compressed.target(family)}
     found = {name: target for name, target in by_tables.items() if target}
     found |= native.TARGETS.get(family.name, {})
     return {name: found[name] for name in FORMATS if name in found}

@@ -101,7 +101,7 @@ def packed(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
     left = dict(tensors)
     found: dict[str, Tensor] = {}
     for packing in config.packings():
-        if packing.pack and _suits(packing, left):
+        if packing.pack and not packing.is_of_mlx and _suits(packing, left):
             ours = [left.pop(name) for name in packing.ours]
             found.update(zip(packing.theirs, packing.pack(ours), strict=True))
     misfits = [name for name, tensor in left.items() if tensor.storage.quantised]

@@ -16,7 +16,11 @@ def page(name):
 def test_the_table_of_families_and_formats():
     section = page("formats.md").partition("## Architectures")[2].partition("\n\nAll but")[0]
     listed = dict(re.findall(r"(?m)^\| `([\w-]+)` \|.*\| (.*) \|$", section))
-    assert listed == {name: ", ".join(targets_of(family)) for name, family in families().items()}
+    known = {name: targets_of(family).keys() for name, family in families().items()}
+    assert listed == {
+        name: ", ".join(each for each in formats if each != "compressed-tensors")
+        for name, formats in known.items()
+    }
 
 
 def test_every_config_key_is_listed():

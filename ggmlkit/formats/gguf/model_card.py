@@ -91,5 +91,5 @@ def as_fine_tune(keys: Mapping[str, Any], lineage: Lineage) -> dict[str, Any]:
     own |= {"general.base_model.count": 1, "general.base_model.0.name": name}
     if cards.HUB_NAME.fullmatch(base):
         own["general.base_model.0.organization"] = owner
-        own["general.base_model.0.repo_url"] = f"https://huggingface.co/{base}"
+        own["general.base_model.0.repo_url"] = cards.HUB + base
     return {key: value for key, value in keys.items() if not _OWN.fullmatch(key)} | own

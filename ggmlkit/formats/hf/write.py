@@ -9,6 +9,7 @@ from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, listing
 from ...quant import PLAIN
 from ..cards import CARD, fine_tune_card
+from ..quantised.library import Library
 from ..reading.documents import Document, to_json
 from ..safetensors import METADATA, write_tensors
 from ..state_dicts import as_named, header_of
@@ -26,24 +27,33 @@ SHARD_BYTES = 5 * 10**9
 
 
 def _weights(
-    folder: Path, tensors: Mapping[str, Tensor], source: Checkpoint, request: Request
+    tensors: Mapping[str, Tensor], source: Checkpoint, request: Request, library: Library | None
 ) -> list[OutputFile]:
+    folder = request.path
     texts = header_of(source).get(METADATA, {})
-    texts = {**texts, "format": "pt"} if source.canonical else texts
+    if source.canonical:
+        texts = {**texts, "format": library.header_format if library else "pt"}
+    planes = {
+        name: library.planes(name, tensor)
+        for name, tensor in tensors.items()
+        if library and tensor.storage.quantised
+    }
     total = sum(tensor.nbytes for tensor in tensors.values())
     shards = request.shards(tensors, default=1 + total // SHARD_BYTES)
     if len(shards) == 1:
-        return [write_tensors(folder / "model.safetensors", tensors, texts)]
+        return [write_tensors(folder / "model.safetensors", tensors, texts, planes)]
     names = [
         f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))
     ]
     homes = {tensor: name for name, shard in zip(names, shards) for tensor in shard}
+    for name, own in planes.items():
+        homes |= dict.fromkeys((stored for stored, _ in own.values()), homes.pop(name))
     index = OutputFile(
         folder / INDEXES[0], to_json({"metadata": {"total_size": total}, "weight_map": homes})
     )
     return [
         index,
-        *(write_tensors(folder / name, shard, texts) for name, shard in zip(names, shards)),
+        *(write_tensors(folder / name, shard, texts, planes) for name, shard in zip(names, shards)),
     ]
 
 
@@ -68,6 +78,7 @@ def write_folder(
     documents: Mapping[str, Mapping[str, Any]],
     source: Checkpoint,
     request: Request,
+    library: Library | None = None,
 ) -> list[OutputFile]:
     """`documents` are JSON files by their names."""
     folder = request.path
@@ -87,7 +98,7 @@ def write_folder(
         documents[CONFIG] = {
             key: value for key, value in documents[CONFIG].items() if key != "_name_or_path"
         }
-    files = _weights(folder, tensors, source, request)
+    files = _weights(tensors, source, request, library)
     files[0].supersedes = "|".join([*WEIGHTS, SHARD.pattern, vocabularies.FILE_NAMES, *FILE_NAMES])
     files += [
         OutputFile(folder / name, to_json(values)) for name, values in documents.items() if values
@@ -140,4 +151,5 @@ TARGET = Target(
     copies_from=frozenset({"torch", "safetensors", "hf"}),
     options=frozenset({"parts"}),
     f32_vectors=False,
+    holds_parts=True,
 )

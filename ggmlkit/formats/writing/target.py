@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from ...checkpoint import Checkpoint, Tensor, Vocabulary
 from ...errors import UnsupportedError, UsageError
 from ...quant import StorageType
 from .output import OutputFile, balanced
+
+if TYPE_CHECKING:
+    from ..quantised.library import Library
 
 # Whether the output matrix stands apart from the embedding.
 StoredOutput = Literal["optional", "always", "never"]
@@ -81,6 +84,21 @@ class Request:
         return balanced(list(tensors.items()), self.parts or default)
 
 
+class Holding(Protocol):
+    """Which of one model's matrices a library's folder can hold quantised."""
+
+    library: "Library"
+    floats: StorageType | None  # that its vectors need, if not those of the folder
+
+    def holds(self, name: str, kind: StorageType) -> bool: ...
+
+    def keeps_blocks(self, name: str, kind: StorageType) -> bool:
+        """Whether blocks that were made in our arrangement survive its own."""
+
+    def ties(self) -> list[list[str]]:
+        """Sets of matrices that need one type."""
+
+
 @dataclass(frozen=True)
 class Target:
     # The file that makes the model visible comes first.
@@ -97,3 +115,5 @@ class Target:
     f32_vectors: bool = True
     holds_weights: bool = True
     output: StoredOutput = "optional"
+    holding: Callable[[Checkpoint], Holding] | None = None  # of a library's folders
+    holds_parts: bool = False  # such as a vision tower, in the same files

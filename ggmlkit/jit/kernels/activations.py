@@ -21,6 +21,7 @@ from functools import reduce
 from math import lcm
 from typing import NamedTuple
 
+from ...quant.table import INT8
 from ..compiler.arrays import Lanes, Matrix
 from ..compiler.control import ceil_div, loop
 from ..compiler.isa import InstructionSet
@@ -73,7 +74,7 @@ class Int8:
 
     group: int  # activations that share a scale
     largest: int | None  # of the codes as the processor multiplies them, or None if they are signed
-    flip: int  # 128 if signed codes are made unsigned
+    flip: int  # 128 if signed codes are made unsigned, or the reverse
     bias: int
     has_minimums: bool  # other than the bias
     dot_order: str  # in which `dots` take a group
@@ -94,8 +95,10 @@ class Int8:
                 has_minimums,
                 "even_odd" if paired else "halves",
             )
-        flip = 128 if isa.offset_bytes else 0
-        return cls(group, 255 if flip else None, flip, flip, has_minimums, "halves")
+        codes = layout.codes if layout else INT8
+        bias = 128 * (isa.offset_bytes - codes.is_unsigned)
+        flip = (bias - codes.bias) % 256
+        return cls(group, 255 if isa.offset_bytes else None, flip, bias, has_minimums, "halves")
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:

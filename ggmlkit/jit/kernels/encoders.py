@@ -12,6 +12,7 @@ import numpy as np
 
 from ...quant import Array, Bytes, CodedType, Floats, StorageType
 from ...quant.digits import FRACTIONS, Digits
+from ...quant.float8 import Float8Rows
 from ...quant.lattices import Lattice
 from ...quant.layout import Bits, Blocks, Field, Layout
 from ...quant.rules import total
@@ -27,7 +28,9 @@ from .unpacking import FLOAT_TYPES, Weights, load_floats
 def batch_size(target: StorageType) -> int | None:
     """The weights that the target's kernel takes at a time, or None if it has no kernel."""
     if isinstance(target, CodedType):
-        return LANES * target.layout.group if target.layout.group in (16, 32, 64, 128) else None
+        layout = target.layout
+        has_kernel = layout.group in (16, 32, 64, 128) and not isinstance(layout, Float8Rows)
+        return LANES * layout.group if has_kernel else None
     return LANES if target.name in FLOAT_TYPES else None
 
 
@@ -138,6 +141,7 @@ def _encode_blocks(
     storage = target.storage
     assert isinstance(storage, CodedType)
     layout = storage.layout
+    assert not isinstance(layout, Float8Rows)
     for error, energy in _measured(sums):
         for start in loop(count, LANES * layout.group):
             x = _traced(isa, layout, source, data, start)
@@ -176,11 +180,11 @@ def _pack(isa: InstructionSet, layout: Layout, blocks: Blocks, out: Value) -> No
     groups = layout.block // layout.group
     numbers = {name: _in_order(getattr(blocks, name)) for name in layout.fields}
     floats = {name: getattr(blocks, name).vectors[0] for name in layout.floats}
-    floats = {
-        name: isa.narrow(vector) if layout.areas[name] == 2 else vector
-        for name, vector in floats.items()
-    }
-    if layout.has_exponents:
+    if layout.has_brain_floats:  # its rules have rounded them
+        floats = {name: (vector.view(I32) >> 16).to(I16) for name, vector in floats.items()}
+    elif layout.areas["d"] == 2:
+        floats = {name: isa.narrow(vector) for name, vector in floats.items()}
+    elif layout.has_exponents:
         floats["d"] = ((floats["d"].view(I32) >> 23) + 1).to(I8)
     for block in range(LANES // groups):
         areas = {name: [vector.lane(block * groups)] for name, vector in floats.items()}

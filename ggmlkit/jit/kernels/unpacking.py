@@ -206,9 +206,11 @@ class Span:
             )
         if self.layout.has_exponents:
             values = (values.to(I32, signed=False) << 23).view(F32) * 0.5
-        values = (self.isa.widen(values) if size == 2 else values).pick(
-            np.arange(self.blocks).repeat(groups)
-        )
+        elif self.layout.has_brain_floats:
+            values = (values.to(I32, signed=False) << 16).view(F32)
+        elif size == 2:
+            values = self.isa.widen(values)
+        values = values.pick(np.arange(self.blocks).repeat(groups))
         if field is None:
             return values
         if values.lanes == groups == 8:
@@ -283,11 +285,11 @@ class Span:
         scales, minimums = self.affine(0)
         for wanted, codes in self.codes(lanes):
             groups = [index // self.layout.group for index in wanted]
-            yield (
-                wanted.start,
-                (codes - self.layout.codes.bias).to(F32) * scales.pick(groups)
-                + minimums.pick(groups),
-            )
+            if self.layout.codes.is_unsigned:
+                numbers = codes.to(I32, signed=False).to(F32)
+            else:
+                numbers = (codes - self.layout.codes.bias).to(F32)
+            yield wanted.start, numbers * scales.pick(groups) + minimums.pick(groups)
 
 
 class ExpandedSpan(Span):

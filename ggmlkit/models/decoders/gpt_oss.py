@@ -120,11 +120,12 @@ class InterleavedExperts(Experts):
             f"{self.mlx_experts}.{role}_proj.bias": (count, shape[0])
             for role, shape in self.shapes.items()
         }
+        ours = tuple(f"ffn_{role}_exps.bias" for role in self.shapes)
         return [
             *_packings("mlp.experts.gate_up_proj", ("gate", "up"), count, hidden, width),
             *_packings("mlp.experts.down_proj", ("down",), count, width, hidden),
             self.as_in_mlx(),
-            Packing(tuple(f"ffn_{role}_exps.bias" for role in self.shapes), biases, list),
+            Packing(ours, biases, list, list, is_of_mlx=True),
         ]
 
 

@@ -1,7 +1,7 @@
 """From a canonical checkpoint to a folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,6 +30,9 @@ from .parts import in_whole_model, part_tensors
 from .tower import given_tower, in_folder
 from .whole import for_processor, whole_documents, whole_of
 
+Finish = Callable[
+    [Mapping[str, Tensor], Mapping[str, Values], Checkpoint, Request], list[OutputFile]
+]
 _NAMING = ("architectures", "model_type")
 
 
@@ -41,7 +44,9 @@ def _token_ids(checkpoint: Checkpoint) -> Values:
     return {"bos_token_id": vocabulary.bos, "eos_token_id": ends, "pad_token_id": vocabulary.pad}
 
 
-def _documents(config: Architecture, checkpoint: Checkpoint, request: Request) -> dict[str, Values]:
+def documents_of(
+    config: Architecture, checkpoint: Checkpoint, request: Request
+) -> dict[str, Values]:
     """The JSON files of a folder of this model alone, by their names."""
     source = checkpoint.metadata if checkpoint.format == "hf" else {}
     model = stored_keys(config, source.get(hf.CONFIG, {}))
@@ -75,13 +80,13 @@ def _whole_config(family: Family, whole: Mapping[str, Any], alone: Values) -> Va
     return outer if text is outer else outer | {TEXT: text, TIED: alone[TIED]}
 
 
-def _wrapped_config(family: Family, alone: Values) -> Values:
+def wrapped_config(model_type: str, alone: Values) -> Values:
     text = {key: value for key, value in alone.items() if key != "architectures"}
-    naming = {"architectures": alone["architectures"], "model_type": family.hf.whole_type}
+    naming = {"architectures": alone["architectures"], "model_type": model_type}
     return naming | {TEXT: text, TIED: alone[TIED]}
 
 
-def _refuse_losses(config: Architecture, document: Values, request: Request) -> None:
+def refuse_lost_settings(config: Architecture, document: Values, request: Request) -> None:
     reader = family_named_in(document) or type(config)
     keys = language_keys(reader, json.loads(to_json(document)), request.path)
     restored = config_of(reader, keys, {}, {})
@@ -113,21 +118,22 @@ def _write_pair(
     documents: Mapping[str, Values],
     model: Checkpoint,
     request: Request,
+    finish: Finish,
 ) -> list[OutputFile]:
     tower = projector.config
     embedding = f"{whole_of(tower, model).language_prefix}embed_tokens."
     tensors = in_whole_model(families()[model.architecture or ""], tensors, [embedding])
     tensors |= {name: _in_floats(each) for name, each in in_folder(projector).items()}
     documents = {**documents, **whole_documents(tower, model, documents[hf.CONFIG])}
-    files = hf.write_folder(tensors, documents, model, request)
+    files = finish(tensors, documents, model, request)
     return for_processor(files, tower, model.vocabulary) if model.vocabulary else files
 
 
 def _write_embedder(config: Embedder, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
     """A class without a head has no prefix before its tensors."""
     checkpoint = embedders.for_folder(config, checkpoint)
-    documents = _documents(config, checkpoint, request)
-    _refuse_losses(config, documents[hf.CONFIG], request)
+    documents = documents_of(config, checkpoint, request)
+    refuse_lost_settings(config, documents[hf.CONFIG], request)
     tensors = packed(config, checkpoint.tensors)
     if config.ranks:
         tensors = {config.saved_name(name): each for name, each in tensors.items()}
@@ -136,7 +142,13 @@ def _write_embedder(config: Embedder, checkpoint: Checkpoint, request: Request) 
     return hf.write_folder(tensors, documents, checkpoint, request)
 
 
-def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[OutputFile]:
+def write(
+    family: Family,
+    checkpoint: Checkpoint,
+    request: Request,
+    pack: Callable[[Architecture, Mapping[str, Tensor]], dict[str, Tensor]] = packed,
+    finish: Finish = hf.write_folder,
+) -> list[OutputFile]:
     config = without_divisors(family.of(checkpoint), checkpoint.tensors, request)
     if isinstance(config, Embedder):
         return _write_embedder(config, checkpoint, request)
@@ -144,25 +156,25 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     alone = checkpoint
     if TEXT in whole or "vision_config" in whole:  # such a config is not the language model's
         alone = replace(checkpoint, metadata={**checkpoint.metadata, hf.CONFIG: {}})
-    documents = _documents(config, alone, request)
-    tensors = packed(config, checkpoint.tensors) | config.hf_tensors()
+    documents = documents_of(config, alone, request)
+    tensors = pack(config, checkpoint.tensors) | config.hf_tensors()
 
     if checkpoint.mmproj and request.keeps_parts:
-        _refuse_losses(config, documents[hf.CONFIG], request)
+        refuse_lost_settings(config, documents[hf.CONFIG], request)
         projector = given_tower(checkpoint, checkpoint.mmproj)
-        return _write_pair(projector, tensors, documents, alone, request)
+        return _write_pair(projector, tensors, documents, alone, request, finish)
     others = _other_parts(checkpoint) if request.keeps_parts else {}
     if others and checkpoint.origin:
         documents[hf.CONFIG] = _whole_config(family, whole, documents[hf.CONFIG])
         tensors = in_whole_model(family, tensors, checkpoint.origin.stored.tensors) | others
     else:
         checkpoint = alone
-        context_to_declare(config, request)
+        context_to_declare(config, replace(request, to="hf"))
         if family.hf.whole_type:
-            documents[hf.CONFIG] = _wrapped_config(family, documents[hf.CONFIG])
+            documents[hf.CONFIG] = wrapped_config(family.hf.whole_type, documents[hf.CONFIG])
             tensors = in_whole_model(family, tensors, ["model.language_model.embed_tokens."])
-    _refuse_losses(config, documents[hf.CONFIG], request)
-    return hf.write_folder(tensors, documents, checkpoint, request)
+    refuse_lost_settings(config, documents[hf.CONFIG], request)
+    return finish(tensors, documents, checkpoint, request)
 
 
 def target(family: Family) -> Target | None:
@@ -171,7 +183,7 @@ def target(family: Family) -> Target | None:
     types = PLAIN | {kind.name: kind for kind in family.hf.quantised.values()}
     return replace(
         hf.TARGET,
-        write=partial(_write, family),
+        write=partial(write, family),
         arrange=partial(as_hf, family),
         types=lambda *_: types,
     )
