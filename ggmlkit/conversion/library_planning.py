@@ -58,6 +58,9 @@ class LibraryPlanner:
         for outtype in filter(None, [self.request.outtype, *self.options.by_glob.values()]):
             self._require_known(outtype.lower())
         groups = self._library.groups
+        is_grouped = (self.request.outtype or "int").startswith("int") or self.options.by_glob
+        if self.request.group_size and not is_grouped:
+            raise UsageError(f"{self.request.outtype} has no groups. Leave out --group-size.")
         if self.request.group_size not in (None, *groups):
             raise UsageError(
                 f"{self.request.to} has no groups of {self.request.group_size}. "
@@ -195,6 +198,20 @@ class LibraryPlanner:
                 raise UnsupportedError(f"{cause}, which are most of the model. Choose gguf.")
             self.request.warn(f"{cause}, so they stay {self._floats}.")
 
+    def _tell_of_smaller_groups(self, schemes: Mapping[tuple[str, ...], Scheme]) -> None:
+        wanted = self.request.group_size or self._library.usual_group
+        smaller = [
+            f"{name} ({scheme.group})"
+            for names, scheme in schemes.items()
+            for name in names
+            if scheme.group < wanted and not self._keeps_codes(name, self._kind(name, scheme))
+        ]
+        if smaller and (self.request.outtype or "").startswith("int"):
+            self.request.warn(
+                f"some rows are not whole groups of {wanted}, so {len(smaller)} matrices get "
+                f"smaller ones: {listing(smaller, 3)}."
+            )
+
     def plan(self) -> dict[str, StorageType]:
         fixed = self._fixed()
         schemes = {}
@@ -207,6 +224,7 @@ class LibraryPlanner:
                 self.free_matrices += names
         if schemes and not self.mixes_types:
             schemes = self._made_alike(schemes)
+        self._tell_of_smaller_groups(schemes)
         coded = {name: self._kind(name, each) for names, each in schemes.items() for name in names}
         types = {
             name: coded.get(name) or self._plain_type(name, tensor, fixed.get(name))

@@ -223,7 +223,6 @@ class BlockType(CodedType):
             return False
         return (
             other.block % self.block == 0
-            and (self.layout.codes.least < 0 or other.layout.codes.least >= 0)
             and other.layout.codes.width <= self.layout.codes.width
             and other.layout.floats.keys() == self.layout.floats.keys()
         )

@@ -159,6 +159,7 @@ def test_mlx_names_the_tower_that_it_leaves_out(out):
         ("qwen3", {"to": "gguf", "outtype": "int4"}, "int4 is no type"),
         ("qwen3", {"to": "mlx", "outtype": "int4", "group_size": 48}, "128, 64, 32"),
         ("qwen3", {"to": CT}, "int4, int8, fp8"),
+        ("qwen3", {"to": CT, "outtype": "fp8", "group_size": 64}, "no groups"),
         ("qwen3", {"to": CT, "size": "4bpw"}, "cannot mix"),
         (
             "qwen3",

@@ -44,6 +44,8 @@ def changes_of(config):
             yield {key: value[::-1]}
     yield from (each for each in ROPES if "rope_scaling" in config or "rope_base" in config)
     yield {"sliding_window": 5}
+    yield {"sliding_window": None, "sliding_layers": None}
+    yield {"expert_used_count": 1}
     yield {"head_size": 2 * config["head_size"]}
     yield {"feed_forward_length": 4 * config["embedding_length"]}
     yield {}
@@ -138,4 +140,9 @@ def test_mixed_widths_load(out):
     source = like("qwen3-moe", embedding_length=128)
     folder = written(source, out, "mlx", size="4.5bpw", calibration_effort="low")
     assert len({tensor.type for tensor in ggmlkit.load(folder).tensors.values()}) > 3
+    assert distance(folder, ggmlkit.load(folder)) < 3e-3
+
+
+def test_a_dense_granite_hybrid(out):
+    folder = written(like("granite-hybrid", expert_count=0), out, "mlx", outtype="int8")
     assert distance(folder, ggmlkit.load(folder)) < 3e-3

@@ -158,5 +158,5 @@ def _with_config(source: Checkpoint) -> Checkpoint | None:
         description=f"Hugging Face folder ({source.description})",
         metadata=documents | state_dicts.header_of(source),
         sampling=sampling,
-        programs=("transformers",),
+        programs=("mlx-lm" if "quantization" in config else "transformers",),
     )

@@ -99,9 +99,15 @@ def _gemma4_keys(config: Any, keys: Values) -> Values:
     }
 
 
+def _routing_assumes(config: Any) -> Values:
+    """It does not scale the share of a single expert to 1."""
+    alone = {"expert_weights_norm": False} if config.expert_used_count == 1 else {}
+    return alone | {"sigmoid_routing": True}
+
+
 def _deepseek_assumes(config: Any) -> Values:
     if config.sigmoid_routing:
-        return {"rope_neighbours": True}
+        return _routing_assumes(config) | {"rope_neighbours": True}
     return {"rope_neighbours": True, "expert_weights_norm": False, "rope_scaling": "yarn"}
 
 
@@ -121,6 +127,11 @@ def _olmo_assumes(config: Any) -> Values:
 def _ernie_lacks(config: Any, model: Checkpoint) -> Iterator[str]:
     if any(each.numpy().any() for name, each in model.tensors.items() if "exp_probs_b" in name):
         yield "mlx-lm drops the bias by which this family chooses its experts"
+
+
+def _needs_window(config: Any, model: Checkpoint) -> Iterator[str]:
+    if not any(_windows(config)):
+        yield "mlx-lm runs this family only with a window"
 
 
 def _gpt_assumes(config: Any) -> Values:
@@ -173,10 +184,11 @@ IN_MLX = {
         keys=_gemma4_keys, assumes=_gemma4_assumes, has_windows=True, overflows_f16=True
     ),
     "glm4": InMlx(output="always"),
-    "glm4moe": InMlx(assumes=_assuming(sigmoid_routing=True), output="always"),
+    "glm4moe": InMlx(assumes=_routing_assumes, output="always"),
     "gpt-oss": replace(
         _WINDOWED,
         assumes=_assuming(swiglu_slope=1.702, swiglu_limit=7.0, fused_experts=False),
+        lacks=_needs_window,
         output="always",
     ),
     "gpt2": replace(_GPT, output="never", renames={r"^transformer\.": "model."}),
@@ -201,6 +213,7 @@ IN_MLX = {
         _WINDOWED,
         keys=_adding(attention_bias=False),
         assumes=_llama4_assumes,
+        lacks=_needs_window,
         output="always",
         whole_type="llama4",
         renames=_IN_WHOLE,
@@ -211,7 +224,7 @@ IN_MLX = {
     "mixtral": InMlx(reads_head_size=False),
     "muse-glimmer": InMlx(has_windows=True, whole_type="muse_glimmer"),
     "nemotron_h": _NEMOTRON,
-    "nemotron_h_moe": _NEMOTRON,
+    "nemotron_h_moe": replace(_NEMOTRON, assumes=_routing_assumes),
     "olmo2": replace(_WINDOWED, assumes=_olmo_assumes),
     "olmoe": _SCALED,
     "phi3": InMlx(reads_head_size=False),
