@@ -40,7 +40,8 @@ def _converting(bench: Bench, source: object, out: Path, *flags: object) -> list
 def _pairs(bench: Bench, peer: fidelity.Peer, outtypes: list[str]) -> Iterator[tuple[Path, Path]]:
     """For each type, llama-quantize's file and our calibrated one."""
     flags = ["--outtype", ",".join(outtypes), "--calibrate", "auto", *peer.head_flags]
-    result(_converting(bench, peer.original, peer.folder / "ours-{type}.gguf", *flags))
+    flags += ["--calibration-effort", bench.effort]
+    result(_converting(bench, peer.source, peer.folder / "ours-{type}.gguf", *flags))
     for outtype in outtypes:
         yield peer.quantised(outtype), peer.folder / f"ours-{outtype}.gguf"
 
@@ -102,7 +103,7 @@ def _plot(curves: dict[str, dict[str, Point]]) -> None:
 
 def curve(bench: Bench) -> Iterator[Row]:
     """It also draws the manual's plot."""
-    yield "gpt2", "Bits", "Mean KL"
+    yield "GPT-2, mean KL", "Bits in the layers", "llama-quantize", "AutoRound", "ggmlkit", "Ratio"
     peer = _peer(bench, "gpt2")
     curves: dict[str, dict[str, Point]] = {OURS: {}, THEIRS: {}}
     for outtype, (theirs, ours) in zip(PLOTTED, _pairs(bench, peer, PLOTTED)):
@@ -110,9 +111,10 @@ def curve(bench: Bench) -> Iterator[Row]:
         curves[OURS][outtype] = _point(peer, ours)
     curves[RIVAL] = {outtype: _point(peer, _auto_round(peer, outtype)) for outtype in RIVALS_TYPES}
     _plot(curves)
-    for label, points in curves.items():
-        for outtype, (bits, divergence) in points.items():
-            yield f"{label}, {outtype}", f"{bits:.2f}", f"{divergence:.4f}"
+    for outtype, (bits, ours) in curves[OURS].items():
+        theirs = curves[THEIRS][outtype][1]
+        rival = f"{curves[RIVAL][outtype][1]:.2g}" if outtype in curves[RIVAL] else ""
+        yield outtype, f"{bits:.2f}", f"{theirs:.2g}", rival, f"{ours:.2g}", f"{ours / theirs:.2f}"
 
 
 def weighing(bench: Bench) -> Iterator[Row]:

@@ -33,6 +33,7 @@ class Peer:
 
     def __init__(self, folder: Path, source: str, threads: int, *, exact_head: bool) -> None:
         self.folder = folder
+        self.source = source
         self.original = folder / "f16.gguf"
         self.matrix = folder / "imatrix.gguf"
         self._threads = threads

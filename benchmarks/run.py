@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument(
         "--outtypes", nargs="+", default=["q4_0", "q4_k_m", "iq4_xs", "q3_k_m"], help="to calibrate"
     )
+    parser.add_argument("--effort", default="medium", help="to calibrate with")
     options = parser.parse_args()
     (name, flags), peer = machine.processor(), result(engine("features"))
     if missing := [
@@ -104,6 +105,7 @@ def main() -> None:
         options.calibrated,
         options.outtypes,
         options.peers,
+        options.effort,
     )
     for table in options.tables:
         rows = TABLES[table](bench)

@@ -22,6 +22,7 @@ class Bench:
     outtypes: list[str]
     # Holds avx2/, a second llama-cpp-python; llama.cpp/, its sources; release/, an earlier ggmlkit.
     peers: Path
+    effort: str = "medium"  # of the calibrations whose KL is measured
 
     def model(self, *description: str) -> Path:
         path = models.build(self.folder, *description)

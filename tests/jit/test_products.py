@@ -21,6 +21,7 @@ from ggmlkit.jit.kernels.expanding import EXPANSIONS
 from ggmlkit.jit.kernels.unpacking import Weights
 from ggmlkit.quant import (
     BF16,
+    F16,
     GGML_IDS,
     HF_MXFP4,
     IQ4,
@@ -30,6 +31,7 @@ from ggmlkit.quant import (
     ggml_type,
     int8_groups,
 )
+from ggmlkit.quant.streams import stream_type
 
 TYPES = [
     *{kind: 0 for era in LAYOUTS.values() for kind in era.values()},
@@ -38,6 +40,10 @@ TYPES = [
     MXFP4,
     HF_MXFP4,
     *map(int8_groups, (4, 64)),
+    stream_type(3, 32, F16, symmetric=False),
+    stream_type(4, 64, BF16, symmetric=False),
+    stream_type(8, 64, BF16, symmetric=False),
+    stream_type(8, 128, F16, symmetric=True),
 ]
 TYPES.remove(LAYOUTS["ggjt1"]["q4_0"])  # it differs from ggml's only in how it is encoded
 
