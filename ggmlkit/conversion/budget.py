@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -36,6 +36,12 @@ def _may_need_padding(tensor: Tensor, kinds: list[CodedType]) -> bool:
     return any(kind.bytes_for(tensor.size) % ALIGNMENT for kind in kinds)
 
 
+def _sum(options: Sequence[Option]) -> Option:
+    """Of matrices that get one type."""
+    kinds, sizes, losses = zip(*options)
+    return Option(kinds[0], sum(sizes), sum(losses))
+
+
 @dataclass(frozen=True)
 class Budget:
     choices: dict[str, list[CodedType]]  # for each matrix that has a choice
@@ -67,5 +73,11 @@ class Budget:
         return cls(choices, allowed - least)
 
     def apply(self, job: Job, options: Mapping[str, list[Option]]) -> None:
-        job.types |= spend(options, self.spare)
+        bundles = job.planner.bundles
+        summed = {
+            bundles[name][0]: list(map(_sum, zip(*(options[own] for own in bundles[name]))))
+            for name in options
+        }
+        chosen = spend(summed, self.spare)
+        job.types |= {name: chosen[bundles[name][0]] for name in options}
         job.request = replace(job.request, outtype=None)  # which was only a start

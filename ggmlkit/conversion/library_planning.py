@@ -46,6 +46,7 @@ class LibraryPlanner:
         self._floats = self._folders_floats()
         self.mixes_types = self._library.mixes_types
         self.free_matrices: list[str] = []
+        self.bundles = self._bundled()
 
     def _require_known(self, outtype: str) -> None:
         offered = [*self._library.outtypes, *FLOATS]
@@ -120,21 +121,21 @@ class LibraryPlanner:
         return all(self._kind(name, scheme) for name in names)
 
     def choices(self, name: str) -> list[CodedType]:
-        schemes = (self._scheme([name], outtype) for outtype in self._library.outtypes)
+        schemes = (self._scheme(self.bundles[name], outtype) for outtype in self._library.outtypes)
         kinds = (self._kind(name, scheme) for scheme in schemes if scheme)
         return [kind for kind in kinds if kind]
 
     # The whole model.
 
-    def _bundles(self) -> list[tuple[str, ...]]:
-        """Each has the matrices that need one type."""
+    def _bundled(self) -> dict[str, tuple[str, ...]]:
+        """For each matrix, all those that need its type."""
         bundles: dict[str, tuple[str, ...]] = {name: (name,) for name in self._matrices}
         for names in self.holding.ties():
             joined = tuple(
                 dict.fromkeys(own for name in names for own in bundles.get(name, [name]))
             )
             bundles |= dict.fromkeys(joined, joined)
-        return list(dict.fromkeys(bundles[name] for name in self._matrices))
+        return {name: bundles[name] for name in self._matrices}
 
     def _fixed(self) -> dict[str, str]:
         fixed: dict[str, str] = {}
@@ -215,12 +216,12 @@ class LibraryPlanner:
     def plan(self) -> dict[str, StorageType]:
         fixed = self._fixed()
         schemes = {}
-        for names in self._bundles():
+        for names in dict.fromkeys(self.bundles.values()):
             wanted = next((fixed[name] for name in names if name in fixed), self.request.outtype)
             scheme = self._scheme(names, wanted)
             if scheme:
                 schemes[names] = scheme
-            if scheme and len(names) == 1 and names[0] not in fixed:
+            if scheme and fixed.keys().isdisjoint(names):
                 self.free_matrices += names
         if schemes and not self.mixes_types:
             schemes = self._made_alike(schemes)

@@ -102,6 +102,7 @@ class Planner:
         )
         self.fallen_back: list[str] = []
         self.free_matrices: list[str] = []  # those whose type the user has not fixed
+        self.bundles = {name: (name,) for name in tensors}  # that need one type
 
     def plan(self) -> dict[str, StorageType]:
         tensors = self.checkpoint.tensors

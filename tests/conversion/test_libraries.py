@@ -129,6 +129,12 @@ def test_a_size_mixes_widths(out):
     assert len(Counter(types_of(out).values())) > 2
 
 
+def test_a_size_is_spent_on_matrices_that_a_folder_joins(out):
+    ggmlkit.convert(FAMILIES / "qwen3-next", out, to="mlx", size="11bpw", calibration_effort="low")
+    types = types_of(out)
+    assert types["blk.0.attn_qkv.weight"] == types["blk.0.attn_gate.weight"] != "int2_offset"
+
+
 def test_what_vllm_fuses_has_one_type(out):
     fixed = {"attn_v": "bf16"}
     written(llama(**WIDE), out, CT, outtype="int4", tensor_types=fixed)

@@ -33,13 +33,15 @@ def distance(folder, source):
     return np.abs(theirs - ours).max() / ours.std()
 
 
-def changes_of(config):
+def changes_of(architecture, config):
     """One for each setting that is no size, and some others."""
     for key, value in config.items():
         if isinstance(value, bool) and key != "exact_gelu":  # the two are within 0.1%
             yield {key: not value}
         elif isinstance(value, float):
             yield {key: 20 * value if key.endswith(("eps", "base")) else 1.5 * value}
+            if key == "attention_temperature":
+                yield {key: families()[architecture].settings[key].default, "rope_scaling": None}
         elif isinstance(value, tuple) and value and isinstance(value[0], bool):
             yield {key: value[::-1]}
     yield from (each for each in ROPES if "rope_scaling" in config or "rope_base" in config)
@@ -56,7 +58,9 @@ def variations(sample):
     family = families()[source.architecture]
     idle = {"sliding_window": None, "sliding_layers": None, "rope_scaling": None}
     for changes in (
-        each for each in changes_of(source.config) if each.keys() <= {*family.settings}
+        each
+        for each in changes_of(source.architecture, source.config)
+        if each.keys() <= {*family.settings}
     ):
         for more in ({}, idle)[: 1 + (sample in REFUSED)]:
             try:
