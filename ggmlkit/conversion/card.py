@@ -106,7 +106,7 @@ def _commands(results: Sequence[Conversion], model: Checkpoint) -> Iterator[str]
     if to == "gguf":
         pictures = f" --mmproj {others[-1]}" if results[0].mmproj_bytes else ""
         yield f"llama-server -m {first}{pictures}{serving}"
-        for path in (path for path in results[0].files if path.name.startswith("Modelfile")):
+        for path in (path for path in results[0].files if "Modelfile" in path.name):
             yield f"ollama create my-model -f {shlex.quote(f'./{path.name}')}"
         yield f"ggmlkit eval {first}{pictures} {task}"
         return
@@ -117,34 +117,31 @@ def _commands(results: Sequence[Conversion], model: Checkpoint) -> Iterator[str]
     yield f"ggmlkit eval {'.' if to in _LIBRARIES else first} {task}"
 
 
+def _opening(results: Sequence[Conversion], model: Checkpoint) -> str:
+    to = results[0].format
+    methods = {tensor.method for result in results for tensor in result.tensors}
+    is_rounded = bool(methods & {"quantise", "repack"})
+    return cards.release_opening(model, to, _LIBRARIES.get(to), is_rounded=is_rounded)
+
+
 def write(results: Sequence[Conversion], outtypes: Sequence[str], model: Checkpoint) -> Path:
     """Of results in one folder. A card that is there changes only between our marks."""
     folder = results[0].files[0].parent
     path = folder / cards.CARD
-    to = results[0].format
     text = _existing(path)
     earlier = _BLOCK.search(text)
     rows = dict(_earlier_rows(earlier[0], folder)) if earlier else {}
     for result, outtype in zip(results, outtypes):
         rows.update(_rows(result, outtype))
-    table = [
-        markdown.row(COLUMNS),
-        "|---" * len(COLUMNS) + "|",
-        *map(rows.__getitem__, sorted(rows)),
-    ]
+    table = [markdown.row(COLUMNS), "|---" * len(COLUMNS) + "|"]
+    table += [rows[name] for name in sorted(rows)]
     commands = markdown.code_block(_commands(results, model))
     parts = [BEGIN, "## Files", "\n".join(table), _METHOD, "## Running it", commands, END]
     block = "\n\n".join(parts)
     if earlier:
         text = text[: earlier.start()] + block + text[earlier.end() :]
     else:
-        is_rounded = any(
-            each.method in ("quantise", "repack") for r in results for each in r.tensors
-        )
-        opening = text or cards.release_opening(
-            model, to, _LIBRARIES.get(to), is_rounded=is_rounded
-        )
-        text = f"{opening}\n\n{block}\n"
+        text = f"{text or _opening(results, model)}\n\n{block}\n"
     with staging([prepare([OutputFile(path, text.encode())], ())], 1, lambda *_: None) as staged:
         publish(staged, force=True)
     return path

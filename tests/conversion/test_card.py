@@ -38,6 +38,7 @@ def source(tmp_path):
 
 def test_the_table_is_true(cli, source, out):
     asked = ("convert", source, out / "m-{type}.gguf", "--outtype", "q4_0,q8_0", "--card", "--json")
+    asked += ("--modelfile",)
     results = cli(*asked).json["conversions"]
     for result, (name, _, size, kl, top, memory, digest) in zip(
         results, table(out / "README.md"), strict=True
@@ -50,6 +51,7 @@ def test_the_table_is_true(cli, source, out):
         number, unit = memory.split()
         total = float(number) * {"kB": 1e3, "MB": 1e6}[unit]
         assert total == pytest.approx(needed["weights"] + needed["kv_cache"], 0.05)
+    assert "ollama create my-model -f ./m-q4_0.Modelfile" in (out / "README.md").read_text()
     stated = header(out / "README.md")
     assert (stated["license"], stated["base_model"]) == ("mit", "a/b")
     assert {"gguf", "plays"} < {*stated["tags"]}

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import product
 
 from ...checkpoint import Tensor
-from ...nn import Block, Keys, Module, Packing, Rope, Values, setting
+from ...nn import Block, Keys, Module, Rope, Values, setting
 from ...nn.mamba import Mamba, MambaHybrid
 from .granite import HAS_ROPE, HYBRID, has_mamba
 from .granite_moe import GraniteMoe
@@ -55,16 +54,6 @@ class GraniteHybrid(GraniteMoe, MambaHybrid):
         if self.expert_count:
             return super().feed_forward(index)
         return self.shared_mlp(self.feed_forward_length, "")
-
-    def packings(self) -> list[Packing]:
-        """mlx-lm has a dense model's gate and up apart."""
-        roles = () if self.expert_count else ("gate", "up", "down")
-        in_mlx = []
-        for index, role in product(range(self.layer_count), roles):
-            row = self.table[f"blk.{index}.ffn_{role}.weight"]
-            theirs = {f"{self.hf.layers}{index}.mlp.{role}_proj.weight": row.shape}
-            in_mlx.append(Packing((row.name,), theirs, list, list, is_of_mlx=True))
-        return [*super().packings(), *in_mlx]
 
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
         keys.expect(POSITIONS, "rope", "nope")

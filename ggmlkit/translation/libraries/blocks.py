@@ -11,19 +11,18 @@ from ...quant import StorageType
 
 Tensors = Mapping[str, Tensor]
 Arrange = Callable[[Architecture, Tensors], dict[str, Tensor]]
-Prefers = Callable[[Packing], bool]
+Prefers = Callable[[Architecture], list[Packing]]  # to those that transformers takes
 
 
 def ways_of(config: Architecture, names: Sequence[str], prefers: Prefers) -> list[Packing]:
     """How a folder holds each of those tensors."""
     packings = [each for each in config.packings() if each.pack and not each.quantised]
-    preferred = filter(prefers, packings)
     usual = [each for each in packings if not each.is_of_mlx]
     rows = (row for row in config.table.values() if row.hf)
     alone = [Packing((row.name,), {str(row.hf): row.folder_shape}, list, list) for row in rows]
     left = set(names)
     ways = []
-    for packing in (*preferred, *usual, *alone):
+    for packing in (*prefers(config), *usual, *alone):
         if left.issuperset(packing.ours):
             left.difference_update(packing.ours)
             ways.append(packing)

@@ -12,7 +12,7 @@ from ...formats.quantised import compressed_writing as scheme
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...models import Family
-from ...nn import Gap, Packing, Transformer, Values
+from ...nn import Architecture, Gap, Packing, Transformer, Values
 from ...nn.embedder import Embedder
 from ...quant import StorageType
 from ..gaps import heed
@@ -33,9 +33,10 @@ _TOO_FEW_ROWS = ("ssm_alpha", "ssm_beta", "ssm_ba")  # for its kernels
 _EXPERTS = "_exps"
 
 
-def _is_preferred(family: Family, packing: Packing) -> bool:
+def _its_packings(config: Architecture) -> list[Packing]:
     """For this library alone, transformers takes Llama 4's experts apart."""
-    return family.name == "llama4" and all(len(shape) == 2 for shape in packing.theirs.values())
+    packings = config.packings() if config.name == "llama4" else []
+    return [each for each in packings if all(len(shape) == 2 for shape in each.theirs.values())]
 
 
 class _Holding(FolderHolding):
@@ -85,12 +86,13 @@ def target(family: Family) -> Target | None:
     plain = writing.target(family)
     if not (plain and issubclass(family, Transformer)) or issubclass(family, Embedder):
         return None
-    prefers = partial(_is_preferred, family)
-    pack = partial(packed_in_blocks, prefers=prefers)
+    pack = partial(packed_in_blocks, prefers=_its_packings)
     return replace(
         plain,
         write=partial(writing.write, family, pack=pack, finish=partial(_finish, family)),
-        holding=lambda model: _Holding(scheme.LIBRARY, family.of(model), model, arranged, prefers),
+        holding=lambda model: _Holding(
+            scheme.LIBRARY, family.of(model), model, arranged, _its_packings
+        ),
         options=frozenset({"parts", "group_size"}),
         copies_from=frozenset(),
     )

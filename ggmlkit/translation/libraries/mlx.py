@@ -28,8 +28,9 @@ from .mlx_families import IN_MLX, InMlx
 _CONVOLUTION = re.compile(r"\.conv(1d)?\.weight$")
 
 
-def _is_its_own(packing: Packing) -> bool:
-    return packing.is_of_mlx
+def _its_packings(config: Architecture) -> list[Packing]:
+    own = [packing for packing in config.packings() if packing.is_of_mlx]
+    return [*own, *IN_MLX[config.name].packings(config)]
 
 
 def _arranged(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
@@ -110,7 +111,7 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     if rules.whole_type:
         keys = wrapped_config(rules.whole_type, keys)
     refuse_lost_settings(config, keys, request)
-    tensors = _under_its_names(rules, packed_in_blocks(config, model.tensors, _is_its_own))
+    tensors = _under_its_names(rules, packed_in_blocks(config, model.tensors, _its_packings))
     documents[hf.CONFIG] = keys | scheme.config_keys(tensors)
     return hf.write_folder(tensors, documents, checkpoint, request, scheme.LIBRARY)
 
@@ -123,7 +124,7 @@ class _Holding(FolderHolding):
 
 def _holding(family: Family, model: Checkpoint) -> FolderHolding:
     floats = F32 if IN_MLX[family.name].overflows_f16 else None
-    return _Holding(scheme.LIBRARY, family.of(model), model, _arranged, _is_its_own, floats)
+    return _Holding(scheme.LIBRARY, family.of(model), model, _arranged, _its_packings, floats)
 
 
 def target(family: Family) -> Target | None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...formats.writing.target import StoredOutput
-from ...nn import Values
+from ...nn import Packing, Values
 
 USUAL_SCALINGS = ("linear", "llama3", "yarn")
 _IN_WHOLE = {"^": "language_model."}
@@ -18,6 +19,7 @@ class InMlx:
     keys: Callable[[Any, Values], Values] = field(default=lambda config, keys: {})
     assumes: Callable[[Any], Values] = field(default=lambda config: {})
     lacks: Callable[[Any, Checkpoint], Iterable[str]] = field(default=lambda config, model: ())
+    packings: Callable[[Any], Iterable[Packing]] = field(default=lambda config: ())
     scalings: tuple[str, ...] = ()  # of rope, that it computes
     has_windows: bool = False
     reads_head_size: bool = True
@@ -134,6 +136,15 @@ def _needs_window(config: Any, model: Checkpoint) -> Iterator[str]:
         yield "mlx-lm runs this family only with a window"
 
 
+def _granite_packings(config: Any) -> Iterator[Packing]:
+    """It has a dense hybrid's gate and up apart."""
+    roles = () if config.expert_count else ("gate", "up", "down")
+    for index, role in product(range(config.layer_count), roles):
+        row = config.table[f"blk.{index}.ffn_{role}.weight"]
+        theirs = {f"model.layers.{index}.mlp.{role}_proj.weight": row.shape}
+        yield Packing((row.name,), theirs, list, list)
+
+
 def _gpt_assumes(config: Any) -> Values:
     return {"feed_forward_length": 4 * config.embedding_length}
 
@@ -197,7 +208,7 @@ IN_MLX = {
         _GPT, renames={r"^gpt_neox\.layers": "model.h", r"^gpt_neox\.|^(?=embed_out)": "model."}
     ),
     "granite": _NARROW,
-    "granitehybrid": InMlx(keys=_time_steps, reads_head_size=False),
+    "granitehybrid": InMlx(keys=_time_steps, packings=_granite_packings, reads_head_size=False),
     "granitemoe": replace(_NARROW, assumes=_assuming(expert_shared_feed_forward_length=0)),
     "hunyuan-dense": InMlx(),
     "lfm2": replace(_LFM2, keys=_lfm2_keys),
