@@ -6,7 +6,6 @@ Names are its model.py's.
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from ..checkpoint.sources import Computed, Planes, Source, Stored
 from ..errors import UnsupportedError
 from ..quant import F32, Bytes, int8_groups
 from .reading.cursor import MAX_LAYERS, Cursor
-from .writing.output import Custom, OutputFile, Stream
+from .writing.output import OutputFile, in_planes
 
 MAGIC = b"24ka"
 NORM_EPS = 1e-5
@@ -201,7 +200,7 @@ def write(path: Path, version: int, header: Header, tensors: Mapping[str, Tensor
         elif tensors[name].storage is F32:
             out.add(tensors[name])
         else:
-            out.add(Custom(tensors[name].nbytes, partial(_write_groups, tensors[name])))
+            out.add(in_planes(tensors[name], [tensors[name].storage.block, F32.size]))
     return out
 
 
@@ -217,13 +216,3 @@ def _rope_table(header: Header, function: np.ufunc) -> Tensor:
     return Tensor(
         (header.context_length, len(frequencies)), F32, Computed(header.context_length, rows)
     )
-
-
-def _write_groups(tensor: Tensor, stream: Stream) -> None:
-    group = tensor.storage.block
-    file = stream.file
-    positions = [file.tell(), file.tell() + tensor.size]
-    for tile in stream.tiles(tensor):
-        for index, area in enumerate(np.hsplit(tile.reshape(-1, group + 4), [group])):
-            file.seek(positions[index])
-            positions[index] += file.write(area.tobytes())

@@ -3,15 +3,11 @@
 import json
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
-
-import numpy as np
 
 from ..checkpoint import File, Tensor
 from ..errors import UnsupportedError
@@ -21,7 +17,7 @@ from ..quant.layout import Layout
 from .reading.cursor import MAX_HEADER_BYTES, MAX_TENSORS, Cursor, refuse_overlaps
 from .reading.documents import Document
 from .reading.plain_text import decode_text
-from .writing.output import Custom, OutputFile, Piece, Stream
+from .writing.output import Custom, OutputFile, Piece, in_planes
 
 # For each area of a quantised matrix's blocks, the name and type of the tensor that holds it.
 Planes = Mapping[str, tuple[str, StorageType]]
@@ -74,19 +70,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _write_planes(matrix: Tensor, sizes: Sequence[int], stream: Stream) -> None:
-    """Each area of its blocks goes to a place of its own, so that they are made only once."""
-    blocks = matrix.size // matrix.storage.block
-    starts = list(accumulate(sizes, initial=0))
-    places = [stream.file.tell() + blocks * start for start in starts]
-    for tile in stream.tiles(matrix):
-        for index, area in enumerate(np.split(tile.reshape(-1, starts[-1]), starts[1:-1], axis=1)):
-            stream.file.seek(places[index])
-            places[index] += stream.file.write(area.tobytes())
-    stream.file.seek(places[-1])
-
-
-def _in_planes(matrix: Tensor, planes: Planes) -> tuple[list[_Entry], Custom]:
+def _entries_and_piece(matrix: Tensor, planes: Planes) -> tuple[list[_Entry], Custom]:
     kind = matrix.storage
     assert isinstance(kind, CodedType) and isinstance(kind.layout, Layout | Float8Rows)
     entries = []
@@ -94,8 +78,7 @@ def _in_planes(matrix: Tensor, planes: Planes) -> tuple[list[_Entry], Custom]:
         name, plain = planes[area]
         width = matrix.width // kind.block * size // plain.size
         entries.append(_Entry(name, plain, (*matrix.shape[:-1], width)))
-    sizes = list(kind.layout.areas.values())
-    return entries, Custom(matrix.nbytes, partial(_write_planes, matrix, sizes))
+    return entries, in_planes(matrix, list(kind.layout.areas.values()))
 
 
 def write_tensors(
@@ -118,7 +101,7 @@ def write_tensors(
     ):
         tensor = tensors[name]
         if name in planes:
-            own, piece = _in_planes(tensor, planes[name])
+            own, piece = _entries_and_piece(tensor, planes[name])
             entries += own
             pieces.append(piece)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -92,6 +92,22 @@ class Custom(NamedTuple):
 
 
 Piece = bytes | Tensor | Custom
+
+
+def _write_planes(matrix: Tensor, sizes: Sequence[int], stream: Stream) -> None:
+    blocks = matrix.size // matrix.storage.block
+    starts = list(accumulate(sizes, initial=0))
+    places = [stream.file.tell() + blocks * start for start in starts]
+    for tile in stream.tiles(matrix):
+        for index, area in enumerate(np.hsplit(tile.reshape(-1, starts[-1]), starts[1:-1])):
+            stream.file.seek(places[index])
+            places[index] += stream.file.write(area.tobytes())
+    stream.file.seek(places[-1])
+
+
+def in_planes(matrix: Tensor, sizes: Sequence[int]) -> Custom:
+    """Each area of its blocks, of those sizes, after all of the one before. They are made once."""
+    return Custom(matrix.nbytes, partial(_write_planes, matrix, sizes))
 
 
 class OutputFile:

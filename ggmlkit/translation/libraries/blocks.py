@@ -1,6 +1,6 @@
 """A folder whose matrices stay in their blocks, and which of them can."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,8 +8,8 @@ from ...checkpoint import Checkpoint, Tensor
 from ...formats.quantised.library import Library
 from ...nn import Architecture, Packing
 from ...quant import StorageType
+from ..tensors import Tensors
 
-Tensors = Mapping[str, Tensor]
 Arrange = Callable[[Architecture, Tensors], dict[str, Tensor]]
 Prefers = Callable[[Architecture], list[Packing]]  # to those that transformers takes
 
