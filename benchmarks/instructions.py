@@ -51,7 +51,7 @@ def instructions(bench: Bench | None = None) -> Iterator[Row]:
         for isa in map(INSTRUCTION_SETS.get, PROCESSORS):
             int8, (vectors, tokens) = Int8.of(isa, weights), tiles.tile_shape(isa, int8=True)
             tile = kernel(
-                tiles.tile_int8_squares if isa.has_squares else tiles.tile_int8,
+                tiles.tile_squares if isa.has_squares else tiles.tile_integers,
                 int8.for_tiles,
                 int8.largest,
             )

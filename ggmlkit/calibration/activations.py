@@ -1,49 +1,42 @@
 """One model's values for all the sequences, carried from stage to stage."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Tensor
 from ..graph import Batch, ops
 from ..graph.batch import PACKED, POSITIONS
 from ..graph.interpreter import Formula, interpret
 from ..quant import Array
-from ..workers import Workers
+from .products import Factor, each_of
 from .scratch import Scratch
 from .stages import Stage
 
 
-@contextmanager
-def workers_for(parts: int, threads: int) -> Iterator[Workers]:
-    """With a part each, threads are busy between the products too. Spare ones share in those."""
-    with threadpool_limits(max(1, threads // parts)), Workers(min(threads, parts)) as pool:
-        yield pool
+def matrix_of(weight: Tensor) -> Array:
+    return weight.numpy().astype(np.float32, copy=False)
 
 
-def _times(matrix: Array, batch: Batch, x: Array) -> Array:
-    product: Array = x @ matrix.T
-    return product
+def threads_each(threads: int, sequences: int) -> int:
+    """With one each, threads are busy between the products too. Spare ones share in those."""
+    return max(1, threads // sequences)
 
 
-def decoded(
-    nodes: Iterable[ops.Node], replaced: Mapping[Tensor, Tensor] | None = None
-) -> dict[ops.MatMul, Array]:
+def products_in(
+    nodes: Iterable[ops.Node], sequences: Array, threads: int, replaced: Mapping[Tensor, Tensor]
+) -> dict[ops.Node, Formula]:
     """Each matrix is decoded once for all the sequences."""
+
+    def formula(node: ops.MatMul) -> Formula:
+        matrix = matrix_of(replaced.get(node.weight, node.weight))
+        factor = Factor(matrix.T, sequences.size, threads_each(threads, len(sequences)))
+        return lambda batch, x: factor(x)
+
     products = [node for node in nodes if isinstance(node, ops.MatMul)]
-    weights = [(replaced or {}).get(node.weight, node.weight) for node in products]
-    return {
-        node: weight.numpy().astype(np.float32, copy=False)
-        for node, weight in zip(products, weights)
-    }
-
-
-def products_with(matrices: Mapping[ops.MatMul, Array]) -> dict[ops.Node, Formula]:
-    return {node: partial(_times, matrix) for node, matrix in matrices.items()}
+    return dict(zip(products, each_of(formula, products, threads)))
 
 
 class Activations:
@@ -93,7 +86,7 @@ class Activations:
             routes = [node for node in stage.nodes if isinstance(node, ops.Route)]
             given |= {node: self._leader[node] for node in routes}
         nodes = [node for node in stage.nodes if node not in given]
-        formulas = products_with(decoded(stage.nodes, self._replaced))
+        formulas = products_in(stage.nodes, self._sequences, self._threads, self._replaced)
         new = [node for node in stage.nodes if node in stage.live and node not in self._stored]
         kept = {node: self._borrow(node) for node in new}
         length = self._sequences.shape[1]
@@ -107,8 +100,7 @@ class Activations:
             ).items():
                 kept[node][rows] = values
 
-        with workers_for(len(self._sequences), self._threads) as pool:
-            list(pool.map(run, range(len(self._sequences))))
+        each_of(run, range(len(self._sequences)), self._threads)
         for node in self._stored.keys() - stage.live:
             self._scratch.give_back(self._stored.pop(node))
         self._stored |= kept
@@ -120,11 +112,12 @@ class Activations:
         return self._replaced.get(node.weight, node.weight)
 
     def _multiply_experts(self, stage: Stage) -> None:
-        """For all sequences at once, so each expert is decoded once, and only one is in memory."""
+        """For all sequences at once, so each expert is decoded once, by one thread."""
+        each = partial(each_of, threads=self._threads)
         for node in stage.nodes:
             if isinstance(node, ops.ExpertMatMul):
                 own = replace(node, weight=self._weight(node))
                 with np.errstate(all="ignore"):
                     self._stored[node] = own.multiply(
-                        self[node.x], self[node.route], self._borrow(node)
+                        self[node.x], self[node.route], self._borrow(node), each
                     )

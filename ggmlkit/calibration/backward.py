@@ -9,15 +9,20 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from ..graph import Batch, Graph
-from ..graph.interpreter import Gradient, backpropagate, interpret
+from ..graph.interpreter import Formula, Gradient, backpropagate, interpret
 from ..graph.ops import Gradients, MatMul, Node
 from ..quant import Array
-from .activations import decoded, products_with, workers_for
+from ..workers import Workers
+from .activations import matrix_of, products_in, threads_each
+from .products import Factor, each_of, near
 from .scratch import Scratch
 from .stages import layer_results
 
 OUTPUTS_AT_ONCE = 1 << 24  # for each thread
+WEIGHTS_AT_ONCE = 1 << 20  # of a head
 
 # From some rows of the tokens, and the model's outputs for them: the loss's gradient at those.
 Seed = Callable[[slice, Array], Array]
@@ -44,8 +49,29 @@ def layers_of(graph: Graph) -> list[Layer]:
     return layers
 
 
-def _times(node: MatMul, matrix: Array, batch: Batch, g: Array, x: Array) -> Gradients:
-    yield node.x, g @ matrix
+def _by_tiles(node: MatMul, threads: int) -> tuple[Formula, Gradient]:
+    """For a head, whose matrix is too large to keep."""
+    weight = node.weight
+
+    def formula(batch: Batch, x: Array) -> Array:
+        out = np.empty((len(x), node.width), np.float32)
+        for start, stop in weight.tiles(WEIGHTS_AT_ONCE):
+            out[:, start:stop] = near(x, weight.rows(start, stop).T, threads)
+        return out
+
+    def gradient(batch: Batch, g: Array, x: Array) -> Gradients:
+        total = np.zeros_like(x)
+        for start, stop in weight.tiles(WEIGHTS_AT_ONCE):
+            total += near(g[:, start:stop], weight.rows(start, stop), threads)
+        yield node.x, total
+
+    return formula, gradient
+
+
+def _whole(node: MatMul, tokens: int, threads: int) -> tuple[Formula, Gradient]:
+    matrix = matrix_of(node.weight)
+    forward, backward = (Factor(side, tokens, threads) for side in (matrix.T, matrix))
+    return lambda batch, x: forward(x), lambda batch, g, x: iter([(node.x, backward(g))])
 
 
 class Backward:
@@ -69,15 +95,24 @@ class Backward:
         size = self._sequences.size
         return [slice(start, min(size, start + step)) for start in range(0, size, step)]
 
+    def _products(self, layer: Layer) -> tuple[dict[Node, Formula], dict[Node, Gradient]]:
+        is_head = self._output in layer.nodes
+        both_ways = _by_tiles if is_head else partial(_whole, tokens=self._sequences.size)
+        spare = threads_each(self._threads, len(self._parts(layer)))
+        products = [node for node in layer.nodes if isinstance(node, MatMul)]
+        found = each_of(lambda node: both_ways(node, threads=spare), products, self._threads)
+        formulas, gradients = zip(*found) if found else ((), ())
+        return dict(zip(products, formulas)), dict(zip(products, gradients))
+
     def _each_part(self, layer: Layer, work: Callable[[slice, Batch], Sums]) -> Sums:
         """They are added in their order, whichever thread is first."""
         total: Sums = {}
         parts = self._parts(layer)
         batches = [Batch.whole(self._sequences.ravel()[rows]) for rows in parts]
-        with workers_for(len(parts), self._threads) as pool:
+        with Workers(min(self._threads, len(parts))) as pool:
             for sums in pool.map(work, parts, batches):
                 for key, values in sums.items():
-                    total[key] = total[key] + values if key in total else values
+                    total[key] = np.add(total[key], values, out=values) if key in total else values
         return total
 
     def _known(self, layer: Layer, rows: slice) -> dict[Node, Array]:
@@ -87,7 +122,7 @@ class Backward:
         layer = self.layers[number]
         read_later = {node for later in self.layers[number + 1 :] for node in later.given}
         kept = {node: self.borrow(node) for node in layer.nodes if node in read_later}
-        formulas = products_with(decoded(layer.nodes))
+        formulas = products_in(layer.nodes, self._sequences, self._threads, {})
 
         def run(rows: slice, batch: Batch) -> Sums:
             known = self._known(layer, rows)
@@ -103,11 +138,7 @@ class Backward:
         """Once the layers before it have gone forward, and those after it backward."""
         layer = self.layers[number]
         is_head = self._output in layer.nodes
-        matrices = {} if is_head else decoded(layer.nodes)
-        formulas = products_with(matrices)
-        gradients: dict[Node, Gradient] = {
-            node: partial(_times, node, matrix) for node, matrix in matrices.items()
-        }
+        formulas, gradients = self._products(layer)
         arriving = {
             node: self.gradients.pop(node) for node in layer.nodes if node in self.gradients
         }

@@ -2,13 +2,14 @@
 
 import math
 import shutil
-import time
+import timeit
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ..errors import Error
 from ..graph import Graph
@@ -16,20 +17,22 @@ from ..graph.ops import Attention, ExpertMatMul, MatMul, Node, Product, Recurren
 from ..host import available_memory
 from .backward import OUTPUTS_AT_ONCE, layers_of
 from .effort import Effort
+from .products import Factor
 from .sensitivity import bands
 from .stages import Stage, cut
 from .text import CACHE_BYTES, LENGTH, cache_bytes
 
 BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
 # Beside the products, in multiply-adds:
-VALUE_COST = 50  # for each value that an op makes
-STATE_COST = 60  # and that a state holds
-ATTENTION_COST = 3  # for each value of a query, and each token of its window
-FACTORING_COST = 2  # for the cube of a covariance's width: once for the drift, once for rounding
-WEIGHT_COST = 6000  # for each weight that is rounded
-TRY_COST = 300  # and each scale that is tried for it
-DECODING_COST = 800  # for each weight
-SAMPLING_COST = 0.5  # of a forward pass in float32
+VALUE_COST = 300  # for each value that an op makes
+STATE_COST = 200  # and that a state holds
+ATTENTION_COST = 8  # for each value of a query, and each token of its window
+FACTORING_COST = 5  # for the cube of a covariance's width: once for the drift, once for rounding
+FEEDBACK_COST = 2.5  # for each weight, each column and each pass over them
+WEIGHT_COST = 18000  # for each weight that is rounded
+TRY_COST = 1000  # and each scale that is tried for it
+DECODING_COST = 1000  # for each weight
+SERIAL_SHARE = 0.2  # of the work
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,12 @@ class Estimate:
     scratch: int  # bytes of temporary files
 
 
-def multiply_adds_per_second() -> float:
+def multiply_adds_per_second(threads: int) -> float:
     matrix = np.ones((1024, 1024), np.float32)
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - start)
-    return 1024**3 / max(1e-6, min(times))
+    factor = Factor(matrix, len(matrix))
+    with threadpool_limits(1):
+        seconds = min(timeit.repeat(lambda: factor(matrix), number=1, repeat=3))
+    return 1024**3 / max(1e-6, seconds) / (SERIAL_SHARE + (1 - SERIAL_SHARE) / threads)
 
 
 def _covariance_values(nodes: list[Node]) -> int:
@@ -93,9 +94,6 @@ class Work(_Run):
     def forward(self, tokens: int) -> float:
         return tokens * self._per_token(self.graph.nodes)
 
-    def sampling(self, tokens: int) -> float:
-        return SAMPLING_COST * self.forward(tokens)
-
     def gradients(self) -> float:
         """Forward, forward again, and backward."""
         if not self.effort.tiers:
@@ -114,7 +112,8 @@ class Work(_Run):
         weights = sum(node.weight.size for node in stage.products)
         statistics = used * (width * width / 2 + (2 * weights if stage.residual else width * width))
         tries, passes = self.effort.search
-        for_weight = (2 + passes) * width + WEIGHT_COST + TRY_COST * (2 * tries + 1) * (1 + passes)
+        searching = TRY_COST * (2 * tries + 1) * (1 + passes)
+        for_weight = FEEDBACK_COST * (1 + 2 * passes) * width + WEIGHT_COST + searching
         factoring = FACTORING_COST * matrices * width**3
         return self.tokens * statistics + factoring + for_weight * weights
 

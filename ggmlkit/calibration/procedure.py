@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Checkpoint
 from ..inference.packing import Packer
@@ -90,7 +89,7 @@ class Calibration:
         return fingerprint(self._checkpoint, self._effort, texts, options)
 
     def _sampling_work(self) -> float:
-        return self._work.sampling(len(self._openings) * self._length)
+        return self._work.forward(len(self._openings) * self._length)
 
     def _probes(self, names: Sequence[str]) -> int:
         return len(sizing.probe_groups(names, self._checkpoint.config["layer_count"]))
@@ -104,8 +103,7 @@ class Calibration:
 
     @cached_property
     def _rate(self) -> float:
-        with threadpool_limits(self._threads):
-            return cost.multiply_adds_per_second()
+        return cost.multiply_adds_per_second(self._threads)
 
     def estimate(self, plans: int, rounded_bytes: int, sized: Sequence[str]) -> cost.Estimate:
         work = (

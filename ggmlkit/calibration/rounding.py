@@ -15,6 +15,7 @@ from ..quant.layout import Blocks
 from .candidates import candidates, steps_and_offsets
 from .encoding import encode
 from .groups import Metric, round_group
+from .products import exact
 from .triangles import diagonal_blocks, root, small_root
 
 LANES = 16  # rows that a kernel takes at a time
@@ -40,14 +41,14 @@ class Covariance:
     alone: list[Metric]  # and while all the others are fixed
 
     @classmethod
-    def of(cls, damped: Array, group: int, span: int) -> "Covariance":
+    def of(cls, damped: Array, group: int, span: int, threads: int = 1) -> "Covariance":
         energies = np.diag(damped).reshape(-1, group // span, span).sum(axis=2)
         groups = np.argsort(-energies.sum(axis=1), kind="stable")
         spans = np.argsort(-energies[groups], axis=1, kind="stable")
         starts = groups[:, None] * group + spans * span
         order = (starts[..., None] + np.arange(span)).ravel()
         matrix = damped.take(order, 0).take(order, 1)
-        lower = root(matrix)
+        lower = root(matrix, threads)
         in_turn = Metric.each_of(diagonal_blocks(lower, group), span)
         alone = Metric.each_of(small_root(diagonal_blocks(matrix, group)), span)
         return cls(order, matrix, lower, in_turn, alone)
@@ -110,12 +111,12 @@ class _Rows:
     def feed_errors_forward(self, tries: int) -> None:
         for columns, metric in zip(self._groups(), self._inputs.in_turn):
             earlier = slice(columns.start)
-            pull = self._inputs.root[columns, earlier] @ self._errors[earlier]
+            pull = exact(self._inputs.root[columns, earlier], self._errors[earlier])
             self._round(columns, self._weights[columns] + metric.inverse @ pull, metric, tries)
 
     def descend(self, tries: int) -> None:
         for columns, metric in zip(self._groups(), self._inputs.alone):
-            pull = self._inputs.matrix[columns] @ self._errors
+            pull = exact(self._inputs.matrix[columns], self._errors)
             values = self._weights[columns] - self._errors[columns]
             wanted = values + metric.inverse @ (metric.inverse.T @ pull)
             self._round(columns, wanted, metric, tries, if_better=True)
@@ -152,10 +153,10 @@ def _best_stretches(weights: Array, errors: Array, inputs: Covariance, block: in
         count = len(some)
         values = weights[some] - errors[some]
         covariance = inputs.matrix[columns]
-        pull = np.einsum("bir,bir->rb", values, (covariance @ errors).reshape(values.shape))
+        pull = np.einsum("bir,bir->rb", values, exact(covariance, errors).reshape(values.shape))
         overlaps = np.empty((count, count, rows), np.float32)
         for n in range(count):
-            reached = (covariance[n * block :, some[n]] @ values[n]).reshape(-1, block, rows)
+            reached = exact(covariance[n * block :, some[n]], values[n]).reshape(-1, block, rows)
             overlaps[n, n:] = overlaps[n:, n] = np.einsum("bir,bir->br", values[n:], reached)
         own = np.diag_indices(count)
         # A block of zeros stays as it is.

@@ -17,6 +17,7 @@ from ..graph.ops import ExpertMatMul, Node, Product
 from ..quant import Array
 from ..translation import head_of
 from .backward import Backward, Seed, layers_of
+from .products import add_lower_gram, mirrored
 from .saved import SNAPSHOT, Saved
 from .scratch import Scratch
 
@@ -32,6 +33,12 @@ def bands(node: Product) -> list[slice]:
     """The rows whose errors are weighed together."""
     count = -(-node.width // MOST_ROWS)
     return [slice(*ends) for ends in pairwise(n * node.width // count for n in range(count + 1))]
+
+
+def _lower_gram(g: Array) -> Array:
+    total = np.zeros((g.shape[1], g.shape[1]), np.float32)
+    add_lower_gram(total, g)
+    return total
 
 
 class Sensitivities:
@@ -112,10 +119,11 @@ class Sensitivities:
                 return {}
             # The inputs' covariance takes the other half of each token's weight.
             tempered = g * (sizes[node][rows] + 1e-30) ** -0.25
-            parts = [tempered[:, band] for band in bands(node)]
-            return {f"band {index}": part.T @ part for index, part in enumerate(parts)}
+            return {f"band {band.start}": _lower_gram(tempered[:, band]) for band in bands(node)}
 
         sums = backward.backward(number, seed, measure)
         for node, by_token in sizes.items():
-            outputs = {name: values for (own, name), values in sums.items() if own is node}
+            outputs = {
+                name: mirrored(values) for (own, name), values in sums.items() if own is node
+            }
             self._saved.save(self._numbers[node], {"tokens": by_token, **outputs})

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..graph.ops import ExpertMatMul, by_expert
 from ..quant import Array, CodedType
-from .activations import Activations
+from .activations import Activations, matrix_of
+from .products import Factor, add_lower_gram, add_near, mirrored
 from .rounding import Covariance
 from .stages import Stage
 from .triangles import root, solved
@@ -30,7 +31,8 @@ Chunks = Iterator[tuple[Array, Array]]
 
 
 class Statistics:
-    def __init__(self, chunks: Chunks, *, tied: bool = False) -> None:
+    def __init__(self, chunks: Chunks, threads: int, *, tied: bool = False) -> None:
+        self._threads = threads
         first = next(chunks)
         width, drift_width = (values.shape[1] for values in first)
         covariance = np.zeros((width, width), np.float32)
@@ -38,15 +40,16 @@ class Statistics:
         tokens = 0
         for x, drift in chain([first], chunks):
             tokens += len(x)
-            covariance += x.T @ x
+            add_lower_gram(covariance, x, threads)
             if not tied:
-                pull += x.T @ drift
+                add_near(pull, x.T, drift, threads)
+        covariance = mirrored(covariance)
         scarcity = width / tokens
         # The drift that is to be corrected, as a linear function of the inputs.
         self.solution = pull
         if not tied:
-            lower = root(damped(covariance.copy(), LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity))
-            self.solution = solved(lower, CORRECTED_SHARE * pull)
+            for_drift = damped(covariance.copy(), LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity)
+            self.solution = solved(root(for_drift, threads), CORRECTED_SHARE * pull, threads)
         damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * scarcity
         self._damped = damped(covariance, damping)
         self._covariances: dict[tuple[int, int], Covariance] = {}
@@ -54,7 +57,7 @@ class Statistics:
     def inputs(self, kind: CodedType) -> Covariance:
         sizes = kind.layout.group, kind.layout.span
         if sizes not in self._covariances:
-            self._covariances[sizes] = Covariance.of(self._damped, *sizes)
+            self._covariances[sizes] = Covariance.of(self._damped, *sizes, self._threads)
         return self._covariances[sizes]
 
 
@@ -87,20 +90,21 @@ def _token_weights(stage: Stage, teacher: Activations, gradients: Array | None) 
 
 
 def chunks(
-    stage: Stage, teacher: Activations, student: Activations, gradients: Array | None
+    stage: Stage, teacher: Activations, student: Activations, gradients: Array | None, threads: int
 ) -> Chunks:
     """The drift is the inputs' own or, for a product that is added to the residuals, that of the
     sum.
     """
     exact = teacher[stage.input]
     actual = student[stage.input]
-    matrix = stage.products[0].weight.numpy() if stage.residual else None
+    weight = stage.products[0].weight
+    product = Factor(matrix_of(weight).T, len(exact), threads) if stage.residual else None
     emphasis = np.sqrt(_token_weights(stage, teacher, gradients))
     for rows in _ranges(len(exact)):
         drift = exact[rows] - actual[rows]
-        if stage.residual and matrix is not None:
+        if stage.residual and product:
             residuals, share = stage.residual
-            drift = drift @ matrix.T + share * (teacher[residuals][rows] - student[residuals][rows])
+            drift = product(drift) + share * (teacher[residuals][rows] - student[residuals][rows])
         yield actual[rows] * emphasis[rows], drift * emphasis[rows]
 
 

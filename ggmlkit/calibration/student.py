@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ..checkpoint import Tensor
 from ..checkpoint.sources import Computed
@@ -15,11 +14,11 @@ from ..errors import UnsupportedError, listing
 from ..graph.ops import ExpertMatMul, Product, by_expert
 from ..host import is_worth_compiling
 from ..quant import Array, Bytes, CodedType
-from ..workers import Workers
 from .activations import Activations
 from .effort import Effort
 from .encoding import encode
-from .rounding import LANES, round_rows
+from .products import Factor, each_of
+from .rounding import LANES, Covariance, round_rows
 from .saved import Saved
 from .sensitivity import Sensitivity, bands
 from .stages import Stage
@@ -28,7 +27,7 @@ from .tiers import round_in_tiers
 
 WEIGHTS_AT_ONCE = 1 << 23
 LEAST_TOKENS_PER_COLUMN = 0.125
-FEWEST_FOR_THREAD = 128  # rows. With fewer, threads mostly wait for each other in Python
+FEWEST_FOR_THREAD = 1 << 17  # weights. With fewer, threads mostly wait for each other in Python
 
 Plan = Mapping[str, CodedType]  # the matrices to round
 
@@ -119,7 +118,8 @@ class Student:
         if not isinstance(first, ExpertMatMul) and _has_enough(len(self._teacher.positions), stage):
             by_product = [each.tokens for each in sensitivities.values()]
             sizes = np.sum(by_product, axis=0) if by_product else None
-            found = Statistics(chunks(stage, self._teacher, self.activations, sizes), tied=tied)
+            inputs = chunks(stage, self._teacher, self.activations, sizes, self._threads)
+            found = Statistics(inputs, self._threads, tied=tied)
         for node in self.waiting(stage):
             if isinstance(node, ExpertMatMul):
                 self._round_experts(stage, node)
@@ -142,13 +142,14 @@ class Student:
             if expert not in chosen:
                 return self._plainly_rounded(node.weight, expert)
             inputs = expert_chunks(node, *chosen[expert], self._teacher, self.activations)
-            return self._rounded(stage, node, Statistics(inputs), [], expert)
+            return self._rounded(stage, node, Statistics(inputs, self._threads), [], expert)
 
         parts = (part for expert in experts for part in rounded(expert))
         self._save(node.weight, parts, unseen=len(experts) - len(chosen))
 
     def _plainly_rounded(self, weight: Tensor, expert: int) -> Iterator[tuple[Array, Bytes]]:
-        for _, rows in _pieces(weight, expert, _ranges(weight)):
+        for some in _ranges(weight):
+            rows = _rows(weight, expert, some)
             yield rows, encode(self._kinds[weight], rows, None, compiled=self._compiled)
 
     def _rounded(
@@ -156,31 +157,36 @@ class Student:
     ) -> Iterator[tuple[Array, Bytes]]:
         """Some rows, and their blocks."""
         kind = self._kinds[node.weight]
-        solution = found.solution
-        shared = partial(self._round_rows, kind, found)
-        pieces = _pieces(node.weight, expert, bands(node) if outputs else _ranges(node.weight))
-        for index, (band, rows) in enumerate(pieces):
-            # So corrected, it comes nearer to the teacher's outputs from the student's inputs.
-            aim = rows + (solution[:, band].T if stage.residual else rows @ solution.T)
-            if outputs:
-                tokens = len(self._teacher.positions)
-                tiers = self._effort.tiers
-                yield rows, round_in_tiers(kind, aim, outputs[index], tokens, tiers, shared)
-            else:
-                yield rows, shared(aim)
-
-    def _round_rows(self, kind: CodedType, found: Statistics, aim: Array) -> Bytes:
         inputs = found.inputs(kind)
-        size = max(FEWEST_FOR_THREAD, -(-len(aim) // self._threads // LANES) * LANES)
+        tokens = len(self._teacher.positions)
+        ranges = bands(node) if outputs else _ranges(node.weight)
+        # Whole bands keep threads busier than the few rows of a tier do.
+        together = min(self._threads, len(ranges))
+        spare = self._threads // together
+        shared = partial(self._round_rows, kind, inputs, spare)
+        correction = None if stage.residual else Factor(found.solution.T, node.weight.shape[-2])
+
+        def rounded(index: int) -> tuple[Array, Bytes]:
+            rows = _rows(node.weight, expert, ranges[index])
+            # So corrected, it comes nearer to the teacher's outputs from the student's inputs.
+            aim = rows + (correction(rows) if correction else found.solution[:, ranges[index]].T)
+            if not outputs:
+                return rows, shared(aim)
+            tiers = self._effort.tiers
+            return rows, round_in_tiers(kind, aim, outputs[index], tokens, tiers, shared, spare)
+
+        for first in range(0, len(ranges), together):
+            yield from each_of(rounded, range(len(ranges))[first : first + together], together)
+
+    def _round_rows(self, kind: CodedType, inputs: Covariance, threads: int, aim: Array) -> Bytes:
+        fewest = max(LANES, FEWEST_FOR_THREAD // aim.shape[1])
+        size = -(-max(fewest, len(aim) // threads) // LANES) * LANES
 
         def rounded(rows: Array) -> Bytes:
             with np.errstate(all="ignore"):
                 return round_rows(kind, rows, inputs, self._effort.search, compiled=self._compiled)
 
-        if size >= len(aim):
-            return rounded(aim)
-        with threadpool_limits(1), Workers(self._threads) as pool:
-            return np.concatenate([*pool.map(rounded, np.split(aim, range(size, len(aim), size)))])
+        return np.concatenate(each_of(rounded, np.split(aim, range(size, len(aim), size)), threads))
 
     def _save(self, weight: Tensor, parts: Iterator[tuple[Array, Bytes]], *, unseen: int) -> None:
         name = self._names[weight]
@@ -211,8 +217,6 @@ def _ranges(weight: Tensor) -> list[slice]:
     return [slice(start, min(height, start + step)) for start in range(0, height, step)]
 
 
-def _pieces(weight: Tensor, expert: int, ranges: list[slice]) -> Iterator[tuple[slice, Array]]:
+def _rows(weight: Tensor, expert: int, some: slice) -> Array:
     first = expert * weight.shape[-2]
-    for band in ranges:
-        rows = weight.rows(first + band.start, first + band.stop)
-        yield band, rows.astype(np.float32, copy=False)
+    return weight.rows(first + some.start, first + some.stop).astype(np.float32, copy=False)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..quant import Array, Bytes, CodedType
+from .products import exact
 from .rounding import LANES
 from .statistics import damped
 from .triangles import root
@@ -37,18 +38,19 @@ def round_in_tiers(
     tokens: int,
     most: int,
     round_rows: Callable[[Array], Bytes],
+    threads: int = 1,
 ) -> Bytes:
     tiers = _tiers(np.diag(outputs), most)
     order = np.concatenate(tiers)
     damping = LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * len(outputs) / tokens
-    lower = root(damped(outputs.take(order, 0).take(order, 1), damping))
+    lower = root(damped(outputs.take(order, 0).take(order, 1), damping), threads)
     blocks = np.empty((len(aim), kind.bytes_for(aim.shape[1])), np.uint8)
     errors = np.empty_like(aim)
     done = 0
     for rows in tiers:
         own = slice(done, done + len(rows))
-        feedback = np.linalg.inv(lower[own, own]) @ lower[own, :done]
-        blocks[rows] = round_rows(aim[rows] + feedback @ errors[:done])
+        feedback = exact(np.linalg.inv(lower[own, own]), lower[own, :done])
+        blocks[rows] = round_rows(aim[rows] + exact(feedback, errors[:done], threads))
         errors[own] = aim[rows] - kind.decode(blocks[rows])
         done += len(rows)
     return blocks

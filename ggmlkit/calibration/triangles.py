@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..quant import Array
+from .products import each_of, exact, shares
 
 PANEL = 128
 
@@ -18,28 +19,35 @@ def small_root(matrices: Array) -> Array:
     return lower
 
 
-def root(matrix: Array) -> Array:
+def root(matrix: Array, threads: int = 1) -> Array:
     """The lower triangular R for which R' R is the matrix."""
     lower = np.zeros_like(matrix)
     for rows in reversed(_panels(len(matrix))):
         later = lower[rows.stop :, : rows.stop]
-        rest = matrix[rows, : rows.stop] - later[:, rows].T @ later
+        rest = matrix[rows, : rows.stop] - exact(later[:, rows].T, later, threads)
         own = small_root(rest[:, rows])
-        lower[rows, : rows.start] = np.linalg.inv(own.T) @ rest[:, : rows.start]
+        lower[rows, : rows.start] = exact(
+            np.linalg.inv(own.T).astype(rest.dtype), rest[:, : rows.start]
+        )
         lower[rows, rows] = own
     return lower
 
 
-def solved(lower: Array, right: Array) -> Array:
+def solved(lower: Array, right: Array, threads: int = 1) -> Array:
     """The X for which R' R X is `right`."""
-    x = right.copy()
+    result = right.copy()
     panels = _panels(len(lower))
     inverses = [np.linalg.inv(lower[rows, rows]) for rows in panels]
-    for rows, inverse in zip(panels[::-1], inverses[::-1]):
-        x[rows] = inverse.T @ (x[rows] - lower[rows.stop :, rows].T @ x[rows.stop :])
-    for rows, inverse in zip(panels, inverses):
-        x[rows] = inverse @ (x[rows] - lower[rows, : rows.start] @ x[: rows.start])
-    return x
+
+    def substitute(columns: slice) -> None:
+        x = result[:, columns]
+        for rows, inverse in zip(panels[::-1], inverses[::-1]):
+            x[rows] = exact(inverse.T, x[rows] - exact(lower[rows.stop :, rows].T, x[rows.stop :]))
+        for rows, inverse in zip(panels, inverses):
+            x[rows] = exact(inverse, x[rows] - exact(lower[rows, : rows.start], x[: rows.start]))
+
+    each_of(substitute, shares(right.shape[1], len(lower) * right.size, threads), threads)
+    return result
 
 
 def diagonal_blocks(matrices: Array, size: int) -> Array:

@@ -94,7 +94,7 @@ class Calibrating:
         self._saved = Saved(folder, fingerprint)
         with resuming.keeping(self._saved):
             try:
-                with threadpool_limits(self._threads):
+                with threadpool_limits(1):  # calibration/products.py says why
                     self._run(self._calibration, self._saved)
             except UnsupportedError:  # it would only come again
                 self.discard()

@@ -48,10 +48,6 @@ class _Product(NamedTuple):
     patch: Patch
     way: matmul.Arithmetic
 
-    @classmethod
-    def of(cls, node: ops.MatMul, patch: Patch, tokens: int) -> "_Product":
-        return cls(node, patch, matmul.Arithmetic.of(patch.weights, patch.width, tokens))
-
     @property
     def int8_form(self) -> tuple[int, int, activations.Form] | None:
         """Which columns of the input it takes as int8, and how.
@@ -74,6 +70,8 @@ class Binding:
         self.sizes = sizes
         self.cache_type = cache_type
         self._patches = patches
+        # An embedder reads many texts, and no later token hangs on its last digits.
+        self._is_exact = not any(isinstance(node, ops.PoolTexts) for node in graph.nodes)
         self.stages: list[Program | ops.Node] = []
         self.buffers: dict[ops.Node, Array] = {}
         self.outputs_only: set[ops.Node] = set()
@@ -143,13 +141,17 @@ class Binding:
         }
         self._program.add(function, *arguments, **split, outputs_only=node in self.outputs_only)
 
+    def _arithmetic(self, node: ops.MatMul, patch: Patch) -> matmul.Arithmetic:
+        tokens = self._tokens(node)
+        return matmul.Arithmetic.of(patch.weights, patch.width, tokens, exact=self._is_exact)
+
     def _products(self, nodes: list[ops.MatMul], x: Array) -> None:
         """Patches that start at one column run side by side.
 
         Those of later columns add to their sums.
         """
         found = [
-            _Product.of(node, patch, self._tokens(node))
+            _Product(node, patch, self._arithmetic(node, patch))
             for node in nodes
             for patch in self._patches(node.weight)
         ]
@@ -187,7 +189,7 @@ class Binding:
         form: activations.Form,
         slots: int = 1,
     ) -> Array:
-        out = self._buffer(slots * activations.row_bytes(width) // 4)
+        out = self._buffer(slots * activations.row_bytes(width, form.code_size) // 4)
         self._add(node, activations.quantise, form, out, x, column, width, slots)
         return out
 

@@ -39,9 +39,9 @@ def test_int8_kernels_use_the_dot_product_instruction(name, kind):
     int8 = activations.Int8.of(INSTRUCTION_SETS[name], TODAY[kind])
     assert MACHINES[name][2] in assembly(name, dots.dot_int8, TODAY[kind], False)
     tile, instruction = (
-        (tiles.tile_int8_squares, "smmla")
+        (tiles.tile_squares, "smmla")
         if "i8mm" in name
-        else (tiles.tile_int8, MACHINES[name][2])
+        else (tiles.tile_integers, MACHINES[name][2])
     )
     assert instruction in assembly(name, tile, int8.for_tiles, int8.largest)
     assert "stage_int8" in assembly(name, tiles.stage_int8, TODAY[kind])

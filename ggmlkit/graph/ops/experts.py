@@ -1,6 +1,6 @@
 """A mixture of experts. A token's row has one slot for each expert that it chose."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -117,11 +117,18 @@ class ExpertMatMul(Product):
         rows: Array = by_slot[tokens, slots % self.slots_in]
         return rows
 
-    def multiply(self, x: Array, route: Array, out: Array) -> Array:
+    def multiply(
+        self, x: Array, route: Array, out: Array, each: Callable[..., Iterable[None]] = map
+    ) -> Array:
+        """`each` may deal the experts to threads."""
         results = out.reshape(len(x), self.used, self.weight.shape[1])
-        for expert, tokens, slots in by_expert(route):
+
+        def serve(chosen: tuple[int, Array, Array]) -> None:
+            expert, tokens, slots = chosen
             rows = self.rows_for(x, tokens, slots)
             results[tokens, slots] = times_transpose(rows, matrix_of(self.weight, expert))
+
+        list(each(serve, by_expert(route)))
         return out
 
     def formula(self, batch: Batch, x: Array, route: Array) -> Array:

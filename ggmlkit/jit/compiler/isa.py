@@ -46,6 +46,25 @@ class _Neon(ByteSum):
         self._sums = self._sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights, x)
 
 
+class PairSum(ByteSum):
+    """The same of int16, two to each lane, which only x86 does faster than floats.
+
+    The operands come as bytes.
+    """
+
+    def add(self, weights: Value, x: Value) -> None:
+        name = {32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}[x.lanes]
+        pairs = weights.view(I16).call(f"llvm.x86.{name}", x.view(I16), returns=self._sums.raw.type)
+        self._sums = _pinned(self._sums + pairs)
+
+
+class _VnniPairs(PairSum):
+    def add(self, weights: Value, x: Value) -> None:
+        element = I16 if binding.llvm_version_info >= (22,) else I32
+        name = f"llvm.x86.avx512.vpdpwssd.{8 * x.lanes}"
+        self._sums = self._sums.call(name, weights.view(element), x.view(element))
+
+
 def _pinned(value: Value) -> Value:
     """It is computed here.
 
@@ -114,6 +133,12 @@ class InstructionSet:
     @property
     def lanes(self) -> int:
         return self.width // 4
+
+    @property
+    def pair_sum(self) -> type[PairSum] | None:
+        if self.byte_sum is _Vnni:
+            return _VnniPairs
+        return PairSum if "avx2" in self.features else None
 
     def widen(self, bits: Value) -> Value:
         """float16 bits to float32."""

@@ -13,6 +13,9 @@ For `dots`, each 256 activations are
 Both halves of a group then add up in the same lanes, so scales are applied half as often, and the
 two nibbles of a byte come from one load. The eight activations that meet in a lane have a scale of
 their own, which costs almost nothing and rounds them more finely.
+
+Floats that may lose a ten-thousandth are multiplied as int16, in the form `INT16`. A group is
+scaled to a length that int16 holds, so no sum of products can overflow.
 """
 
 from collections.abc import Callable
@@ -25,7 +28,7 @@ from ...quant.table import INT8
 from ..compiler.arrays import Lanes, Matrix
 from ..compiler.control import ceil_div, loop
 from ..compiler.isa import InstructionSet
-from ..compiler.vectors import F32, I8, I32, Value
+from ..compiler.vectors import F32, I8, I16, I32, Value
 from ..compiler.work import Work
 from .unpacking import Span, Weights
 
@@ -51,21 +54,30 @@ class Form(NamedTuple):
     group: int
     order: str
     bias: int | None = None  # if the offsets are whole numbers
+    code_size: int = 1  # in bytes
 
     def __str__(self) -> str:
-        return f"{self.group}_{self.order}_{self.bias}"
+        return "_".join(map(str, self))
+
+    @property
+    def code_bytes(self) -> int:
+        """Of a group."""
+        return self.group * self.code_size
 
     def addresses(self, row: Value, number: Value) -> "Addresses":
         """Of the activations from a group on."""
         if self.order == "natural":
-            codes = row + number * (self.group + 8)
-            return Addresses([codes], codes + self.group, codes + self.group + 4)
+            codes = row + number * (self.code_bytes + 8)
+            return Addresses([codes], codes + self.code_bytes, codes + self.code_bytes + 4)
         groups = RECORD // self.group
         run = RECORD // 2
         record = row + number // groups * RECORD_BYTES
         inside = number % groups
         first = record + inside * (self.group // 2)
         return Addresses([first, first + run], first + 2 * run, record + 3 * run + inside * 4)
+
+
+INT16 = Form(64, "natural", bias=0, code_size=2)
 
 
 @dataclass(frozen=True)
@@ -124,9 +136,18 @@ def span_sizes(weights: Weights) -> list[int]:
     return sorted({lcm(size, weights.storage.block) for size in (256, 64, 32)}, reverse=True)
 
 
-def row_bytes(width: int) -> int:
+def row_bytes(width: int, code_size: int = 1) -> int:
     """Room for any form, and no power of two."""
-    return ceil_div(width, RECORD) * RECORD_BYTES
+    return ceil_div(width, RECORD) * (RECORD_BYTES + RECORD * (code_size - 1))
+
+
+def as_int16(values: Value) -> tuple[Value, Value]:
+    """A group's codes, and their scale. NaN reaches the scale."""
+    length = (values * values).sum().apply("sqrt")
+    usable = (length > 1e-18) & (length < float("inf"))
+    # The rounding of the length could take a lone value one past 32767.
+    codes = (values * (32766 / length)).apply("rint").to(I32).to(I16)
+    return usable.select(codes, 0), length * (1 / 32766)
 
 
 def _shared_maximum(magnitudes: Value, count: int) -> Value:
@@ -138,7 +159,12 @@ def _shared_maximum(magnitudes: Value, count: int) -> Value:
     return magnitudes
 
 
-def _quantise_group(form: Form, out: Addresses, values: Value) -> None:
+def quantise_group(form: Form, out: Addresses, values: Value) -> None:
+    if form == INT16:
+        whole, scale = as_int16(values)
+        out.runs[0].store(whole)
+        out.scales.store(scale)
+        return
     parts = [values.pick(run) for run in ORDERS[form.order](range(form.group))]
     sharing = form.group if len(parts) == 1 else 4  # codes of each run that share a scale
     # As integers NaN is the largest magnitude of all, so it reaches the scale and is not lost.
@@ -166,7 +192,7 @@ def quantise(
             result = out.row(token).address + slot * (out.stride // slots)
             source = start + slot * width
             for column in loop(width, form.group):
-                _quantise_group(
+                quantise_group(
                     form,
                     form.addresses(result, column // form.group),
                     x[token, Lanes(source + column, form.group)],

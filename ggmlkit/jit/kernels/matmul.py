@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...quant import F16
 from ..compiler.arrays import Integers, Matrix, Vector
 from ..compiler.control import loop, when
 from ..compiler.isa import host
@@ -9,7 +10,7 @@ from ..compiler.routines import Emitter, Routine, call, kernel
 from ..compiler.vectors import Value
 from ..compiler.work import Work
 from . import dots, tiles
-from .activations import Form, Int8
+from .activations import INT16, Form, Int8
 from .unpacking import Weights
 
 FEW = 16  # tokens, up to which unpacking weights into panels does not pay
@@ -27,28 +28,36 @@ class Arithmetic(NamedTuple):
     form: Form | None  # of the activations, unless they stay floats
 
     @classmethod
-    def of(cls, weights: Weights, width: int, tokens: int) -> "Arithmetic":
+    def of(cls, weights: Weights, width: int, tokens: int, *, exact: bool = True) -> "Arithmetic":
+        """Unless `exact`, float16 weights may meet many tokens in int16."""
         int8 = Int8.of(host(), weights) if Int8.suits(weights, width) else None
         if tokens <= FEW:
             rows = 16 * max(1, BYTES_PER_PIECE // weights.storage.bytes_for(16 * width))
             dot = kernel(dots.dot_int8 if int8 else dots.dot_float, weights, tokens > 1)
             return cls(multiply_few, min(rows, MOST_ROWS), (dot,), int8.for_dots if int8 else None)
         if int8:
-            emit = tiles.tile_int8_squares if host().has_squares else tiles.tile_int8
-            unit = 8 if host().has_squares else 4
-            stage = tiles.stage_int8
-            tile = kernel(emit, int8.for_tiles, int8.largest)
-            row_bytes = tiles.staged_int8_bytes(int8.for_tiles)
-            depth = tiles.DEPTH
-        else:
-            stage = tiles.stage_float
-            tile = kernel(tiles.tile_float, "f32")
-            unit = 4
-            row_bytes = tiles.DEPTH
-            depth = tiles.DEPTH // 4 - tiles.DEPTH // 4 % weights.storage.block
-        kernels = (kernel(stage, weights), kernel(tiles.transpose, unit), tile, row_bytes, depth)
-        rows = tiles.tile_shape(host(), int8=bool(int8))[0] * host().lanes
-        return cls(multiply_many, rows, kernels, int8.for_tiles if int8 else None)
+            return cls._in_integers(kernel(tiles.stage_int8, weights), int8.for_tiles, int8.largest)
+        if not exact and weights.storage == F16 and width % INT16.group == 0 and host().pair_sum:
+            return cls.in_int16(weights)
+        depth = tiles.DEPTH // 4 - tiles.DEPTH // 4 % weights.storage.block
+        stage = kernel(tiles.stage_float, weights)
+        tile = kernel(tiles.tile_float, "f32")
+        kernels = stage, kernel(tiles.transpose, 4), tile, tiles.DEPTH, depth
+        rows = tiles.tile_shape(host(), int8=False)[0] * host().lanes
+        return cls(multiply_many, rows, kernels, None)
+
+    @classmethod
+    def in_int16(cls, weights: Weights) -> "Arithmetic":
+        return cls._in_integers(kernel(tiles.stage_int16, weights), INT16, None)
+
+    @classmethod
+    def _in_integers(cls, stage: Routine, form: Form, largest: int | None) -> "Arithmetic":
+        isa = host()
+        tile = kernel(tiles.tile_squares if isa.has_squares else tiles.tile_integers, form, largest)
+        transpose = kernel(tiles.transpose, 8 if isa.has_squares else 4)
+        depth = tiles.DEPTH // form.code_size
+        kernels = stage, transpose, tile, tiles.staged_row_bytes(form), depth
+        return cls(multiply_many, tiles.tile_shape(isa, int8=True)[0] * isa.lanes, kernels, form)
 
 
 class Rows(NamedTuple):

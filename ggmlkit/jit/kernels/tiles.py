@@ -1,8 +1,8 @@
 """A product with many tokens, which is bound by arithmetic.
 
 `stage` unpacks some rows, `transpose` turns them into a panel with one row in each lane, and `tile`
-multiplies the panel by several tokens at once. A staged int8 row is DEPTH codes, then scales, then
-any minimums.
+multiplies the panel by several tokens at once. A staged row of integers is DEPTH bytes of codes,
+then scales, then any minimums.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from ..compiler.vectors import (
     transposed,
     zeros,
 )
-from .activations import Addresses, Form, Int8, span_sizes
+from .activations import INT16, Addresses, Form, Int8, as_int16, span_sizes
 from .unpacking import StoredMatrix, Weights, float_span_sizes, load_floats
 
 # Bytes of each row that are staged at a time, so that a panel stays in the first-level cache.
@@ -41,7 +41,7 @@ def _factor_count(form: Form) -> int:
     return 2 if form.bias is None else 1
 
 
-def staged_int8_bytes(form: Form) -> int:
+def staged_row_bytes(form: Form) -> int:
     return DEPTH + _factor_count(form) * DEPTH // form.group * 4
 
 
@@ -52,7 +52,7 @@ def stage_int8(
     matrix = StoredMatrix(isa, weights, planes)
     int8 = Int8.of(isa, weights)
     for row in loop(rows):
-        staged = out + row * staged_int8_bytes(int8.for_tiles)
+        staged = out + row * staged_row_bytes(int8.for_tiles)
         for column, count in sweep(depth, span_sizes(weights)):
             span = matrix.span(first + row, start + column, count)
             for wanted, codes in span.codes(min(count, isa.width), int8.flip):
@@ -61,6 +61,20 @@ def stage_int8(
                 int8.factors(span, weights)[: _factor_count(int8.for_tiles)]
             ):
                 (staged + DEPTH + (column + n * DEPTH) // int8.group * 4).store(factor)
+
+
+def stage_int16(
+    isa: InstructionSet, weights: Weights, out: Value, planes: Value, first: Value, rows: Value,
+    start: Value, depth: Value,
+) -> None:  # fmt: skip
+    matrix = StoredMatrix(isa, weights, planes)
+    for row in loop(rows):
+        staged = out + row * staged_row_bytes(INT16)
+        for number in loop(depth // INT16.group):
+            span = matrix.span(first + row, start + number * INT16.group, INT16.group)
+            codes, scale = as_int16(join([values for _, values in span.floats()]))
+            (staged + number * INT16.code_bytes).store(codes)
+            (staged + DEPTH + number * 4).store(scale)
 
 
 def stage_float(
@@ -149,20 +163,22 @@ def _groups(
         yield number, [form.addresses(row, start // form.group + number) for row in rows]
 
 
-def tile_int8(
+def tile_integers(
     isa: InstructionSet, form: Form, largest: int | None, out: Value, out_stride: Value,
     panel: Value, x: Value, x_stride: Value, tokens: Value, start: Value, depth: Value,
 ) -> None:  # fmt: skip
     """out[token, row] += panel . x[token, start : start + depth]"""
     vectors, most = tile_shape(isa, int8=True)
+    running_sum = isa.pair_sum if form == INT16 else isa.byte_sum
+    assert running_sum
     for some_tokens, sums in _tiles(isa, vectors, (most, 2, 1), out, out_stride, tokens, start):
         for number, xs in _groups(
             form, [x + token * x_stride for token in some_tokens], start, depth
         ):
             initial = [each.offsets.load(I32) if form.bias else zeros(x, I32, 0) for each in xs]
-            products = {(t, v): isa.byte_sum(initial[t].splat(isa.lanes), largest) for t, v in sums}
-            for offset in range(0, form.group, 4):
-                codes = _panel_rows(isa, panel, 4, number * form.group + offset, I8)
+            products = {(t, v): running_sum(initial[t].splat(isa.lanes), largest) for t, v in sums}
+            for offset in range(0, form.code_bytes, 4):
+                codes = _panel_rows(isa, panel, 4, number * form.code_bytes + offset, I8)
                 for t, each in enumerate(xs):
                     four = isa.four_in_every_lane(each.runs[0], offset)
                     for v in range(vectors):
@@ -180,7 +196,7 @@ def _of_two_tokens(first: Value, second: Value, element: Element) -> Value:
     return join([first.load(element), second.load(element)]).pick([0, 0, 1, 1])
 
 
-def tile_int8_squares(
+def tile_squares(
     isa: InstructionSet, form: Form, _largest: int | None, out: Value, out_stride: Value,
     panel: Value, x: Value, x_stride: Value, tokens: Value, start: Value, depth: Value,
 ) -> None:  # fmt: skip

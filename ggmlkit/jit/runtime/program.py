@@ -3,6 +3,8 @@
 Threads meet only at the end of a phase, which is cut into tasks.
 """
 
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,13 +33,21 @@ class Step(NamedTuple):
     stop_piece: Any
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-    """Zeros that start on a cache line, and take no memory until they are written."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
+def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = allocate(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     aligned: Array = memory[start : start + size].view(dtype).reshape(shape)
     return aligned
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    """Zeros that start on a cache line, and take no memory until they are written."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    return _aligned(np.empty, shape, dtype)
 
 
 class Program:
