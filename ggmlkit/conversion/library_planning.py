@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..checkpoint import Checkpoint, Tensor
-from ..checkpoint.names import EMBEDDING, OUTPUT, matching
+from ..checkpoint.names import EMBEDDING, OUTPUT
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Holding, Request
 from ..quant import BF16, F16, F32, PLAIN, BlockType, CodedType, StorageType
@@ -37,6 +37,7 @@ class LibraryPlanner:
     holding: Holding
     request: Request
     options: TypeOptions
+    mixes_types = True
 
     def __post_init__(self) -> None:
         self._library = self.holding.library
@@ -44,7 +45,6 @@ class LibraryPlanner:
         self._matrices = {name: t for name, t in self._tensors.items() if is_matrix(name, t)}
         self._check_request()
         self._floats = self._folders_floats()
-        self.mixes_types = self._library.mixes_types
         self.free_matrices: list[str] = []
         self.bundles = self._bundled()
 
@@ -121,7 +121,9 @@ class LibraryPlanner:
         return all(self._kind(name, scheme) for name in names)
 
     def choices(self, name: str) -> list[CodedType]:
-        schemes = (self._scheme(self.bundles[name], outtype) for outtype in self._library.outtypes)
+        """For --size. Not FP8, whose runtime rounds activations too, which no probe measures."""
+        outtypes = (each for each in self._library.outtypes if each.startswith("int"))
+        schemes = (self._scheme(self.bundles[name], outtype) for outtype in outtypes)
         kinds = (self._kind(name, scheme) for scheme in schemes if scheme)
         return [kind for kind in kinds if kind]
 
@@ -136,20 +138,6 @@ class LibraryPlanner:
             )
             bundles |= dict.fromkeys(joined, joined)
         return {name: bundles[name] for name in self._matrices}
-
-    def _fixed(self) -> dict[str, str]:
-        fixed: dict[str, str] = {}
-        for glob, outtype in self.options.by_glob.items():
-            matches = matching(self._matrices, glob)
-            if not matches:
-                names = listing(self._matrices, 3)
-                raise UsageError(f"--tensor-type {glob} matches no matrix. Names are like {names}.")
-            if not self.mixes_types and outtype.lower() not in (*FLOATS, self.request.outtype):
-                raise UnsupportedError(
-                    f"{self.request.to} has one quantised type. Give --tensor-type only floats."
-                )
-            fixed = dict.fromkeys(matches, outtype.lower()) | fixed
-        return fixed
 
     def _made_alike(
         self, schemes: Mapping[tuple[str, ...], Scheme]
@@ -177,7 +165,7 @@ class LibraryPlanner:
         to = self.request.to
         inner = [name for name in self._matrices if name not in (EMBEDDING, OUTPUT, *fixed)]
         floats = [name for name in inner if not types[name].quantised]
-        if not self.mixes_types and not any(kind.quantised for kind in types.values()):
+        if self._library.needs_codes and not any(kind.quantised for kind in types.values()):
             if outtype in (None, *FLOATS):
                 offered = ", ".join(self._library.outtypes)
                 raise UsageError(f"nothing would be quantised. Give --outtype one of: {offered}.")
@@ -214,7 +202,7 @@ class LibraryPlanner:
             )
 
     def plan(self) -> dict[str, StorageType]:
-        fixed = self._fixed()
+        fixed = self.options.by_name(self._matrices)
         schemes = {}
         for names in dict.fromkeys(self.bundles.values()):
             wanted = next((fixed[name] for name in names if name in fixed), self.request.outtype)
@@ -223,8 +211,9 @@ class LibraryPlanner:
                 schemes[names] = scheme
             if scheme and fixed.keys().isdisjoint(names):
                 self.free_matrices += names
-        if schemes and not self.mixes_types:
-            schemes = self._made_alike(schemes)
+        free = {names: each for names, each in schemes.items() if names[0] in self.free_matrices}
+        if free and self._library.prefers_one_type:
+            schemes |= self._made_alike(free)
         self._tell_of_smaller_groups(schemes)
         coded = {name: self._kind(name, each) for names, each in schemes.items() for name in names}
         types = {

@@ -7,7 +7,9 @@ from pathlib import Path
 from ..arguments import require, texts
 from ..calibration.effort import EFFORTS, USUAL_EFFORT, Effort
 from ..calibration.procedure import StageProgress
-from ..errors import UsageError
+from ..checkpoint import Tensor
+from ..checkpoint.names import matching
+from ..errors import UsageError, listing
 from ..host import Progress
 from ..loading import Location
 from .mixes import ALIASES
@@ -33,6 +35,17 @@ class TypeOptions:
         if isinstance(self.outtype, str):
             return "," in self.outtype
         return self.outtype is not None
+
+    def by_name(self, matrices: Mapping[str, Tensor]) -> dict[str, str]:
+        """The types that the globs give. The first that matches a matrix decides."""
+        found: dict[str, str] = {}
+        for glob, outtype in self.by_glob.items():
+            matches = matching(matrices, glob)
+            if not matches:
+                names = listing(matrices, 3)
+                raise UsageError(f"--tensor-type {glob} matches no matrix. Names are like {names}.")
+            found = dict.fromkeys(matches, outtype.lower()) | found
+        return found
 
     def outputs(self, out: Location) -> list[tuple[str | None, Path]]:
         """Each type, and where it goes."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..calibration.sizing import candidates
 from ..checkpoint import Checkpoint, Tensor
-from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, matching, role
+from ..checkpoint.names import EMBEDDING, OUTPUT, ROPE_DIVISORS, layer_of, role
 from ..errors import UnsupportedError, UsageError, listing
 from ..formats.writing.target import Request, Target
 from ..quant import F16, F32, IQ4, LAYOUTS, LOW_BITS, BlockType, CodedType, DecodedType, StorageType
@@ -260,16 +260,6 @@ class Planner:
             raise UnsupportedError(
                 f"{self.request.to} cannot mix types. Leave out --tensor-type, or choose gguf."
             )
-        chosen: dict[str, StorageType] = {}
-        for glob, type_name in self.options.by_glob.items():
-            wanted = self._named(type_name.lower())
-            matches = matching(matrices, glob)
-            if not matches:
-                raise UsageError(
-                    f"--tensor-type {glob} matches no matrix. Names are like "
-                    f"{listing(matrices, 3)}."
-                )
-            chosen = {
-                name: self._fitting(name, matrices[name], wanted) for name in matches
-            } | chosen
-        return chosen
+        kinds = {name: self._named(name) for name in map(str.lower, self.options.by_glob.values())}
+        wanted = self.options.by_name(matrices).items()
+        return {name: self._fitting(name, matrices[name], kinds[kind]) for name, kind in wanted}

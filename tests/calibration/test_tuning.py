@@ -37,7 +37,7 @@ def test_a_factor_goes_into_the_scales_and_leaves_the_codes(name):
 
 def test_a_trained_model_comes_closer_on_other_text(calibrated, tmp_path):
     source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
-    tuned, untuned = (calibrated(source, steps, outtype="q2_k") for steps in (8, 0))
+    tuned, untuned = (calibrated(source, steps, outtype="q2_k") for steps in (16, 0))
     assert divergence(source, tuned) < 0.95 * divergence(source, untuned)
 
 

@@ -1,6 +1,7 @@
 """Folders for MLX and compressed-tensors. `make peers` has those libraries load them."""
 
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -89,6 +90,15 @@ def test_codes_are_kept_there_and_back(sample, to, outtype, out):
             assert (back[name].type, stored_bytes(back[name])) == (outtype, stored_bytes(tensor))
 
 
+def test_a_latent_keeps_its_codes_in_mlx(out):
+    source = like("deepseek-v3", latent_size=64, head_size=72, rotary_size=8, value_size=32)
+    first = written(source, out.with_name("a.gguf"), outtype="q8_0", lossy=True)
+    back = ggmlkit.load(written(written(first, out, "mlx"), out.with_name("b.gguf"), lossy=True))
+    for name in ("blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"):
+        assert back.tensors[name].type == "q8_0"
+        assert stored_bytes(back.tensors[name]) == stored_bytes(ggmlkit.load(first).tensors[name])
+
+
 def test_a_k_mix_keeps_the_codes_that_fit_and_rounds_none_again(out):
     first = written(llama(**WIDE), out.with_suffix(".gguf"), outtype="q4_k_m")
     result = ggmlkit.convert(first, out, to="mlx")
@@ -122,11 +132,32 @@ def test_blocks_that_a_folder_would_tear_are_rounded_once(out):
         assert np.array_equal(first[name].numpy(), second[name].numpy()) == is_same
 
 
-def test_a_size_mixes_widths(out):
-    source = llama(**WIDE)
-    result = ggmlkit.convert(source, out, to="mlx", size="400kB", calibration_effort="low")
-    assert 360_000 < result.bytes <= 400_000
+@pytest.mark.parametrize(("to", "size", "least"), [("mlx", 400_000, 0.9), (CT, 900_000, 0.85)])
+def test_a_size_mixes_widths(to, size, least, out):
+    result = ggmlkit.convert(llama(**WIDE), out, to=to, size=size, calibration_effort="low")
+    assert least * size < result.bytes <= size
     assert len(Counter(types_of(out).values())) > 2
+
+
+def test_a_mix_for_vllm_names_each_matrix_once_and_the_experts_first(out):
+    source = like("qwen2-moe", embedding_length=128)
+    fixed = {"attn_v": "int8", "ffn_*_shexp": "int8"}
+    result = ggmlkit.convert(source, out, to=CT, outtype="int4", tensor_types=fixed, check=False)
+    assert any("dequantize=True" in warning for warning in result.warnings)
+    groups = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"]
+
+    def bits(module):
+        matching = (
+            group["weights"]["num_bits"]
+            for group in groups.values()
+            for target in group["targets"]
+            if re.match(target.removeprefix("re:"), f"language_model.model.layers.1.{module}")
+        )
+        return list(matching)
+
+    assert bits("self_attn.q_proj") == bits("mlp.shared_expert.up_proj") == [8]
+    assert bits("self_attn.o_proj") == bits("mlp.experts.0.gate_proj") == [4]
+    assert ".experts" in groups["group_0"]["targets"][0]
 
 
 def test_a_size_is_spent_on_matrices_that_a_folder_joins(out):
@@ -166,12 +197,7 @@ def test_mlx_names_the_tower_that_it_leaves_out(out):
         ("qwen3", {"to": "mlx", "outtype": "int4", "group_size": 48}, "128, 64, 32"),
         ("qwen3", {"to": CT}, "int4, int8, fp8"),
         ("qwen3", {"to": CT, "outtype": "fp8", "group_size": 64}, "no groups"),
-        ("qwen3", {"to": CT, "size": "4bpw"}, "cannot mix"),
-        (
-            "qwen3",
-            {"to": CT, "outtype": "int4", "tensor_types": {"attn_v": "int8"}},
-            "one quantised",
-        ),
+        ("../nanochat/2026-07", {"to": "mlx"}, "only the nanochat of October 2025"),
         ("gpt2", {"to": CT, "outtype": "int4"}, "attn_qkv.*most of the model"),
         ("gemma2", {"to": "mlx"}, "window of 9 tokens"),
         ("phi3", {"to": "mlx"}, "longrope"),

@@ -52,7 +52,22 @@ def test_every_family(sample, out):
     folder = written(FAMILIES / sample, out, TO, outtype="int4", check=False)
     is_whole = "vision_config" in (folder / "config.json").read_text() or sample == "muse-glimmer"
     loader = transformers.AutoModelForImageTextToText if is_whole else None
-    assert distance(folder, **({"loader": loader} if loader else {})) < 0.01
+    options = {"loader": loader} if loader else {}
+    assert distance(folder, **options) < 0.01
+    mixing = {"outtype": "int4", "tensor_types": {"blk.1.*": "int8"}, "check": False}
+    mixed = written(FAMILIES / sample, out.with_name("mixed"), TO, **mixing)
+    assert distance(mixed, **options) < 0.01
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": "9bpw"}, {"outtype": "int4", "tensor_types": {"attn_q": "fp8"}}], ids=str
+)
+@pytest.mark.parametrize("sample", ["qwen3", "qwen3-moe"])
+def test_mixed_types(sample, options, out):
+    source = like(sample, embedding_length=128, feed_forward_length=128)
+    folder = written(source, out, TO, calibrate="auto", calibration_effort="low", **options)
+    assert "group_1" in (folder / "config.json").read_text()
+    assert distance(folder) < 0.01
 
 
 @pytest.mark.parametrize("outtype", ["int4", "int8", "fp8"])

@@ -10,6 +10,7 @@ from mlx_lm.utils import load_model
 from support import FAMILIES, SAMPLES, formats_of, like, some_tokens, written
 
 import ggmlkit
+from ggmlkit.checkpoint.names import EMBEDDING
 from ggmlkit.models import families
 
 IN_MLX = [sample for sample in SAMPLES if "mlx" in formats_of(sample, libraries=True)]
@@ -105,8 +106,7 @@ def test_a_quantised_folder_has_its_names_and_our_values(sample, out):
     model, _ = load_model(folder)
     stored = mx.load(str(folder / "model.safetensors"))
     foreign = stored.keys() - dict(tree_flatten(model.parameters())).keys()
-    # Every version takes the first, and only newer ones their own form of it.
-    assert all("kv_b_proj" in name or "moe_statics" in name for name in foreign)
+    assert all("moe_statics" in name for name in foreign)
     assert any(name.endswith(".scales") for name in stored)
     assert distance(folder, ggmlkit.load(folder)) < 3e-3
 
@@ -150,3 +150,22 @@ def test_mixed_widths_load(out):
 def test_a_dense_granite_hybrid(out):
     folder = written(like("granite-hybrid", expert_count=0), out, "mlx", outtype="int8")
     assert distance(folder, ggmlkit.load(folder)) < 3e-3
+
+
+@pytest.mark.parametrize("sample", ["deepseek-v2", "deepseek-v3", "mistral4"])
+def test_the_matrices_of_a_latent_are_quantised_once(sample, out):
+    source = like(sample, latent_size=64, head_size=72, rotary_size=8, value_size=32)
+    folder = written(source, out, "mlx", outtype="int4", check=False)
+    stored = mx.load(str(folder / "model.safetensors"))
+    assert any(name.endswith(("embed_q.scales", "kv_b_proj.scales")) for name in stored)
+    assert distance(folder, ggmlkit.load(folder)) < 3e-3
+
+
+def test_the_first_nanochat(out):
+    source = ggmlkit.load(FAMILIES.parent / "nanochat" / "2025-10")
+    assert distance(written(source, out, "mlx", outtype="f32"), source) < 3e-3
+    folder = written(source, out.with_name("int4"), "mlx", outtype="int4")
+    assert distance(folder, ggmlkit.load(folder)) < 3e-3
+    faint = source.replace(tensors={EMBEDDING: source.tensors[EMBEDDING].numpy() / 100})
+    with pytest.raises(ggmlkit.UnsupportedError, match="norm_eps"):
+        written(faint, out.with_name("faint"), "mlx")

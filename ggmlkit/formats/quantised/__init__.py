@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...checkpoint import Tensor
 from ..reading.documents import Document
-from . import bitsandbytes, compressed, gptq, mlx
+from . import bitsandbytes, compressed, fp8, gptq, mlx
 from .parts import NotRead, Parts
 
 KEYS = ("quantization", "quantization_config")  # of config.json. The first is MLX's
 _READERS: dict[str, Callable[[Parts, Document], None]] = {
-    "fp8": compressed.read_fp8,
-    "fbgemm_fp8": compressed.read_fp8,
-    "modelopt": compressed.read_modelopt,
+    "fp8": fp8.read_fp8,
+    "fbgemm_fp8": fp8.read_fp8,
+    "modelopt": fp8.read_modelopt,
     "compressed-tensors": compressed.read,
     "bitsandbytes": bitsandbytes.read,
     "gptq": gptq.read_gptq,

@@ -1,21 +1,23 @@
-"""FP8 and compressed-tensors: a matrix in its own orientation, with a scale for all of it, each row
-or each block.
-"""
+"""A compressed-tensors folder's types, tensors and settings, as transformers and vLLM take them."""
 
-import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from ...checkpoint import Tensor
-from ...checkpoint.sources import Source
-from ...quant import F32, Array, Bytes, decoded_type
+from ...quant import F32, PLAIN, Array, CodedType, StorageType
+from ...quant.streams import GROUPS, StreamType, stream_type
+from ...quant.table import float8_rows
 from ..reading.documents import Document
-from . import nvfp4
+from ..safetensors import Planes
+from . import fp8, nvfp4
 from .gptq import with_zeros
-from .parts import NotRead, Parts, integers, unpack_bits
+from .library import Library
+from .parts import NotRead, Parts, unpack_bits
 
+FP8 = "fp8"
 _FORMATS = (
     "pack-quantized",
     "nvfp4-pack-quantized",
@@ -25,96 +27,12 @@ _FORMATS = (
     "mixed-precision",
     "dense",
 )
-# For runtimes that round activations and the cache too. The weights do not depend on them.
-_OF_ACTIVATIONS = (
-    ".input_scale", ".input_scale_ub", ".input_zero_point", ".output_scale", "activation_scale",
-    ".k_scale", ".v_scale", ".kv_scale", ".q_scale",
-)  # fmt: skip
+_WRAPPERS = r".*(model|backbone)\."
+_ROUTED = re.compile(r"\.experts\.\d+\.")
+_BYTE_FLOATS = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
-@dataclass(frozen=True, slots=True)
-class _Grid:
-    """Scales or zeros, each for a block of a matrix. A large model has tens of thousands."""
-
-    tensor: Tensor
-    rows: int  # of the matrix
-    height: int  # of a block
-    group: int  # and its columns
-    across: int  # blocks
-
-    @classmethod
-    def of(cls, parts: Parts, tensor: Tensor, shape: tuple[int, ...], block: list[int]) -> "_Grid":
-        *leading, rows, width = shape
-        each = tensor.size // math.prod(leading)
-        down, across = tensor.shape[-2:] if len(tensor.shape) == len(shape) else (each, 1)
-        is_block = len(block) == 2 and min(block) > 0
-        is_stated = is_block and (down, across) == (-(-rows // block[0]), -(-width // block[1]))
-        parts.require(down * across * math.prod(leading) == tensor.size, tensor.source_name)
-        parts.require(is_stated or rows % down == width % across == 0, tensor.source_name)
-        height, group = block if is_stated else (rows // down, width // across)
-        return cls(tensor, rows, height, group, across)
-
-    def by_row(self, start: int, stop: int) -> Array:
-        matrix, row = np.divmod(np.arange(start, stop), self.rows)
-        down = -(-self.rows // self.height)
-        values = self.tensor.rows(0, self.tensor.source.count).reshape(-1, down, self.across)
-        found: Array = values[matrix, row // self.height]
-        return found
-
-    def by_weight(self, start: int, stop: int, width: int) -> Array:
-        return self.by_row(start, stop).repeat(self.group, axis=1)[:, :width]
-
-
-@dataclass(eq=False, slots=True)
-class _Dequantised(Source):
-    codes: Tensor
-    scales: _Grid
-    zeros: _Grid | None
-    count: int
-
-    def rows(self, start: int, stop: int) -> Bytes:
-        values = self.codes.rows(start, stop).astype(np.float32, copy=False)
-        if self.zeros:
-            values -= self.zeros.by_weight(start, stop, self.codes.width)
-        values *= self.scales.by_weight(start, stop, self.codes.width)
-        return F32.encode(values)
-
-
-def _scaled(parts: Parts, name: str, scale_name: str, block: list[int]) -> Tensor:
-    codes = parts.take(name, "f8_e4m3", "f8_e5m2", "i8", dimensions=(2, 3))
-    scales = _Grid.of(parts, parts.take(scale_name), codes.shape, block)
-    zeros = None
-    if f"{name}_zero_point" in parts.tensors:
-        zeros = _Grid.of(parts, parts.take(f"{name}_zero_point", codes.type), codes.shape, block)
-    if codes.type == "i8" and zeros is None:
-        return integers(codes.shape, 8, codes.rows, scales.by_row, None, scales.group)
-    storage = decoded_type("int8" if codes.type == "i8" else "fp8", 8)
-    return Tensor(codes.shape, storage, _Dequantised(codes, scales, zeros, codes.source.count))
-
-
-def _read_scaled(parts: Parts, block: list[int]) -> None:
-    """In spite of its name, scale_inv multiplies."""
-    parts.drop(*_OF_ACTIVATIONS)
-    for ending in ("_scale_inv", "_scale"):
-        for name in parts.stems(ending):
-            if name in parts.tensors and parts.tensors[name].storage.size == 1:
-                parts.put(name, _scaled(parts, name, name + ending, block))
-    bare = [name for name, tensor in parts.tensors.items() if tensor.type.startswith("f8")]
-    if bare:
-        raise parts.fault(f"{bare[0]} has no scale")
-
-
-def read_fp8(parts: Parts, settings: Document) -> None:
-    _read_scaled(parts, settings.items("weight_block_size", int))
-
-
-def read_modelopt(parts: Parts, settings: Document) -> None:
-    """NVIDIA's tool, whose folders may mix NVFP4 and FP8."""
-    algorithm = settings.get("quant_algo", "NVFP4")
-    if not re.fullmatch("(W4A16_)?NVFP4|FP8.*|MIXED_PRECISION", algorithm):
-        raise NotRead(f"by modelopt to {algorithm:.20}, and ggmlkit reads its NVFP4 and FP8")
-    nvfp4.read_modelopt(parts)
-    _read_scaled(parts, [])
+# Reading.
 
 
 def _packed(parts: Parts, name: str, widths: set[int]) -> Tensor:
@@ -168,6 +86,97 @@ def read(parts: Parts, settings: Document) -> None:
     nvfp4.read_compressed(parts)
     for name in parts.stems("_packed"):
         parts.put(name, _packed(parts, name, {scheme.get("num_bits", 8) for scheme in schemes}))
-    _read_scaled(
+    fp8.read_scaled(
         parts, [size for scheme in schemes for size in scheme.items("block_structure", int)][:2]
     )
+
+
+# Writing.
+
+
+def _kind(outtype: str, group: int, width: int, floats: StorageType) -> CodedType:
+    if outtype == FP8:
+        return float8_rows(width)
+    return stream_type(int(outtype.removeprefix("int")), group, floats, symmetric=True)
+
+
+def _planes(name: str, matrix: Tensor) -> Planes:
+    kind = matrix.storage
+    if isinstance(kind, StreamType):
+        return {"q": (f"{name}_packed", PLAIN["i32"]), "d": (f"{name}_scale", kind.scale_type)}
+    return {"q": (name, PLAIN["f8_e4m3"]), "d": (f"{name}_scale", F32)}
+
+
+def shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each packed matrix has its own beside it."""
+    packed = {name: each for name, each in tensors.items() if isinstance(each.storage, StreamType)}
+    return {
+        f"{name}_shape": Tensor.of(np.array(each.shape, "<i8")) for name, each in packed.items()
+    }
+
+
+def _scheme(kind: StorageType) -> dict[str, Any]:
+    """vLLM runs experts in FP8 only if their inputs are rounded to it too."""
+    if isinstance(kind, StreamType):
+        grouping = {"strategy": "group", "group_size": kind.block}
+        weights = {"num_bits": kind.code_bits, "type": "int", "symmetric": True, **grouping}
+        return {"format": "pack-quantized", "weights": weights}
+    return {
+        "format": "float-quantized",
+        "weights": _BYTE_FLOATS | {"strategy": "channel"},
+        "input_activations": _BYTE_FLOATS | {"strategy": "token", "dynamic": True},
+    }
+
+
+def _pattern(name: str) -> str:
+    """Each loader wraps a model's layers in names of its own, so only what follows those counts."""
+    ending = re.sub(_WRAPPERS, "", name.removesuffix(".weight"), count=1)
+    escaped = re.sub(r"(?<=experts\\\.)\d+", lambda _: r"\d+", re.escape(ending))
+    return f"re:({_WRAPPERS})?{escaped}$"
+
+
+def _groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """transformers takes the first group that names any experts for that of the routed ones."""
+    groups: dict[str, dict[str, Any]] = {}
+    quantised = (name for name, tensor in tensors.items() if tensor.storage.quantised)
+    for name in sorted(quantised, key=lambda name: not _ROUTED.search(name)):
+        scheme = _scheme(tensors[name].storage)
+        targets = groups.setdefault(str(scheme), {"targets": [], **scheme})["targets"]
+        # vLLM looks experts up under names of its own, whatever the folder calls them.
+        pattern = f"re:.*{_ROUTED.pattern}.*" if _ROUTED.search(name) else _pattern(name)
+        if pattern not in targets:
+            targets.append(pattern)
+    first, *others = groups.values()
+    return [first, *others] if others else [first | {"targets": ["Linear"]}]
+
+
+def is_mixed(tensors: Mapping[str, Tensor]) -> bool:
+    return len(_groups(tensors)) > 1
+
+
+def config_keys(tensors: Mapping[str, Tensor], towers: Iterable[str]) -> dict[str, Any]:
+    """Of the language model's tensors, and the modules beside it."""
+    groups = _groups(tensors)
+    first, *others = {group["format"] for group in groups}
+    floats = [name for name, t in tensors.items() if len(t.shape) == 2 and not t.storage.quantised]
+    ignored = [*map(_pattern, ["lm_head", *floats])]
+    ignored += [rf"re:(.*\.)?{re.escape(module)}(\..*)?$" for module in towers]
+    settings = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "mixed-precision" if others else first,
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": list(dict.fromkeys(ignored)),
+    }
+    return {"quantization_config": settings}
+
+
+LIBRARY = Library(
+    outtypes=("int4", "int8", FP8),
+    groups=GROUPS,
+    usual_group=128,
+    kind=_kind,
+    planes=_planes,
+    prefers_one_type=True,  # transformers decodes all by one when it is asked to dequantise
+    needs_codes=True,
+)

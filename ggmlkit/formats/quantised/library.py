@@ -17,5 +17,6 @@ class Library:
     kind: Callable[[str, int, int, StorageType], CodedType]
     planes: Callable[[str, Tensor], Planes]  # of a quantised matrix, by its name
     header_format: str = "pt"
-    mixes_types: bool = True
+    prefers_one_type: bool = False  # it mixes them only if it is asked to
+    needs_codes: bool = False  # a folder of floats alone would be none of its own
     other_holders: tuple[StorageType, ...] = ()  # that keep a source's codes, and are never chosen

@@ -35,9 +35,17 @@ from ...nn.rope import frequencies, require_pairs
 from ...nn.settings import REQUIRED
 from .nanochat_layers import BackoutHead, RemixingBlock, SmearedEmbedding, ValueEmbeddingAttention
 
-FORMAT_VERSION = (
-    1  # of its GGUF keys, which are ggmlkit's own: every field below and above, and no other
-)
+# Of its GGUF keys, which are ggmlkit's own: every field below and above, and no other.
+FORMAT_VERSION = 1
+# The parts of its own names, which mlx-lm keeps.
+IN_TRANSFORMERS = {
+    "transformer.wte": "model.embed_tokens",
+    "transformer.h": "model.layers",
+    **{f"attn.c_{role}": f"self_attn.{role}_proj" for role in "qkv"},
+    "attn.c_proj": "self_attn.o_proj",
+    "mlp.c_fc": "mlp.fc1",
+    "mlp.c_proj": "mlp.fc2",
+}
 
 
 def _stored(**stated: Any) -> Any:
@@ -181,6 +189,12 @@ class Nanochat(Transformer):
 
     # What is not stored key for key.
 
+    @classmethod
+    def plain_folder_tensors(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        for own, usual in IN_TRANSFORMERS.items():
+            tensors = {name.replace(own, usual): tensor for name, tensor in tensors.items()}
+        return tensors
+
     def from_hf(self, keys: Keys, tensors: Mapping[str, Tensor]) -> Values:
         section = rope_keys.usual_section(keys)
         section.expect("rope_type", "default")
@@ -190,6 +204,10 @@ class Nanochat(Transformer):
             "rope_base": section.get("rope_theta", keys.get("rope_theta", self.rope_base)),
             "logit_cap": keys.get("final_logit_softcapping", self.logit_cap),
         }
+
+    def to_hf(self) -> Values:
+        rope = {"rope_type": "default", "rope_theta": self.rope_base}
+        return {"rope_parameters": rope, "final_logit_softcapping": self.logit_cap}
 
     @classmethod
     def plain_gguf_keys(cls, keys: Keys) -> Values:

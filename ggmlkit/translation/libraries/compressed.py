@@ -8,7 +8,7 @@ from functools import partial
 from ...checkpoint import Checkpoint, Tensor
 from ...checkpoint.names import EMBEDDING, OUTPUT, layer_of, role
 from ...formats import hf
-from ...formats.quantised import compressed_writing as scheme
+from ...formats.quantised import compressed as scheme
 from ...formats.writing.output import OutputFile
 from ...formats.writing.target import Request, Target
 from ...models import Family
@@ -76,6 +76,11 @@ def _finish(
             "an fp8 folder has its runtime round activations too, which no check measures."
         )
     own = {name: tensor for name, tensor in tensors.items() if not part_of(family, name)}
+    if scheme.is_mixed(own):
+        request.warn(
+            "the folder mixes types. Load it in transformers without dequantize=True, which would "
+            "decode them all as one."
+        )
     towers = dict.fromkeys(module_of(name) for name in tensors if name not in own)
     documents = {**documents, hf.CONFIG: documents[hf.CONFIG] | scheme.config_keys(own, towers)}
     stored = {**tensors, **scheme.shapes(own)}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...checkpoint import Checkpoint, Tensor
-from ...checkpoint.stacks import reshaped
+from ...checkpoint.stacks import TURNED_MATRICES, reshaped
 from ...checkpoint.views import PLUS_ONE
 from ...formats import hf
 from ...formats.quantised import mlx as scheme
@@ -17,7 +17,7 @@ from ...models import Family
 from ...nn import Architecture, Gap, Packing, Values
 from ...nn.latent_attention import EXPANDING
 from ...nn.rope import yarn_amplitude
-from ...quant import F32, PLAIN, StorageType
+from ...quant import F32, PLAIN
 from ..divisors import without_divisors
 from ..gaps import heed
 from ..hf.writing import documents_of, refuse_lost_settings, wrapped_config
@@ -30,15 +30,21 @@ _CONVOLUTION = re.compile(r"\.conv(1d)?\.weight$")
 
 def _its_packings(config: Architecture) -> list[Packing]:
     own = [packing for packing in config.packings() if packing.is_of_mlx]
-    return [*own, *IN_MLX[config.name].packings(config)]
+    rules = IN_MLX[config.name]
+    if rules.splits_latent(config):
+        apart = (each for each in config.packings() if each.ours[0].endswith(EXPANDING))
+        own += [replace(each, pack=list) for each in apart if len(each.theirs) == len(EXPANDING)]
+    return [*own, *rules.packings(config)]
 
 
 def _arranged(config: Architecture, tensors: Tensors) -> dict[str, Tensor]:
     """It has every matrix as [out, in], as we do."""
     found = arranged(config, tensors)
+    rules = IN_MLX[config.name]
+    as_ours = [PLUS_ONE] * rules.shifts_gains + [TURNED_MATRICES] * rules.splits_latent(config)
     for name, tensor in tensors.items():
         view = config.table[name].view
-        if view and (view.transposes or (view is PLUS_ONE and IN_MLX[config.name].shifts_gains)):
+        if view and (view.transposes or view in as_ours):
             found[name] = tensor
     return found
 
@@ -70,7 +76,7 @@ def _rope_keys(config: Any, keys: Values) -> Values:
     if not section:
         return {}
     base = section.pop("rope_theta", config.rope_base)
-    if not config.rope_scaling:
+    if section["rope_type"] == "default":
         return {"rope_theta": base, "rope_scaling": None}
     amplitude = config.rope_attention_factor
     if config.rope_scaling == "yarn" and amplitude and config.rope_factor > 1:
@@ -102,6 +108,7 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     config = without_divisors(family.of(checkpoint), checkpoint.tensors, request)
     for gap in _gaps(config, rules, checkpoint):
         heed(gap, request)
+    config = config.changed(**rules.forgoes)
     # No key of the source's config.json is kept, since mlx-lm might read it otherwise.
     model = replace(checkpoint, metadata={**checkpoint.metadata, hf.CONFIG: {}})
     documents = documents_of(config, model, request)
@@ -116,15 +123,9 @@ def _write(family: Family, checkpoint: Checkpoint, request: Request) -> list[Out
     return hf.write_folder(tensors, documents, checkpoint, request, scheme.LIBRARY)
 
 
-class _Holding(FolderHolding):
-    def holds(self, name: str, kind: StorageType) -> bool:
-        """It would turn a latent's matrices as it loads them, and round them again."""
-        return not name.endswith(EXPANDING) and super().holds(name, kind)
-
-
 def _holding(family: Family, model: Checkpoint) -> FolderHolding:
     floats = F32 if IN_MLX[family.name].overflows_f16 else None
-    return _Holding(scheme.LIBRARY, family.of(model), model, _arranged, _its_packings, floats)
+    return FolderHolding(scheme.LIBRARY, family.of(model), model, _arranged, _its_packings, floats)
 
 
 def target(family: Family) -> Target | None:

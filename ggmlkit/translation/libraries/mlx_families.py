@@ -1,15 +1,22 @@
 """What mlx-lm makes of each family: the keys that it needs, and what it takes for granted."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from ...checkpoint import Checkpoint
+from ...checkpoint.names import EMBEDDING
+from ...errors import UnsupportedError
 from ...formats.writing.target import StoredOutput
+from ...models.decoders.nanochat import IN_TRANSFORMERS
 from ...nn import Packing, Values
 
 USUAL_SCALINGS = ("linear", "llama3", "yarn")
+NANOCHAT_EPS = 1e-5
 _IN_WHOLE = {"^": "language_model."}
 
 
@@ -19,6 +26,7 @@ class InMlx:
     keys: Callable[[Any, Values], Values] = field(default=lambda config, keys: {})
     assumes: Callable[[Any], Values] = field(default=lambda config: {})
     lacks: Callable[[Any, Checkpoint], Iterable[str]] = field(default=lambda config, model: ())
+    forgoes: Values = field(default_factory=dict)  # roundings that it does without
     packings: Callable[[Any], Iterable[Packing]] = field(default=lambda config: ())
     scalings: tuple[str, ...] = ()  # of rope, that it computes
     has_windows: bool = False
@@ -26,6 +34,7 @@ class InMlx:
     output: StoredOutput = "optional"
     renames: Mapping[str, str] = field(default_factory=dict)  # by patterns
     whole_type: str = ""  # if it knows the family only as a part of a multimodal model
+    splits_latent: Callable[[Any], bool] = field(default=lambda config: False)  # as we do
     shifts_gains: bool = False  # it stores them with their one added
     overflows_f16: bool = False
 
@@ -126,6 +135,20 @@ def _olmo_assumes(config: Any) -> Values:
     return {"sliding_rope_base": config.rope_base} if config.sliding_window else {}
 
 
+def _nanochat_lacks(config: Any, model: Checkpoint) -> Iterator[str]:
+    """Another epsilon does not show beside the squares that a trained model's norms meet."""
+    if config.residual_scalars:
+        raise UnsupportedError("mlx-lm runs only the nanochat of October 2025. Choose gguf.")
+    squares = [
+        np.square(tensor.rows(0, min(256, tensor.shape[0]))).mean()
+        * (1 if name == EMBEDDING else tensor.width)
+        for name, tensor in model.tensors.items()
+        if name.endswith((EMBEDDING, "attn_q.weight", "attn_k.weight"))
+    ]
+    if abs(config.norm_eps - NANOCHAT_EPS) > 1e-4 * min(squares):
+        yield f"mlx-lm takes norm_eps to be {NANOCHAT_EPS}, and it is {config.norm_eps}"
+
+
 def _ernie_lacks(config: Any, model: Checkpoint) -> Iterator[str]:
     if any(each.numpy().any() for name, each in model.tensors.items() if "exp_probs_b" in name):
         yield "mlx-lm drops the bias by which this family chooses its experts"
@@ -182,7 +205,12 @@ _LFM2 = InMlx(reads_head_size=False, output="never")
 
 IN_MLX = {
     "cohere2": _periodic_windows(InMlx(output="never", reads_head_size=False)),
-    "deepseek2": InMlx(assumes=_deepseek_assumes, scalings=("yarn",), output="always"),
+    "deepseek2": InMlx(
+        assumes=_deepseek_assumes,
+        scalings=("yarn",),
+        output="always",
+        splits_latent=lambda config: config.sigmoid_routing,
+    ),
     "ernie4_5": InMlx(keys=_adding(use_bias=False)),
     "ernie4_5-moe": InMlx(keys=_adding(use_bias=False), lacks=_ernie_lacks),
     "exaone4": replace(_WINDOWED, keys=_exaone_keys),
@@ -231,9 +259,16 @@ IN_MLX = {
     ),
     "minimax-m2": InMlx(keys=_adding(shared_intermediate_size=0)),
     "mistral3": _WINDOWED,
-    "mistral4": InMlx(scalings=("yarn",)),
+    "mistral4": InMlx(scalings=("yarn",), splits_latent=lambda config: True),
     "mixtral": InMlx(reads_head_size=False),
     "muse-glimmer": InMlx(has_windows=True, whole_type="muse_glimmer"),
+    "nanochat": InMlx(
+        lacks=_nanochat_lacks,
+        forgoes={"rope_bf16": False},
+        reads_head_size=False,
+        output="always",
+        renames={re.escape(usual): own for own, usual in IN_TRANSFORMERS.items()},
+    ),
     "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": replace(_NEMOTRON, assumes=_routing_assumes),
     "olmo2": replace(_WINDOWED, assumes=_olmo_assumes),
