@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import LLAMA3_SCALING, llama, logits_of
+from support import IS_WINDOWS, LLAMA3_SCALING, llama, logits_of
 
 import ggmlkit
 from ggmlkit.checkpoint.sources import Computed
@@ -52,10 +52,12 @@ def before_a_guard_page(data):
     """The same bytes, placed so that reading one more is a segmentation fault."""
     size = data.nbytes + -data.nbytes % mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0)
-        == 0
-    )
+    guard = ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE)
+    if IS_WINDOWS:
+        no_access, earlier = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*guard, no_access, ctypes.byref(earlier))
+    else:
+        assert ctypes.CDLL(None).mprotect(*guard, 0) == 0
     placed = memory[size - data.nbytes : size].reshape(data.shape)
     placed[:] = data
     return placed

@@ -30,6 +30,7 @@ from ..compiler.control import ceil_div, loop
 from ..compiler.isa import InstructionSet
 from ..compiler.vectors import F32, I8, I16, I32, Value
 from ..compiler.work import Work
+from .functions import to_bf16
 from .unpacking import Span, Weights
 
 RECORD = 256
@@ -78,6 +79,7 @@ class Form(NamedTuple):
 
 
 INT16 = Form(64, "natural", bias=0, code_size=2)
+BRAIN_FLOATS = Form(32, "natural", code_size=2)  # with no scales
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,9 @@ def _shared_maximum(magnitudes: Value, count: int) -> Value:
 
 
 def quantise_group(form: Form, out: Addresses, values: Value) -> None:
+    if form == BRAIN_FLOATS:
+        out.runs[0].store(to_bf16(values))
+        return
     if form == INT16:
         whole, scale = as_int16(values)
         out.runs[0].store(whole)

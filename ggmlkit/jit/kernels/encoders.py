@@ -21,6 +21,7 @@ from ..compiler.isa import InstructionSet
 from ..compiler.routines import Routine, kernel, words
 from ..compiler.vectors import F32, I8, I16, I32, Value, Variable, join, transposed, zeros
 from . import lattices  # noqa: F401  It tells `Traced` how to search a grid
+from .functions import to_bf16
 from .tracing import LANES, Traced
 from .unpacking import FLOAT_TYPES, Weights, load_floats
 
@@ -89,10 +90,8 @@ def encode_floats(
     for error, energy in _measured(sums):
         for start in loop(count, LANES):
             x = load_floats(isa, source, data + start * (4 if source == "f32" else 2), LANES)
-            bits = x.view(I32)
             place = out + start * storage.size
-            brain = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
-            place.store({"f32": x, "f16": isa.narrow(x), "bf16": brain}[storage.name])
+            place.store({"f32": x, "f16": isa.narrow(x), "bf16": to_bf16(x)}[storage.name])
             miss = load_floats(isa, storage.name, place, LANES) - x
             error.add_product(miss, miss)
             energy.add_product(x, x)

@@ -15,7 +15,7 @@ ROWS = 512  # of one expert, that a task multiplies by the tokens which it has g
 
 def scratch_bytes(tokens: int, width: int) -> int:
     """For the gathered tokens, and for where the results of each go."""
-    return tokens * (max(4 * width, row_bytes(width)) + 8)
+    return tokens * (max(4 * width, row_bytes(width, code_size=2)) + 8)
 
 
 def _by_expert(work: Work, routes: Matrix, table: Matrix) -> Iterator[tuple[Value, Lanes, Value]]:

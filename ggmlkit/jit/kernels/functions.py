@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..compiler.vectors import F32, I32, Value
+from ..compiler.vectors import F32, I16, I32, Value
 
 LOWEST = -3e38  # it stands for minus infinity where that would make NaN
 _EXP_SERIES = (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0)
@@ -65,3 +65,9 @@ def gelu(x: Value, *, exact: bool) -> Value:
 
 def inverse_root(x: Value) -> Value:
     return 1 / x.apply("sqrt")
+
+
+def to_bf16(x: Value) -> Value:
+    """Its bits, with ties to even."""
+    bits = x.view(I32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from ...quant import F16
+from ...quant import BF16, F16
+from ..compiler.amx import Unit, matrix_unit
 from ..compiler.arrays import Integers, Matrix, Vector
 from ..compiler.control import loop, when
 from ..compiler.isa import host
 from ..compiler.routines import Emitter, Routine, call, kernel
 from ..compiler.vectors import Value
 from ..compiler.work import Work
-from . import dots, tiles
-from .activations import INT16, Form, Int8
+from . import amx_tiles, dots, tiles
+from .activations import BRAIN_FLOATS, INT16, Form, Int8
 from .unpacking import Weights
 
 FEW = 16  # tokens, up to which unpacking weights into panels does not pay
@@ -35,6 +36,9 @@ class Arithmetic(NamedTuple):
             rows = 16 * max(1, BYTES_PER_PIECE // weights.storage.bytes_for(16 * width))
             dot = kernel(dots.dot_int8 if int8 else dots.dot_float, weights, tokens > 1)
             return cls(multiply_few, min(rows, MOST_ROWS), (dot,), int8.for_dots if int8 else None)
+        unit = matrix_unit()
+        if unit and (int8 or (weights.storage == BF16 and width % BRAIN_FLOATS.group == 0)):
+            return cls._by_amx(unit, weights, int8)
         if int8:
             return cls._in_integers(kernel(tiles.stage_int8, weights), int8.for_tiles, int8.largest)
         if not exact and weights.storage == F16 and width % INT16.group == 0 and host().pair_sum:
@@ -58,6 +62,20 @@ class Arithmetic(NamedTuple):
         depth = tiles.DEPTH // form.code_size
         kernels = stage, transpose, tile, tiles.staged_row_bytes(form), depth
         return cls(multiply_many, tiles.tile_shape(isa, int8=True)[0] * isa.lanes, kernels, form)
+
+    @classmethod
+    def _by_amx(cls, unit: Unit, weights: Weights, int8: Int8 | None) -> "Arithmetic":
+        if int8:
+            form = int8.for_tiles
+            stage = kernel(tiles.stage_int8, weights)
+            tile = kernel(amx_tiles.tile_int8, unit, form, int8.largest)
+        else:
+            form = BRAIN_FLOATS
+            stage = kernel(amx_tiles.stage_bf16, weights)
+            tile = kernel(amx_tiles.tile_bf16, unit)
+        row_bytes = tiles.staged_row_bytes(form) if int8 else tiles.DEPTH
+        kernels = stage, kernel(tiles.transpose, 4), tile, row_bytes, tiles.DEPTH // form.code_size
+        return cls(multiply_many, amx_tiles.PANEL_ROWS, kernels, form)
 
 
 class Rows(NamedTuple):
