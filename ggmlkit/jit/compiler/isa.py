@@ -135,6 +135,11 @@ class InstructionSet:
         return self.width // 4
 
     @property
+    def moves_signs(self) -> bool:
+        """Whether signed weights cost it more instructions than small unsigned ones."""
+        return issubclass(self.byte_sum, _Avx2)
+
+    @property
     def pair_sum(self) -> type[PairSum] | None:
         if self.byte_sum is _Vnni:
             return _VnniPairs
@@ -195,6 +200,15 @@ class InstructionSet:
         whole = indices.padded(max(16, indices.lanes))
         tables = whole.like([table[lane % 16] for lane in range(whole.lanes)])
         return tables.call(self.shuffles[whole.lanes], whole).pick(range(indices.lanes))
+
+    def look_up_words(self, indices: Value, table: Value, count: int) -> Value:
+        """For 32 indices, those of a table of so many 16-bit words. It needs `permutes`."""
+        if count == 64:
+            low, high = ((table + start).load(I16, 32) for start in (0, 64))
+            return low.call("llvm.x86.avx512.vpermi2var.hi.512", indices, high)
+        half = count // 2
+        low, high = (self.look_up_words(indices, table + 2 * n, half) for n in (0, half))
+        return (indices & half).equals(0).select(low, high)
 
     def shift_bytes(self, data: Value, shifts: list[int]) -> Value:
         """Each byte shifted right by its own count, with any bits above.

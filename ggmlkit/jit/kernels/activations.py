@@ -88,7 +88,7 @@ class Int8:
 
     group: int  # activations that share a scale
     largest: int | None  # of the codes as the processor multiplies them, or None if they are signed
-    flip: int  # 128 if signed codes are made unsigned, or the reverse
+    lift: int  # added to the codes, to make them unsigned or the reverse
     bias: int
     has_minimums: bool  # other than the bias
     dot_order: str  # in which `dots` take a group
@@ -109,10 +109,13 @@ class Int8:
                 has_minimums,
                 "even_odd" if paired else "halves",
             )
+        if isa.moves_signs and weights.magnitude < 64:
+            bias = weights.magnitude
+            return cls(group, 2 * bias, bias, bias, has_minimums, "halves")
         codes = layout.codes if layout else INT8
         bias = 128 * (isa.offset_bytes - codes.is_unsigned)
-        flip = (bias - codes.bias) % 256
-        return cls(group, 255 if isa.offset_bytes else None, flip, bias, has_minimums, "halves")
+        lift = (bias - codes.bias) % 256
+        return cls(group, 255 if isa.offset_bytes else None, lift, bias, has_minimums, "halves")
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:

@@ -57,7 +57,7 @@ def _add_int8(spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Ad
         wanted = [run[start : start + isa.width] for run in runs]
         lane_groups = [index // int8.group for index in wanted[0][::4]]
         codes = [
-            [span.codes_at(half, int8.flip).padded(isa.width) for half in wanted] for span in spans
+            [span.codes_at(half, int8.lift).padded(isa.width) for half in wanted] for span in spans
         ]
         scales = [row_scales.pick(lane_groups) for row_scales, _ in factors]
         for token, x in enumerate(xs):

@@ -3,23 +3,41 @@
 A block is expanded to signed bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from ...quant.codebook import Fp4
 from ...quant.lattices import LATTICES, SIGNED, Lattice, Place
 from ...quant.nvfp4 import NVFP4_GROUP, NVFP4_GROUPS, nvfp4_scales
 from ..compiler.isa import InstructionSet
-from ..compiler.vectors import F32, I8, I16, I32, I64, Value, constant_bytes, join, zeros
+from ..compiler.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    constant_bytes,
+    join,
+    opaque,
+    through_memory,
+    zeros,
+)
 
 BLOCK = 256
 
 
+Codes = Callable[[Sequence[int]], Value]  # the signed bytes of these weights
+
+
 class Expansion(NamedTuple):
     group: int
-    codes: Callable[[InstructionSet, Value], Value]  # from a block's address, its signed bytes
-    scales: Callable[[InstructionSet, Value], Value]  # and one float for each group
+    codes: Callable[[InstructionSet, list[Value]], Codes]  # from the addresses of some blocks
+    scales: Callable[[InstructionSet, Value], Value]  # of a block, one float for each group
+    magnitude: Callable[[], int]  # that no code passes
 
 
 def _number(block: Value, *places: Place) -> Value:
@@ -33,33 +51,91 @@ def _number(block: Value, *places: Place) -> Value:
     return number
 
 
-def _are_clear(data: Value) -> Value:
-    """A lane for each bit of some bytes."""
-    bits = range(8 * data.lanes)
+def _numbers(lattice: Lattice, block: Value, numbers: Sequence[Sequence[Place]]) -> Value:
+    """The same for many at once, in 16-bit lanes."""
+    total = zeros(block, I16, len(numbers))
+    low = 0
+    for places in zip(*numbers):
+        width = places[0][1]
+        firsts = [bit // 8 for bit, _ in places]
+        lasts = [(bit + width - 1) // 8 for bit, _ in places]
+        window = 1 << (max(lasts) - min(firsts)).bit_length()
+        start = min(min(firsts), lattice.size - window)
+        data = (block + start).load(I8, window)
+        if firsts == lasts:
+            words = data.pick(byte - start for byte in firsts).to(I16, signed=False)
+        else:
+            words = data.pick(byte - start for pair in zip(firsts, lasts) for byte in pair).view(
+                I16
+            )
+        total |= (words >> [bit % 8 for bit, _ in places] & (1 << width) - 1) << low
+        low += width
+    return total
+
+
+def _are_clear(data: Value, bits: Sequence[int]) -> Value:
+    """A lane for each of those bits of some bytes."""
     return (data.pick(bit // 8 for bit in bits) & [1 << bit % 8 for bit in bits]).equals(0)
 
 
-def _lattice_codes(lattice: Lattice, isa: InstructionSet, block: Value) -> Value:
+def _entries_from_memory(lattice: Lattice, block: Value) -> Codes:
     size = lattice.entry_size
-    table = constant_bytes(block, lattice.name, lattice.entries.tobytes())
-    indices = (_number(block, *lattice.entry(n)) for n in range(BLOCK // size))
-    element = I64 if size == 8 else I32
-    entries = join([(table + index * size).load(element) for index in indices]).view(I8)
+    table = opaque(constant_bytes(block, lattice.name, lattice.entries.tobytes()))
+    places = [lattice.entry(n) for n in range(BLOCK // size)]
+    is_byte = places[0][0][1] == 8 and len(places[0]) == 1
+    indices = None if is_byte else through_memory(_numbers(lattice, block, places))
+
+    def entry(number: int) -> Value:
+        index = indices(number) if indices else _number(block, *places[number])
+        return (table + index * size).load(I64 if size == 8 else I32)
+
+    return lambda wanted: join([entry(weight // size) for weight in wanted[::size]]).view(I8)
+
+
+def _entries_from_registers(lattice: Lattice, isa: InstructionSet, block: Value) -> Codes:
+    """An entry's levels fit 16 bits: the even weights' in one byte, the odd ones' in the other."""
+    size = lattice.entry_size
+    levels, digits = np.unique(lattice.entries, return_inverse=True)
+    bits = 16 // size
+    shifts = [weight // 2 * bits + weight % 2 * 8 for weight in range(size)]
+    packed = (digits.reshape(-1, size) << shifts).sum(axis=1).astype("<u2")
+    table = opaque(constant_bytes(block, lattice.name, packed.tobytes()))
+    indices = _numbers(lattice, block, [lattice.entry(n) for n in range(BLOCK // size)])
+    words = join([isa.look_up_words(some, table, len(packed)) for some in indices.split(32)])
+
+    def entries(wanted: Sequence[int]) -> Value:
+        evens = wanted[::2]
+        pairs = words.pick(n // size for n in evens) >> [shifts[n % size] for n in evens]
+        return isa.look_up(pairs.view(I8) & (1 << bits) - 1, np.resize(levels, 16).tolist())
+
+    return entries
+
+
+def _lattice_codes(lattice: Lattice, isa: InstructionSet, blocks: list[Value]) -> Codes:
+    """They are wanted in whole entries."""
+    (block,) = blocks
+    if isa.permutes:
+        entries = _entries_from_registers(lattice, isa, block)
+    else:
+        entries = _entries_from_memory(lattice, block)
     places = dict.fromkeys(lattice.signs(n) for n in range(BLOCK // SIGNED))
-    signs = join([_number(block, place).to(I8) for place in places])
-    if lattice.is_shifted:
-        shifts = 1 - signs - signs
-        return entries + shifts.pick(weight // lattice.span for weight in range(BLOCK))
+    signs = _numbers(lattice, block, [[place] for place in places]).to(I8)
     if lattice.has_parity:
         signs |= signs.apply("ctpop") << 7
-    return _are_clear(signs).select(entries, 0 - entries)
+
+    def codes(wanted: Sequence[int]) -> Value:
+        sizes = entries(wanted)
+        if lattice.is_shifted:
+            return sizes + (1 - signs - signs).pick(weight // lattice.span for weight in wanted)
+        return _are_clear(signs, wanted).select(sizes, 0 - sizes)
+
+    return codes
 
 
 def _lattice_scales(lattice: Lattice, isa: InstructionSet, block: Value) -> Value:
-    groups = range(BLOCK // lattice.group)
-    scales = join([_number(block, lattice.scale(n)).to(I32) for n in groups])
+    scales = _numbers(lattice, block, [[lattice.scale(n)] for n in range(BLOCK // lattice.group)])
     d = isa.widen(_number(block, *lattice.d).to(I16))
-    return (scales * 2 + 1).to(F32) * (d * lattice.unit)
+    return (scales * 2 + 1).to(I32, signed=False).to(F32) * (d * lattice.unit)
 
 
 def _tq1_codes(isa: InstructionSet, block: Value) -> Value:
@@ -93,7 +169,7 @@ def _one_scale(offset: int, isa: InstructionSet, block: Value) -> Value:
 
 def _q1_codes(isa: InstructionSet, block: Value) -> Value:
     ones = zeros(block, I8, 128) + 1
-    return _are_clear((block + 2).load(I8, 16)).select(0 - ones, ones)
+    return _are_clear((block + 2).load(I8, 16), range(128)).select(0 - ones, ones)
 
 
 def _q2_codes(isa: InstructionSet, block: Value) -> Value:
@@ -115,16 +191,27 @@ def _nvfp4_scales(isa: InstructionSet, block: Value) -> Value:
     return join([(table + 4 * number).load(F32) for number in numbers])
 
 
+def _at_once(
+    of_block: Callable[[InstructionSet, Value], Value],
+) -> Callable[[InstructionSet, list[Value]], Codes]:
+    return lambda isa, blocks: join([of_block(isa, block) for block in blocks]).pick
+
+
+def _of_lattice(lattice: Lattice) -> Expansion:
+    def magnitude() -> int:
+        return int(abs(lattice.entries).max()) + lattice.is_shifted
+
+    codes = partial(_lattice_codes, lattice)
+    return Expansion(lattice.group, codes, partial(_lattice_scales, lattice), magnitude)
+
+
 EXPANSIONS = {
-    "q1_0": Expansion(128, _q1_codes, partial(_one_scale, 0)),
-    "q2_0": Expansion(64, _q2_codes, partial(_one_scale, 0)),
-    "nvfp4": Expansion(NVFP4_GROUP, _nvfp4_codes, _nvfp4_scales),
-    **{
-        each.name: Expansion(
-            each.group, partial(_lattice_codes, each), partial(_lattice_scales, each)
-        )
-        for each in LATTICES
-    },
-    "tq1_0": Expansion(BLOCK, _tq1_codes, partial(_one_scale, 52)),
-    "tq2_0": Expansion(BLOCK, _tq2_codes, partial(_one_scale, 64)),
+    "q1_0": Expansion(128, _at_once(_q1_codes), partial(_one_scale, 0), lambda: 1),
+    "q2_0": Expansion(64, _at_once(_q2_codes), partial(_one_scale, 0), lambda: 2),
+    "nvfp4": Expansion(
+        NVFP4_GROUP, _at_once(_nvfp4_codes), _nvfp4_scales, lambda: max(Fp4().values)
+    ),
+    **{lattice.name: _of_lattice(lattice) for lattice in LATTICES},
+    "tq1_0": Expansion(BLOCK, _at_once(_tq1_codes), partial(_one_scale, 52), lambda: 1),
+    "tq2_0": Expansion(BLOCK, _at_once(_tq2_codes), partial(_one_scale, 64), lambda: 2),
 }

@@ -55,7 +55,7 @@ def stage_int8(
         staged = out + row * staged_row_bytes(int8.for_tiles)
         for column, count in sweep(depth, span_sizes(weights)):
             span = matrix.span(first + row, start + column, count)
-            for wanted, codes in span.codes(min(count, isa.width), int8.flip):
+            for wanted, codes in span.codes(min(count, isa.width), int8.lift):
                 (staged + column + wanted.start).store(codes)
             for n, factor in enumerate(
                 int8.factors(span, weights)[: _factor_count(int8.for_tiles)]

@@ -51,6 +51,13 @@ class Weights:
         """The weights that share a scale."""
         return self.layout.group if self.layout else EXPANSIONS[self.storage.name].group
 
+    @property
+    def magnitude(self) -> int:
+        """That no signed code passes."""
+        if not self.layout:
+            return EXPANSIONS[self.storage.name].magnitude()
+        return max(map(abs, self.layout.codebook.values)) if self.layout.codebook else 128
+
 
 def _from_e4m3(isa: InstructionSet, data: Value) -> Value:
     """As a float16, its sign, exponent and fraction give 1/256 of its value."""
@@ -241,20 +248,18 @@ class Span:
         units = self.isa.widen((self.starts[""] + self.layout.offsets["d"]).load(I16, 2))
         return (self._by_words([scales, mins]).to(F32) * units.pick([0] * 8 + [1] * 8)).split(8)
 
-    def codes_at(self, wanted: Sequence[int], flip: int) -> Value:
-        """As they are stored, with their bias, or else as a codebook's signed bytes; and with these
-        bits flipped.
-        """
+    def codes_at(self, wanted: Sequence[int], lift: int) -> Value:
+        """As they are stored, with their bias, or else a codebook's bytes. `lift` is added."""
         codes = self._field(self.layout.codes, self.layout.block, wanted)
         codebook = self.layout.codebook
         if codebook:
-            return self.isa.look_up(codes, [value ^ flip for value in codebook.values])
-        return codes ^ flip
+            return self.isa.look_up(codes, [(value + lift) % 256 for value in codebook.values])
+        return codes + lift
 
-    def codes(self, lanes: int, flip: int = 0) -> Iterator[tuple[range, Value]]:
+    def codes(self, lanes: int, lift: int = 0) -> Iterator[tuple[range, Value]]:
         """The stored codes in their natural order, and which weights each vector is for."""
         for first in range(0, self.count, lanes):
-            yield range(first, first + lanes), self.codes_at(range(first, first + lanes), flip)
+            yield range(first, first + lanes), self.codes_at(range(first, first + lanes), lift)
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         """Each group's scale and minimum, such that weight = scale * (code + bias) + minimum."""
@@ -299,10 +304,10 @@ class ExpandedSpan(Span):
         self.blocks = self.count // self.storage.block
         self._expansion = EXPANSIONS[self.storage.name]
         self._blocks = [self.starts[""] + n * self.storage.size for n in range(self.blocks)]
-        self._codes = join([self._expansion.codes(self.isa, block) for block in self._blocks])
+        self._codes = self._expansion.codes(self.isa, self._blocks)
 
-    def codes_at(self, wanted: Sequence[int], flip: int) -> Value:
-        return self._codes.pick(wanted) ^ flip
+    def codes_at(self, wanted: Sequence[int], lift: int) -> Value:
+        return self._codes(wanted) + lift
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         scales = join([self._expansion.scales(self.isa, block) for block in self._blocks])
