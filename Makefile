@@ -1,6 +1,6 @@
 # Every target sets up what it needs, inside .venv/, .peers/ and build/.
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 # In the default mode, a clone named ggmlkit would hide the package from scripts in its parent folder.
 EDITABLE := --config-settings editable_mode=compat -e
@@ -17,8 +17,11 @@ ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 FUZZ_EXAMPLES ?= 5000
 LLAMA_CPP := --no-binary llama-cpp-python llama-cpp-python==0.3.38
 RELEASE := da26d26
+WINDOWS_TESTS ?= tests
+# Wine's own C library lacks functions that NumPy calls.
+WINE := PYTHONDONTWRITEBYTECODE= WINEPREFIX=$(CURDIR)/.peers/windows/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=" wine
 
-.PHONY: demo test lint kernels neon-dotprod neon-i8mm peers newest packaging fuzz bench clean
+.PHONY: demo test lint kernels neon-dotprod neon-i8mm workflow windows peers newest packaging fuzz bench clean
 
 demo: .venv/installed
 	$(BIN)/ggmlkit eval fixtures/demo-q4_0.bin -i "ROMEO:" -t 0.7 --seed 1
@@ -48,6 +51,13 @@ neon-dotprod neon-i8mm: .peers/arm/installed
 	EXPECTED_ISA=$@ PYTHONPATH=.peers/arm/site \
 		qemu-aarch64 -cpu $(CPU) -L .peers/arm .peers/arm/usr/bin/python3.11 \
 		-m pytest -q -p no:cacheprovider $(SOME_KERNEL_TESTS)
+
+workflow: .peers/actionlint/bin/actionlint
+	$< .github/workflows/*.yml
+
+windows: .peers/windows/installed
+	OPENBLAS_NUM_THREADS=1 $(WINE) .peers/windows/python/python.exe -m pytest -q -n auto --dist worksteal -p no:cacheprovider \
+		$(WINDOWS_TESTS) </dev/null 2>&1 | cat
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }
@@ -97,9 +107,26 @@ clean:
 	rm -rf $(@D)/site/ggmlkit*
 	touch $@
 
+# Python 3.12 crashes Wine 8. It also lacks the library from which Rust takes random bytes, so one forwards to an older call.
+.peers/windows/installed: pyproject.toml | .venv/dev
+	@command -v wine >/dev/null || { echo "Install wine, wine64 and binutils first."; exit 1; }
+	rm -rf $(@D)
+	CONDA_OVERRIDE_WIN=10 micromamba create -q -y -p $(CURDIR)/$(@D)/python --platform win-64 -c conda-forge python=3.11
+	$(BIN)/pip install -q --target $(@D)/python/Lib/site-packages --upgrade --platform win_amd64 --python-version 3.11 \
+		--only-binary :all: '.[plot]' colorama hypothesis markdown-it-py pytest pytest-xdist
+	rm -rf $(@D)/python/Lib/site-packages/ggmlkit
+	echo ../../../../.. > $(@D)/python/Lib/site-packages/ggmlkit.pth
+	printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > $(@D)/random.def
+	ld -m i386pep --shared -e 0 $(@D)/random.def -o $(@D)/python/bcryptprimitives.dll
+	$(WINE) winecfg -v win10
+	touch $@
+
 # They bring different versions of libggml, so each has an environment of its own.
 .peers/llama/bin/llama-perplexity:
 	micromamba create -q -y -p $(CURDIR)/.peers/llama -c conda-forge llama.cpp
+
+.peers/actionlint/bin/actionlint:
+	micromamba create -q -y -p $(CURDIR)/.peers/actionlint -c conda-forge actionlint
 
 .peers/whisper/bin/whisper-cli:
 	micromamba create -q -y -p $(CURDIR)/.peers/whisper -c conda-forge whisper.cpp

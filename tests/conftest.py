@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import sys
@@ -21,6 +22,11 @@ class Ran(NamedTuple):
     def prose(self):
         """Both streams, with line breaks and padding undone."""
         return " ".join((self.out + self.err).split())
+
+
+def pytest_collection_finish():
+    """A conversion collects garbage, which would go through all the tests each time."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -5,11 +5,13 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import sentencepiece
 import tokenizers
 
@@ -26,6 +28,8 @@ from ggmlkit.models.speech.whisper import Whisper
 from ggmlkit.text import splits
 from ggmlkit.translation import targets_of
 
+IS_WINDOWS = sys.platform == "win32"
+not_on_windows = partial(pytest.mark.skipif, IS_WINDOWS)
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
 DEMO, META, HF, HELDOUT = (

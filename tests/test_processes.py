@@ -1,14 +1,13 @@
 """Forks, signals, late threads, rivals and a damaged kernel cache, each in its own process."""
 
 import os
-import signal
 import subprocess
 import sys
 import textwrap
 import threading
 
 import pytest
-from support import DEMO, contents, llama
+from support import DEMO, contents, llama, not_on_windows
 
 import ggmlkit
 from ggmlkit.formats.writing import publish
@@ -55,6 +54,7 @@ def test_a_damaged_kernel_cache_heals(tmp_path):
     assert healed and contents(tmp_path) == healed
 
 
+@not_on_windows(reason="it has no fork")
 def test_a_fork_during_a_compile(tmp_path):
     forking = """
         import signal
@@ -82,7 +82,8 @@ def test_a_thread_that_outlives_the_main_one(out):
     assert python(late) == "(2, 1024)"
 
 
-@pytest.mark.parametrize(("handler", "status"), [("SIG_DFL", 128 + signal.SIGHUP), ("SIG_IGN", 0)])
+@not_on_windows(reason="it has no SIGHUP")
+@pytest.mark.parametrize(("handler", "status"), [("SIG_DFL", 129), ("SIG_IGN", 0)])
 def test_a_closed_terminal_leaves_nothing_and_nohup_is_heeded(handler, status, out):
     hanging_up = f"""
         import signal

@@ -1,7 +1,8 @@
 """An adapter that was given in place of a model: the command that was meant."""
 
-import shlex
 from pathlib import Path
+
+import oslex
 
 from ..checkpoint import Checkpoint
 from ..errors import UnsupportedError
@@ -26,7 +27,7 @@ def refuse_alone(stored: Checkpoint, out: Path | None = None) -> None:
         file = stored.files[0]
         base = base_location(stored) or "BASE"
         adapter = str(file.parent if adapter_files.weights_in(file.parent) == file else file)
-        merging = shlex.join(
+        merging = oslex.join(
             [
                 "ggmlkit",
                 *(["convert", base, str(out)] if out else ["eval", base]),
@@ -34,7 +35,7 @@ def refuse_alone(stored: Checkpoint, out: Path | None = None) -> None:
                 adapter,
             ]
         )
-        exporting = shlex.join(["ggmlkit", "convert", adapter, str(out), "--base", base])
+        exporting = oslex.join(["ggmlkit", "convert", adapter, str(out), "--base", base])
         if out:
             remedy = f"To merge them: `{merging}`. For llama.cpp's adapter: `{exporting}`"
         else:

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import io
 import os
@@ -95,14 +96,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with Console(quiet=options.quiet) as console:
             options.run(options, console)
         sys.stdout.flush()
-    except BrokenPipeError:
-        # Or Python complains again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (KeyboardInterrupt, Terminated) as stop:
         with suppress(OSError):  # the terminal may be gone
             print("interrupted", file=sys.stderr)
         return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else int(stop.args[0]))
     except Exception as error:
+        if _is_closed_pipe(error):
+            # Or Python complains again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         if os.environ.get("GGMLKIT_DEBUG"):
             raise
         print(f"error: {printable(_explained(error))}", file=sys.stderr)
@@ -111,6 +113,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for number, handler in earlier.items():
             signal.signal(number, handler)
     return 0
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        # Windows says that of much else too, so the pipe is tried again.
+        try:
+            print(flush=True)
+        except OSError:
+            return True
+    return isinstance(error, BrokenPipeError)
 
 
 def _explained(error: Exception) -> str:

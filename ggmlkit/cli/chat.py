@@ -13,7 +13,7 @@ from ..formats.reading.documents import read_json
 from ..inference import Model
 from ..inference.chat import Chat
 from ..text.conversation import Conversation
-from .console import Console
+from .console import Console, is_terminal
 from .generating import limits, result_of, sampling, stream
 
 HELP = """\
@@ -83,7 +83,7 @@ def _turns(first: str | None, conversation: Chat, console: Console) -> Iterator[
     has_first = first is not None or _awaits_reply(conversation)
     if has_first:
         yield first
-    if sys.stdin.isatty():
+    if is_terminal(sys.stdin):
         yield from _typed_turns(conversation, console)
     elif not has_first:
         yield from filter(str.strip, (line.lstrip("\ufeff").rstrip("\r\n") for line in sys.stdin))
@@ -124,7 +124,7 @@ def chat(model: Model, options: argparse.Namespace, console: Console) -> dict[st
         )
     if options.show_prompt:
         return _show_prompt(conversation, options)
-    interactive = sys.stdin.isatty()
+    interactive = is_terminal(sys.stdin)
     result = {}
     images = options.image  # they go with the first message
     if interactive:

@@ -9,9 +9,19 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from ..errors import printable
+
+
+def is_terminal(stream: TextIO) -> bool:
+    if sys.platform == "win32" and stream.isatty():  # which it says of NUL too
+        import ctypes
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+        return bool(ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(ctypes.c_ulong())))
+    return stream.isatty()
 
 
 class Console(logging.Handler):
@@ -21,7 +31,7 @@ class Console(logging.Handler):
         self._told: set[str] = set()
 
     def __enter__(self) -> Self:
-        if self.quiet or not sys.stderr.isatty():
+        if self.quiet or not is_terminal(sys.stderr):
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         logging.getLogger("ggmlkit").setLevel(logging.INFO)
         logging.getLogger("ggmlkit").addHandler(self)
@@ -47,7 +57,7 @@ class Console(logging.Handler):
     @contextmanager
     def progress(self, unit: str) -> Iterator[Callable[[int, int], None] | None]:
         """A bar on a terminal, and nothing elsewhere."""
-        if self.quiet or not sys.stderr.isatty():
+        if self.quiet or not is_terminal(sys.stderr):
             yield None
             return
         from tqdm import tqdm
@@ -92,7 +102,7 @@ def print_json(value: object) -> None:
 
 def print_fields(fields: Iterable[tuple[str, str]]) -> None:
     """Labelled paragraphs that fit the terminal, or 80 columns in a pipe."""
-    width = min(110, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 80
+    width = min(110, shutil.get_terminal_size().columns) if is_terminal(sys.stdout) else 80
     for label, value in fields:
         lines = textwrap.wrap(
             printable(value), max(20, width - 14), break_on_hyphens=False, break_long_words=False

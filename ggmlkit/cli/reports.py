@@ -12,7 +12,7 @@ from ..checkpoint import Tensor
 from ..errors import in_units, listing, printable
 from ..inspection.metadata import Entry
 from ..inspection.statistics import histogram
-from .console import print_fields, print_json, print_table, shape_text
+from .console import is_terminal, print_fields, print_json, print_table, shape_text
 
 Report = Mapping[str, Any]
 _USUALLY_OFF = {
@@ -158,7 +158,7 @@ def print_value(value: Any, *, as_json: bool) -> None:
     """Text goes to a pipe byte for byte. On a terminal, it cannot steer that."""
     if as_json or not isinstance(value, str):
         print_json(value)
-    elif sys.stdout.isatty():
+    elif is_terminal(sys.stdout):
         print("\n".join(map(printable, value.split("\n"))))
     else:
         sys.stdout.buffer.write(value.encode(errors="surrogateescape"))

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -40,7 +41,7 @@ class Rendered(NamedTuple):
     error: str | None = None
 
 
-def _is_over_limits(process: int) -> bool:
+def _is_over_limits(process: int, elapsed: float) -> bool:
     """Windows has no limits of the kind that the sandbox sets itself, and macOS does not enforce
     that on memory.
     """
@@ -49,11 +50,10 @@ def _is_over_limits(process: int) -> bool:
     with suppress(psutil.Error):
         # Windows has a launcher.
         family = [psutil.Process(process), *psutil.Process(process).children(recursive=True)]
-        seconds = sum(sum(each.cpu_times()[:2]) for each in family)
-        if (
-            seconds > TEMPLATE_SECONDS
-            or sum(each.memory_info().rss for each in family) > TEMPLATE_MEMORY
-        ):
+        # Wine gives this process's times for any other's.
+        seconds = min(elapsed, sum(sum(each.cpu_times()[:2]) for each in family))
+        memory = sum(each.memory_info().rss for each in family)
+        if seconds > TEMPLATE_SECONDS or memory > TEMPLATE_MEMORY:
             for each in family:
                 each.kill()
             return True
@@ -66,6 +66,7 @@ def _in_sandbox(template: str, *cases: Variables) -> list[Rendered]:
     job |= {"seconds": TEMPLATE_SECONDS, "memory": TEMPLATE_MEMORY, "growth": TEMPLATE_GROWTH}
     command = [sys.executable, "-I", str(Path(__file__).with_name("sandbox.py"))]
     output = b""
+    start = time.monotonic()
     with tempfile.TemporaryFile() as given:
         given.write(json.dumps(job).encode())
         given.seek(0)
@@ -77,7 +78,7 @@ def _in_sandbox(template: str, *cases: Variables) -> list[Rendered]:
                     try:
                         output = process.communicate(timeout=WATCHING_SECONDS)[0]
                     except subprocess.TimeoutExpired:
-                        if _is_over_limits(process.pid):
+                        if _is_over_limits(process.pid, time.monotonic() - start):
                             break
             finally:
                 process.kill()

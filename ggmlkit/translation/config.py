@@ -2,10 +2,11 @@
 
 import math
 import re
-import shlex
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
+
+import oslex
 
 from ..checkpoint import Checkpoint, Tensor, assumed
 from ..errors import UnsupportedError, listing
@@ -92,7 +93,7 @@ def judge_unread(keys: Keys, harmless: Iterable[str], ignored: Iterable[str] = (
         if _COMPUTING_WORDS.search(path) and not matches(path, ignored):
             keys.unsupported.append(
                 f"its {path} is {value!r:.40}, which ggmlkit does not compute for it "
-                f"(if that changes nothing, give --ignore-key {shlex.quote(path)})"
+                f"(if that changes nothing, give --ignore-key {oslex.quote(path)})"
             )
         else:
             unused.append(path)

@@ -1,9 +1,11 @@
 """What does not need PEFT at hand. tests/peers/test_peft.py has it judge every kind of change."""
 
+import re
 import struct
 from dataclasses import replace
 
 import numpy as np
+import oslex
 import pytest
 from support import (
     CHATML,
@@ -263,13 +265,11 @@ def test_an_adapter_beside_its_base_and_one_without_its_config(base, adapter, tm
 
 
 @pytest.mark.parametrize(
-    ("name", "shown"), [("example/base", "hf:example/base"), ("/a b/$(c)", "'/a b/$(c)'")]
+    ("name", "shown"), [("example/base", "hf:example/base"), ("/a b/$(c)", "/a b/$(c)")]
 )
 def test_an_adapter_alone_is_listed_and_the_command_is_given(name, shown, adapter, cli):
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=name)
     assert "LoRA adapter" in cli("inspect", adapter).prose
-    assert (
-        f"`ggmlkit convert {shown} x.gguf --lora {adapter}`"
-        in cli("convert", adapter, "x.gguf", status=1).err
-    )
-    assert f"`ggmlkit eval {shown} --lora {adapter}`" in cli("eval", adapter, status=1).err
+    for command, *more in (["convert", "x.gguf"], ["eval"]):
+        given = re.search("`(ggmlkit .*?)`", cli(command, adapter, *more, status=1).err)[1]
+        assert oslex.split(given) == ["ggmlkit", command, shown, *more, "--lora", str(adapter)]

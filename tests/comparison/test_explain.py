@@ -1,10 +1,10 @@
 """Each mistake is the only finding, at its stage and place, and its command mends it."""
 
 import json
-import shlex
 from dataclasses import replace
 
 import numpy as np
+import oslex
 import pytest
 from support import (
     CHATML,
@@ -54,7 +54,7 @@ def only_finding(cli):
         assert [finding["stage"] for finding in found["findings"]] == [stage], found["findings"]
         (finding,) = found["findings"]
         assert all(word in finding["where"] + finding["cause"] for word in words), finding
-        program, *command = shlex.split(finding["mend"])
+        program, *command = oslex.split(finding["mend"])
         assert program == "ggmlkit"
         cli(*command)
         assert ggmlkit.explain(command[2], reference).findings == ()
@@ -277,7 +277,7 @@ def test_several_mistakes_have_one_command(sound, reference, cli):
     keys = {**KEYS["no template"][2], **KEYS["the base's EOS"][2], **KEYS["rope base"][2]}
     found = ggmlkit.explain(by_another(sound, **keys), reference)
     assert [finding.stage for finding in found.findings] == ["template", "stops", "config"]
-    cli(*shlex.split(found.mend)[1:])
+    cli(*oslex.split(found.mend)[1:])
     assert ggmlkit.explain("other-mended.gguf", reference).same
 
 

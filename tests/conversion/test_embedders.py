@@ -1,8 +1,7 @@
 """Quantising, checking and explaining by the measure of an embedder's head."""
 
-import shlex
-
 import numpy as np
+import oslex
 import pytest
 from support import (
     EMBEDDERS,
@@ -104,7 +103,7 @@ def test_a_mistake_is_explained_and_mended(cli, sample, keys, stage, where, out,
     (finding,) = found["findings"]
     assert finding["stage"] == stage
     assert where in finding["where"]
-    _, *command = shlex.split(finding["mend"])
+    _, *command = oslex.split(finding["mend"])
     cli(*command)
     assert ggmlkit.explain(command[2], reference).findings == ()
 

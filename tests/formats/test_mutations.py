@@ -8,7 +8,6 @@ Whatever it makes of one, only our own errors may come out.
 import json
 import os
 import re
-import resource
 import shutil
 import struct
 from contextlib import suppress
@@ -19,6 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import (
     FIXTURES,
+    IS_WINDOWS,
     NANOCHAT,
     PIECES,
     bpe_tokenizer,
@@ -140,6 +140,11 @@ JSON_VALUES = st.recursive(
 
 @pytest.fixture(autouse=True)
 def memory_cap():
+    if IS_WINDOWS:
+        yield
+        return
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, before[1]) if EXAMPLES else before)
     yield

@@ -16,6 +16,7 @@ from support import (
     edit_json,
     expected,
     llama,
+    not_on_windows,
     with_vocabulary,
     written,
 )
@@ -119,6 +120,7 @@ def test_the_text_of_a_reply_that_was_never_iterated_is_all_of_it():
     assert "".join(peeked) == whole != ""
 
 
+@not_on_windows(reason="it has no SIGSTOP")
 def test_a_template_on_a_busy_machine_is_only_slower(monkeypatch):
     """Its process is stopped for longer than the limit."""
     start = conversation.subprocess.Popen

@@ -4,9 +4,9 @@ Each command that it gives is run. `make peers` asks llama.cpp itself.
 """
 
 import re
-import shlex
 
 import numpy as np
+import oslex
 import pytest
 from support import CHATML, FIXTURES, bpe_tokenizer, by_another, like, logits_of, written
 
@@ -64,7 +64,7 @@ def test_each_fault_comes_with_a_command_that_mends_it(cause, sound, cli):
     assert re.search(cause, said)
     assert ("does not load" in said) == (cause not in ("does not compile", "no stop token"))
     assert cli("inspect", broken, "--key", "general.architecture").out == architecture
-    cli(*shlex.split(re.search("(?i)mend it with: ggmlkit (.*)", said)[1]))
+    cli(*oslex.split(re.search("(?i)mend it with: ggmlkit (.*)", said)[1]))
     assert cli("inspect", "mended.gguf", "--verify", "--json").json["llama_cpp"] == {
         "loads": True,
         "faults": [],

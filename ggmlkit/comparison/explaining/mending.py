@@ -1,9 +1,10 @@
 """The `ggmlkit convert` command that mends some faults, and keeps the file's types."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import oslex
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.names import EMBEDDING, OUTPUT
@@ -64,4 +65,4 @@ def command(faults: Sequence[Fault], model: Checkpoint, ours: Place, theirs: Pla
         words = [_argument(theirs.base or theirs.path), *_out(model), *_type_flags(model)]
         words += ["--lora", _argument(theirs.path)] if theirs.base else []
     words += [flag for flags in dict.fromkeys(fault.flags for fault in faults) for flag in flags]
-    return shlex.join(["ggmlkit", "convert", *words])
+    return oslex.join(["ggmlkit", "convert", *words])

@@ -3,11 +3,12 @@ wrote them.
 """
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import oslex
 
 from ...checkpoint import Checkpoint, TokenType, Vocabulary
 from ...checkpoint.vocabulary import BYTE_PIECE, DEFAULT_TEMPLATE
@@ -33,7 +34,7 @@ class Fault(NamedTuple):
     fatal: bool = True  # llama.cpp does not load the file
 
     def command(self, stored: Checkpoint) -> str:
-        return shlex.join(["ggmlkit", "convert", stored.name, "mended.gguf", *self.flags])
+        return oslex.join(["ggmlkit", "convert", stored.name, "mended.gguf", *self.flags])
 
 
 def repeated_tokens(vocabulary: Vocabulary) -> list[str]:

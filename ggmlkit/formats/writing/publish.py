@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -74,9 +75,12 @@ def _explaining(outputs: OutputSet) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        remedy = "Check the free space and the permissions there"
+        if sys.platform == "win32" and isinstance(error, PermissionError) and outputs.replaced():
+            remedy = "Windows replaces no file while a program has it open, so close any that has"
         raise Error(
             f"cannot write {outputs.files[0].path}: {error.strerror or error}. "
-            "Nothing was changed. Check the free space and the permissions there."
+            f"Nothing was changed. {remedy}."
         ) from None
 
 

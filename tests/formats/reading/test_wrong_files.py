@@ -90,9 +90,10 @@ def test_a_count_is_checked_before_it_is_believed(boast, out):
 def test_a_path_that_is_no_model_is_explained(cli, out):
     assert "does not exist" in cli("inspect", out, status=1).err
     assert "holds no model weights" in cli("inspect", out.parent, status=1).err
-    os.mkfifo(out)
-    assert "not a regular file" in cli("inspect", out, status=1).err
-    out.unlink()
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(out)
+        assert "not a regular file" in cli("inspect", out, status=1).err
+        out.unlink()
     out.write_text("Some notes on a model, and not the model itself.")
     assert "no format that ggmlkit knows" in cli("inspect", out, status=1).err
 

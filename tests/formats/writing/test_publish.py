@@ -3,13 +3,12 @@ half written.
 """
 
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import HF, META, NANOCHAT, bpe_tokenizer, contents, copied, llama, written
+from support import HF, IS_WINDOWS, META, NANOCHAT, bpe_tokenizer, contents, copied, llama, written
 
 import ggmlkit
 
@@ -21,24 +20,27 @@ OUTPUTS = {
 }
 # The command, with a fault that strikes once some tensors have been written.
 SABOTAGED = """
-import itertools, os, resource, signal, sys
+import itertools, os, signal, sys
 from ggmlkit.cli import main
 from ggmlkit.formats.writing.output import Stream
 
 fault, read, calls = sys.argv.pop(1), Stream._read, itertools.count()
 if fault == "full disk":
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
 def struck(stream, tensor, piece):
     if next(calls) == 25 and fault.startswith("SIG"):
-        os.kill(os.getpid(), getattr(signal, fault))
+        os._exit(9) if fault == "SIGKILL" else signal.raise_signal(getattr(signal, fault))
     return read(stream, tensor, piece)
 
 Stream._read = struck
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(main())
 """
-STATUSES = {"full disk": 1, "SIGINT": 130, "SIGTERM": 143, "SIGKILL": -signal.SIGKILL}
+STATUSES = {"full disk": 1, "SIGINT": 130, "SIGTERM": 143, "SIGKILL": 9}
+if IS_WINDOWS:  # it has no limit on a file's size
+    del STATUSES["full disk"]
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
