@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -134,17 +135,20 @@ def weighing(bench: Bench) -> Iterator[Row]:
 def calibrating(bench: Bench) -> Iterator[Row]:
     yield "Calibrating to q4_0", "Seconds", "Estimated", "Anonymous MB"
     runs = [
-        ("1.1b", "medium", bench.threads),
-        ("1.1b", "low", bench.threads),
-        ("smollm2", "medium", bench.threads),
-        ("smollm2", "medium", 1),
+        ("1.1b", "medium", bench.threads, False),
+        ("1.1b", "low", bench.threads, False),
+        ("1.1b", "low", bench.threads, True),
+        ("smollm2", "medium", bench.threads, False),
+        ("smollm2", "medium", 1, False),
     ]
-    for name, effort, threads in runs:
+    for name, effort, threads, is_crowded in runs:
         flags = ["--outtype", "q4_0", "--calibrate", "auto", "--calibration-effort", effort]
         flags += ["--lossy", "--threads", str(threads)]
         command = _converting(bench, bench.model(name, "f16"), bench.folder / "out.gguf", *flags)
         estimate = result([*command, "--dry-run"])["estimate"]
         start = time.perf_counter()
-        peak = machine.anonymous_bytes(command)
+        with machine.busy_process() if is_crowded else nullcontext():
+            peak = machine.anonymous_bytes(command)
         figures = time.perf_counter() - start, estimate["seconds"], peak / 1e6
-        yield f"{name}, {effort}, threads: {threads}", *(f"{figure:.0f}" for figure in figures)
+        label = f"{name}, {effort}, threads: {threads}" + ", beside a busy process" * is_crowded
+        yield label, *(f"{figure:.0f}" for figure in figures)

@@ -2,10 +2,11 @@
 
 import re
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,15 @@ def processor() -> tuple[str, set[str]]:
         re.search(rf"^(?:{key})\s*: (.*)", text, re.M) for key in ("model name", "flags|Features")
     )
     return name[1] if name else "unknown", set(flags[1].split()) if flags else set()
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def seconds(

@@ -155,7 +155,20 @@ def build(folder: Path, shape: str, outtype: str, to: str = "gguf") -> Path:
     path = folder / f"{shape}-{outtype}.{to}"
     if not path.exists():
         source = PUBLISHED.get(shape) or random_checkpoint(*SHAPES[shape])
-        ggmlkit.convert(source, path, to=to, outtype=outtype, lossy=True)
+        matrix = _even_importance(folder, source) if outtype.startswith(("iq2", "iq3")) else None
+        ggmlkit.convert(source, path, to=to, outtype=outtype, imatrix=matrix, lossy=True)
+    return path
+
+
+def _even_importance(folder: Path, model: ggmlkit.Checkpoint) -> Path:
+    """llama-imatrix's older form. With it, the smallest types do not calibrate."""
+    widths = {name: t.width for name, t in model.tensors.items() if len(t.shape) == 2}
+    parts = [struct.pack("<i", len(widths))]
+    for name, width in widths.items():
+        parts.append(struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 1, width))
+        parts.append(np.ones(width, "<f4").tobytes())
+    path = folder / "even.dat"
+    path.write_bytes(b"".join(parts))
     return path
 
 

@@ -17,6 +17,7 @@ import memory
 import models
 import pictures
 import speed
+import types_and_sets
 from setting import HERE, Bench, engine, result
 
 from ggmlkit.host import thread_count
@@ -26,13 +27,14 @@ PEER_FLAGS = {
     "avx2": "AVX2 = 1",
     "avx512f": "AVX512 = 1",
     "avx512_vnni": "AVX512_VNNI = 1",
+    "amx_int8": "AMX_INT8 = 1",
     "asimddp": "DOTPROD = 1",
 }
 TABLES = {
     table.__name__: table
     for table in (
-        speed.running,
-        speed.avx2,
+        types_and_sets.decoding,
+        types_and_sets.prompts,
         speed.long_context,
         speed.together,
         speed.crowding,
@@ -76,7 +78,7 @@ def main() -> None:
         "--peers", type=Path, default=HERE.parent / ".peers", help="as `make bench` fills it"
     )
     parser.add_argument("--threads", type=int, default=thread_count())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--calibrated", nargs="+", default=["smollm2", "gpt2"], choices=models.PUBLISHED
     )
@@ -91,7 +93,7 @@ def main() -> None:
     ]:
         sys.exit(
             f"llama.cpp was built without {', '.join(missing)}. "
-            "Compile it here, as `make bench` does."
+            "Compile it here, as `make bench` does. For AMX, set CC and CXX to clang 19."
         )
     print(
         f"{name}, {options.threads} threads, {host().name} kernels; "

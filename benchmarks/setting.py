@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 Row = tuple[str, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Bench:
     folder: Path
     threads: int

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -16,12 +15,27 @@ import numpy as np
 from setting import Bench, Row, engine, result
 
 import ggmlkit
+from ggmlkit.jit.compiler.isa import host
 from ggmlkit.translation import family_of
 
 PROMPT, DECODE, LONG_CONTEXT = 256, 32, 8000
 HEADER = "Tokens per second", "ggmlkit", "llama.cpp", "Ratio", "Share of the read rate"
-OURS_AS_AVX2 = {"GGMLKIT_CPU_NAME": "haswell", "GGMLKIT_CPU_FEATURES": "+avx2,+fma,+f16c"}
+PROCESSORS = {
+    "avx512": ("skylake-avx512", ",+avx512f,+avx512bw,+avx512vl"),
+    "avx-vnni": ("alderlake", ",+avxvnni"),
+    "avx2": ("haswell", ""),
+}
 _reader = cache(machine.reader)
+
+
+def as_on(name: str) -> dict[str, str]:
+    """The environment in which ggmlkit keeps to an instruction set."""
+    if name == "amx":
+        return {"GGMLKIT_AMX": "1"}
+    if name == host().name:
+        return {}
+    processor, more = PROCESSORS[name]
+    return {"GGMLKIT_CPU_NAME": processor, "GGMLKIT_CPU_FEATURES": f"+avx2,+fma,+f16c{more}"}
 
 
 class Engine(subprocess.Popen):
@@ -45,7 +59,7 @@ class Engine(subprocess.Popen):
         return float(self.stdout.readline())
 
 
-def _rounds(bench: Bench, engines: Sequence[Engine], tokens_each: int, feeds: int) -> np.ndarray:
+def rounds(bench: Bench, engines: Sequence[Engine], tokens_each: int, feeds: int) -> np.ndarray:
     """[engine, round], and the read rate after the last engine."""
     read = _reader(bench.threads)
     return np.array(
@@ -67,19 +81,16 @@ def bytes_per_token(path: Path) -> int:
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
 
-def _race(
-    bench: Bench, shape: str, outtype: str, depth: int = 0, **environment: str
-) -> Iterator[Row]:
+def _race(bench: Bench, shape: str, outtype: str, depth: int = 0) -> Iterator[Row]:
     """llama.cpp gets the better of flash attention on and off."""
     path = bench.model(shape, outtype)
     with ExitStack() as running:
         kinds = ("ours", "peer", "peer-flash")
         engines = [
-            running.enter_context(Engine(kind, path, bench.threads, depth, **environment))
-            for kind in kinds
+            running.enter_context(Engine(kind, path, bench.threads, depth)) for kind in kinds
         ]
         for work, sizes in (("decode", (1, DECODE)), ("prompt", (PROMPT, 1))):
-            ours, *peers, read = _rounds(bench, engines, *sizes)
+            ours, *peers, read = rounds(bench, engines, *sizes)
             theirs, name = (
                 max(peers, key=median),
                 f"{shape} {outtype} {work}" + f" after {depth:,} tokens" * bool(depth),
@@ -99,18 +110,6 @@ def _races(
     for shape in shapes:
         for outtype in outtypes:
             yield from _race(bench, shape, outtype, **options)
-
-
-def running(bench: Bench) -> Iterator[Row]:
-    return _races(bench, ["1.1b"], ["q4_0", "q4_k_m", "q8_0", "iq4_xs", "f16", "bf16"])
-
-
-def avx2(bench: Bench) -> Iterator[Row]:
-    peer = {"PYTHONPATH": str(bench.peers / "avx2")}
-    features = result(engine("features"), env=os.environ | peer)["features"]
-    if "AVX2 = 1" not in features or "VNNI" in features or "AVX512" in features:
-        sys.exit(f"{bench.peers / 'avx2'} holds no llama.cpp for AVX2 alone. Run `make bench`.")
-    return _races(bench, ["1.1b"], ["q4_0", "q4_k_m", "q8_0"], **OURS_AS_AVX2, **peer)
 
 
 def long_context(bench: Bench) -> Iterator[Row]:
@@ -136,7 +135,7 @@ def layouts(bench: Bench) -> Iterator[Row]:
     paths = [bench.model("1.1b", *file) for file in files]
     with ExitStack() as running:
         engines = [running.enter_context(Engine("ours", path, bench.threads)) for path in paths]
-        speeds = _rounds(bench, engines, 1, DECODE)
+        speeds = rounds(bench, engines, 1, DECODE)
     rates = [speed * bytes_per_token(path) for speed, path in zip(speeds, paths)]
     for (outtype, to), speed, rate in zip(files, speeds, rates):
         yield (
@@ -148,16 +147,13 @@ def layouts(bench: Bench) -> Iterator[Row]:
 
 
 def together(bench: Bench) -> Iterator[Row]:
-    yield "1.1b q4_0, `generate_many`", "Tokens per second", "Times those of one"
-    rates = result(
-        engine("together", bench.model("1.1b", "q4_0"), bench.threads, bench.rounds, 1, 4, 8, 16)
-    )
-    for count, samples in rates.items():
-        yield (
-            f"{count} at once",
-            f"{median(samples):.1f}",
-            f"{median(np.divide(samples, rates['1'])):.2f}",
-        )
+    counts = "1", "4", "8", "16"
+    yield "1.1b q4_0 `generate_many`, tokens/s (times one)", *(f"{n} at once" for n in counts)
+    command = engine("together", bench.model("1.1b", "q4_0"), bench.threads, bench.rounds, *counts)
+    for name in dict.fromkeys([host().name, *["avx2"] * ("avx2" in host().features)]):
+        rates = result(command, env=os.environ | as_on(name))
+        times = {count: median(np.divide(rates[count], rates["1"])) for count in counts}
+        yield name, *(f"{median(rates[count]):.0f} ({times[count]:.2f})" for count in counts)
 
 
 def crowding(bench: Bench) -> Iterator[Row]:
@@ -174,11 +170,8 @@ def crowding(bench: Bench) -> Iterator[Row]:
                 for kind in ("ours", "peer-flash")
             ]
             if busy:
-                neighbour = running.enter_context(
-                    subprocess.Popen([sys.executable, "-c", "while True: pass"])
-                )
-                running.callback(neighbour.kill)
-            yield name, *(f"{median(rates):.1f}" for rates in _rounds(bench, engines, 1, 8)[:2])
+                running.enter_context(machine.busy_process())
+            yield name, *(f"{median(rates):.1f}" for rates in rounds(bench, engines, 1, 8)[:2])
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

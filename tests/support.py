@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -242,9 +243,17 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in removed}))
 
 
+def symlink(path, target):
+    with suppress(OSError):
+        path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("Windows gives symbolic links only to some users, and Wine to none")
+
+
 def patch_bytes(path, offset, data):
     content = path.read_bytes()
-    path.write_bytes(content[:offset] + data + content[offset + len(data) :])
+    with path.open("r+b") as file:  # Windows would not let a mapped file be cut
+        file.write(content[:offset] + data + content[offset + len(data) :])
 
 
 def contents(folder):

@@ -6,7 +6,17 @@ import shlex
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from support import EMBEDDERS, HF, VISION, copied, lora_pairs, peft_folder, sha256, written
+from support import (
+    EMBEDDERS,
+    HF,
+    IS_WINDOWS,
+    VISION,
+    copied,
+    lora_pairs,
+    peft_folder,
+    sha256,
+    written,
+)
 
 import ggmlkit
 from ggmlkit.conversion.card import BEGIN, END
@@ -76,19 +86,22 @@ def test_an_adapter_makes_a_fine_tune(source, tmp_path, out):
     assert "Mine" not in card.read_text()
 
 
+AWKWARD = "b_[.gguf" if IS_WINDOWS else "b_|.gguf"
+
+
 def test_only_our_block_changes(source, out):
     out.mkdir()
     card = out / "README.md"
     own = "\ufeff---\nlicense: other\n---\nZoë's\r\nwords".encode()
     card.write_bytes(own)
-    for name in ("a.gguf", "b_|.gguf", "c.gguf"):
+    for name in ("a.gguf", AWKWARD, "c.gguf"):
         ggmlkit.convert(source, out / name, card=True, check=False)
     card.write_bytes(card.read_bytes() + b"Thanks")
     (out / "c.gguf").unlink()
     ggmlkit.convert(source, out / "a.gguf", outtype="q8_0", card=True, force=True)
     before, _, rest = card.read_bytes().partition(BEGIN.encode())
     assert (before, rest.partition(END.encode())[2]) == (own + b"\n\n", b"\nThanks")
-    assert [row[0] for row in table(card)] == ["a.gguf", "b_|.gguf"]
+    assert [row[0] for row in table(card)] == ["a.gguf", AWKWARD]
     assert table(card)[0][-1] == sha256((out / "a.gguf").read_bytes())
 
 
@@ -106,7 +119,8 @@ def test_names_stay_text(source, out):
     named = written(
         source, out.with_name("named.gguf"), meta={"general.name": name, "general.license": name}
     )
-    card = ggmlkit.convert(named, out / f"{name}.gguf", card=True, check=False).card
+    stem = re.sub(r"[<>*|\n]", "", name) if IS_WINDOWS else name
+    card = ggmlkit.convert(named, out / f"{stem}.gguf", card=True, check=False).card
     assert header(card)["license"] == name
     body = rendered(card).partition("<h1>")[2]
     assert not re.search("<img|<em>|<h1>|href=.b", body)

@@ -47,7 +47,7 @@ def test_any_shape_passes_through_any_format_unchanged(to, kv_heads, sharing, pa
         feed_forward_length=hidden,
         tied=tied,
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         result = ggmlkit.load(
             written(source, Path(folder, "out"), to),
             config={"norm_eps": 1e-5, "context_length": 256},

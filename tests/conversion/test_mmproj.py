@@ -112,8 +112,8 @@ def test_an_adapter_of_the_tower_is_merged_into_a_folders_or_a_pairs(out, tmp_pa
     down, up = factors.values()
     base = pair(SOURCE, tmp_path / "base")
     wanted = base.mmproj.tensors["v.blk.0.attn_q.weight"].numpy() + 2 * up @ down
-    for source in (SOURCE, base):
-        merged = pair(source, out, lora=adapter, force=True).mmproj
+    for name, source in (("a", SOURCE), ("b", base)):
+        merged = pair(source, out.with_name(name), lora=adapter).mmproj
         np.testing.assert_allclose(
             merged.tensors["v.blk.0.attn_q.weight"].numpy(), wanted, atol=1e-5
         )

@@ -13,6 +13,7 @@ from support import (
     llama,
     logit_error,
     logits_of,
+    symlink,
     written,
 )
 
@@ -49,7 +50,7 @@ def test_the_index_is_followed_whatever_else_is_there(folder, out):
 def test_a_hub_cache_of_symbolic_links_opens(tmp_path):
     (snapshot := tmp_path / "snapshots" / "abc").mkdir(parents=True)
     for number, path in enumerate(HF.iterdir()):
-        (snapshot / path.name).symlink_to(shutil.copy(path, tmp_path / f"blob{number}"))
+        symlink(snapshot / path.name, shutil.copy(path, tmp_path / f"blob{number}"))
     checkpoint = ggmlkit.load(snapshot)
     assert checkpoint.vocabulary
     assert logit_error(checkpoint, "hf") < 1e-3

@@ -83,7 +83,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         settings = {
             "ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_ETAG_TIMEOUT": 10,
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
         }  # fmt: skip
         for name, value in settings.items():

@@ -5,6 +5,7 @@ Whatever it makes of one, only our own errors may come out.
 `make fuzz` sets FUZZ_EXAMPLES, which makes the run longer and unseeded, and caps its memory.
 """
 
+import gc
 import json
 import os
 import re
@@ -181,6 +182,8 @@ def use(path, out):
 
 def replace_file(path, data):
     """A new file, since the old one may still be mapped."""
+    if IS_WINDOWS:
+        gc.collect()
     path.unlink()
     path.write_bytes(data)
 

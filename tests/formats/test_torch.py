@@ -78,7 +78,7 @@ def test_a_pickle_that_nests_or_multiplies_without_bound_is_refused(out):
         laughs = [laughs] * 8
     for data in (pickle.dumps(laughs), b"]" * 50000 + b"a" * 49999 + b"."):
         with pytest.raises(ggmlkit.DamagedError, match="nests over"):
-            ggmlkit.load(archive(out, data))
+            ggmlkit.load(archive(out.with_name(str(len(data))), data))
 
 
 def test_a_zip_bomb_is_refused_before_it_is_inflated(out):

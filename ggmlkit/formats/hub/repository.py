@@ -158,6 +158,8 @@ def headers_only(model: str | os.PathLike[str]) -> Iterator[Located]:
         folder = Path(scratch, "model")
 
         def renamed(text: str) -> str:
+            for file in names:  # whose slashes Windows has turned
+                text = text.replace(str(folder / file), f"{repository.name}/{file}")
             return text.replace(str(folder), repository.name)
 
         for file in names:

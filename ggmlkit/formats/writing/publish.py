@@ -1,6 +1,7 @@
 """Putting finished files in place. Until all are whole, nothing under a final name is touched."""
 
 import filecmp
+import gc
 import os
 import secrets
 import shutil
@@ -123,6 +124,8 @@ def _write(
 
 def publish(written: Sequence[Staged], *, force: bool) -> None:
     """All of them appear, or none."""
+    if sys.platform == "win32":  # a model that is garbage would still hold its files
+        gc.collect()
     with _explaining(written[0].outputs), ExitStack() as locks:
         for folder in sorted({staged.outputs.folder.resolve() for staged in written}):
             locks.enter_context(_alone_in(folder))

@@ -8,7 +8,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import HF, IS_WINDOWS, META, NANOCHAT, bpe_tokenizer, contents, copied, llama, written
+from support import (
+    HF,
+    IS_WINDOWS,
+    META,
+    NANOCHAT,
+    bpe_tokenizer,
+    contents,
+    copied,
+    llama,
+    symlink,
+    written,
+)
 
 import ggmlkit
 
@@ -114,7 +125,7 @@ def test_force_leaves_no_stale_part_and_spares_other_files(out):
 def test_an_input_is_never_overwritten_even_with_force(alias, out):
     source, target, to = written(llama(), out, "ggml", parts=2), out.with_name("alias"), "gguf"
     if alias.endswith("link"):
-        (target.symlink_to if "symbolic" in alias else target.hardlink_to)(source)
+        (symlink if "symbolic" in alias else Path.hardlink_to)(target, source)
     elif alias == "its folder":
         source, target, to = (folder := copied(HF, out.parent)), folder, "hf"
     else:
