@@ -55,9 +55,11 @@ neon-dotprod neon-i8mm: .peers/arm/installed
 workflow: .peers/actionlint/bin/actionlint
 	$< .github/workflows/*.yml
 
+# Python fails under Wine unless its output is a pipe.
+windows: SHELL := bash
 windows: .peers/windows/installed
-	OPENBLAS_NUM_THREADS=1 $(WINE) .peers/windows/python/python.exe -m pytest -q -n auto --dist worksteal -p no:cacheprovider \
-		$(WINDOWS_TESTS) </dev/null 2>&1 | cat
+	set -o pipefail; OPENBLAS_NUM_THREADS=1 $(WINE) .peers/windows/python/python.exe -m pytest -q -n auto --dist worksteal \
+		-p no:cacheprovider -o tmp_path_retention_policy=failed $(WINDOWS_TESTS) </dev/null 2>&1 | cat
 
 peers: .peers/python/installed .peers/llama/bin/llama-perplexity .peers/whisper/bin/whisper-cli .peers/ollama/bin/ollama
 	@command -v espeak-ng >/dev/null || { echo "The Whisper test speaks with espeak-ng. Install it first."; exit 1; }

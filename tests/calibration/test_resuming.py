@@ -1,6 +1,7 @@
 """A calibration that is stopped goes on, and gives the bytes of one that was not."""
 
 import errno
+import gc
 import subprocess
 import sys
 import time
@@ -198,6 +199,7 @@ def test_a_second_conversion_does_not_share_the_folder(out):
 
     with pytest.raises(KeyboardInterrupt):
         ggmlkit.convert(WISP, out, to="gguf", stage_progress=second, **SHORT)
+    gc.collect()  # on Windows a temporary file has a name for as long as it is mapped
     assert not [*out.parent.iterdir()]
 
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants, file_download, hf_api
-from support import FAMILIES, TUNES, family_logit_error, llama, sha256, written
+from support import FAMILIES, IS_WINDOWS, TUNES, family_logit_error, llama, sha256, written
 
 import ggmlkit
 from ggmlkit.formats.hub import ranges, requests
@@ -90,6 +90,8 @@ def server(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
             # Older versions hold copies.
             monkeypatch.setattr(file_download, name, value, raising=False)
+        if IS_WINDOWS:  # Wine says that it has made a link, and makes none
+            monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: False)
         assert file_download.hf_hub_url("a/b", "c").startswith(address)
         monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0)
         monkeypatch.setattr(requests, "TIMEOUT_SECONDS", 0.5)

@@ -98,5 +98,5 @@ def test_blocks_of_the_first_quantisation_version_are_upgraded_exactly(tokenizer
 def test_a_missing_tensor_is_named_and_eval_points_to_whisper_cpp(tokenizer, out, cli):
     data = written(whisper(tokenizer), out, "ggml").read_bytes()
     assert "speech model" in cli("eval", out, status=1).err
-    out.write_bytes(data[: data.index(b"decoder.ln.bias") - 16])
-    assert "lacks decoder.ln.bias" in cli("inspect", out, "--verify", status=1).err
+    (cut := out.with_name("cut")).write_bytes(data[: data.index(b"decoder.ln.bias") - 16])
+    assert "lacks decoder.ln.bias" in cli("inspect", cut, "--verify", status=1).err

@@ -266,7 +266,7 @@ def test_runs_of_spaces_that_are_user_defined_pieces_keep_their_ids(tmp_path, ou
 def test_gemma_4s_pieces_go_by_their_merges_in_gguf_too(tmp_path):
     folder = tmp_path / "tokenizer"
     ggmlkit.convert(spaces_tokenizer(tmp_path / "pieces"), folder / "tokenizer.json")
-    document = json.loads((folder / "tokenizer.json").read_text())
+    document = json.loads((folder / "tokenizer.json").read_bytes())
     del document["model"]["merges"][5::7]  # so that no scores stand for them
     (folder / "tokenizer.json").write_text(json.dumps(document))
     source = written(like("gemma4", folder / "tokenizer.json"), tmp_path / "source", "hf")

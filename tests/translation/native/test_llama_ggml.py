@@ -105,11 +105,11 @@ def test_a_missing_part_and_a_foreign_part_are_named(out):
 def test_a_cut_between_two_records_names_the_first_missing_tensor(to, out):
     last = ggmlkit.load(written(llama(), out, to)).tensors["blk.0.ffn_down.weight"]
     end = last.source.offset + last.nbytes
-    out.write_bytes(out.read_bytes()[:end])
+    (cut := out.with_name("cut")).write_bytes(out.read_bytes()[:end])
     with pytest.raises(
         ggmlkit.DamagedError, match=rf"{end:,} bytes.*layers.0.feed_forward.w3.weight"
     ):
-        ggmlkit.load(out)
+        ggmlkit.load(cut)
 
 
 def test_grouped_queries_and_an_odd_hidden_width_need_no_flag(out):
