@@ -161,7 +161,7 @@ class Student:
         tokens = len(self._teacher.positions)
         ranges = bands(node) if outputs else _ranges(node.weight)
         # Whole bands keep threads busier than the few rows of a tier do.
-        together = min(self._threads, len(ranges))
+        together = min(self._threads, len(ranges)) if outputs else 1
         spare = self._threads // together
         shared = partial(self._round_rows, kind, inputs, spare)
         correction = None if stage.residual else Factor(found.solution.T, node.weight.shape[-2])

@@ -60,7 +60,8 @@ def own_files(tmp_path):
     adapter = peft_folder(tmp_path / "ADAPTER", pairs, base_model_name_or_path=str(base))
     for name in ("my-model", "my-fine-tune"):
         written(ggmlkit.load(base, lora=adapter), tmp_path / name, "hf")
-    return lambda: written(tmp_path / "my-model", "tuned.gguf", outtype="q8_0", modelfile=True)
+    gguf = tmp_path / "tuned.gguf"
+    return lambda: written(tmp_path / "my-model", gguf, outtype="q8_0", modelfile=True)
 
 
 @pytest.mark.parametrize("command", [line for page in PAGES for line in patterns(page)])

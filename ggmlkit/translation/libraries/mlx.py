@@ -60,6 +60,8 @@ def _gaps(config: Any, rules: InMlx, model: Checkpoint) -> Iterator[Gap]:
     if window and window < config.context_length and not rules.heeds_window(config):
         remedy = f"which --set context_length={window} would make idle"
         yield Gap(f"mlx-lm passes over this family's window of {window:,} tokens, {remedy}")
+    for key in (key for key, value in rules.forgoes.items() if getattr(config, key) != value):
+        yield Gap(f"mlx-lm does without the rounding that {key} asks for", is_minor=True)
     assumed = dict(rules.assumes(config))
     if not rules.reads_head_size:
         assumed["head_size"] = config.embedding_length // config.head_count
