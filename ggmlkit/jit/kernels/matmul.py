@@ -88,7 +88,7 @@ class Rows(NamedTuple):
 
 
 def scratch_bytes(tokens: int, lanes: int) -> int:
-    return 2 * STAGING_BYTES + 4 * tokens * lanes
+    return 2 * STAGING_BYTES + 4 * tokens * max(lanes, amx_tiles.PANEL_ROWS)
 
 
 def _deliver(
