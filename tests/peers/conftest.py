@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
-from support import ROOT, SMOLLM
+from support import HELDOUT, ROOT, SMOLLM
 
 import ggmlkit
 
@@ -57,6 +57,20 @@ def smollm(tmp_path_factory):
         return path if path.exists() else ggmlkit.convert(SMOLLM, path, outtype=outtype).files[0]
 
     return converted
+
+
+@pytest.fixture
+def their_perplexity(peer):
+    def measure(path, context, chunks):
+        for _ in range(8):  # on a busy machine it now and then exits without its last line
+            streams = peer(
+                "llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks
+            )
+            if found := re.search(r"PPL = ([\d.]+)", "".join(streams)):
+                return float(found[1])
+        pytest.fail(streams[1][-2000:])
+
+    return measure
 
 
 def free_address():

@@ -1,5 +1,4 @@
 import json
-import re
 
 import gguf
 import numpy as np
@@ -35,20 +34,6 @@ MIXES = [
     "iq4_nl",
     "iq4_xs",
 ]
-
-
-@pytest.fixture
-def their_perplexity(peer):
-    def measure(path, context, chunks):
-        for _ in range(3):  # on a busy machine it now and then exits without its last line
-            streams = peer(
-                "llama-perplexity", "-m", path, "-f", HELDOUT, "-c", context, "--chunks", chunks
-            )
-            if found := re.search(r"PPL = ([\d.]+)", "".join(streams)):
-                return float(found[1])
-        pytest.fail(streams[1][-2000:])
-
-    return measure
 
 
 def our_perplexity(model, context, chunks, backend="numpy", **config):

@@ -1,7 +1,5 @@
 """The types below 4 bits, beside llama-quantize's files from the same importance matrix."""
 
-import re
-
 import gguf
 import numpy as np
 import pytest
@@ -30,7 +28,9 @@ def weighted_error(source, result, matrix):
 
 
 @pytest.mark.parametrize("outtype", ["iq1_m", "iq2_xs", "iq3_xxs", "iq3_m", "tq2_0"])
-def test_the_mix_is_the_same_the_weights_are_closer_and_llama_cpp_runs_it(outtype, peer, tmp_path):
+def test_the_mix_is_the_same_the_weights_are_closer_and_llama_cpp_runs_it(
+    outtype, peer, their_perplexity, tmp_path
+):
     source = written(DEMO, tmp_path / "f16.gguf", outtype="f16")
     matrix = tmp_path / "imatrix.gguf"
     theirs = tmp_path / "theirs.gguf"
@@ -43,5 +43,4 @@ def test_the_mix_is_the_same_the_weights_are_closer_and_llama_cpp_runs_it(outtyp
 
     model = ggmlkit.Model(ggmlkit.load(ours), "numpy")
     wanted = ggmlkit.perplexity(model, HELDOUT.read_text(), context=256, chunks=4).perplexity
-    report = "".join(peer("llama-perplexity", "-m", ours, *text))
-    assert float(re.findall(r"\[4\]([\d.]+)", report)[0]) == pytest.approx(wanted, rel=0.02)
+    assert their_perplexity(ours, 256, 4) == pytest.approx(wanted, rel=0.02)
