@@ -78,7 +78,7 @@ def _rope_keys(config: Any, keys: Values) -> Values:
     if not section:
         return {}
     base = section.pop("rope_theta", config.rope_base)
-    if section["rope_type"] == "default":
+    if not config.as_config().get("rope_scaling"):
         return {"rope_theta": base, "rope_scaling": None}
     amplitude = config.rope_attention_factor
     if config.rope_scaling == "yarn" and amplitude and config.rope_factor > 1:
