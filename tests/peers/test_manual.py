@@ -40,7 +40,7 @@ def outline(text):
 
 def run(command):
     brief = command.replace("--calibrate auto", "--calibrate auto --calibration-effort low")
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
     return subprocess.run(brief, shell=True, **options)
 
 
