@@ -9,14 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..calibration.encoding import encode_and_measure
+from ..calibration.encoding import relative
 from ..checkpoint import Tensor
 from ..checkpoint.names import with_alias
 from ..checkpoint.sources import Computed, Source
 from ..checkpoint.tensor import TILE
 from ..errors import UnsupportedError
-from ..quant import BF16, F16, F32, Array, BlockType, Bytes, CodedType, StorageType
+from ..quant import BF16, F16, F32, Array, BlockType, Bytes, CodedType, Floats, StorageType
 from ..quant.streams import StreamType, stream_type
+
+# A column that one text hardly used may matter in another. It gets this share of the median.
+IMPORTANCE_FLOOR = 0.3
 
 
 def method(source: StorageType, target: StorageType) -> str:
@@ -55,8 +58,9 @@ class Recoded(Source):
         self._compiled = compiled
         self._method = method(tensor.storage, target)
         self._importance = None
-        if self._method == "quantise":
-            self._importance = importance
+        if self._method == "quantise" and importance is not None:
+            floor = IMPORTANCE_FLOOR * np.median(importance, axis=1, keepdims=True)
+            self._importance = relative(importance + floor)  # [expert, column]
         self.divides_rows = (
             tensor.source.divides_rows and importance is None and TILE % tensor.storage.block == 0
         )
@@ -72,26 +76,13 @@ class Recoded(Source):
         return math.sqrt(error / energy) if energy else 0.0
 
     def rows(self, start: int, stop: int) -> Bytes:
+        stored = self._tensor.raw(start, stop)
         if self._importance is None:
-            return self._recode(self._tensor.raw(start, stop)).reshape(stop - start, -1)
-        values = self._tensor.rows(start, stop).astype(np.float32, copy=False)
+            return self._recode(stored).reshape(stop - start, -1)
         experts = np.arange(start, stop) * len(self._importance) // self.count
-        return self._weighed(values, self._importance[experts])
-
-    def _weighed(self, values: Array, importance: Array) -> Bytes:
-        target = self._target
-        assert isinstance(target, CodedType)
-        # Only each input's own energy is known here. Clipping large weights errs in step, so they
-        # count for more.
-        squares = values * values
-        sizes = np.sqrt(squares.mean(axis=1, keepdims=True) + squares)
-        blocks, sums = encode_and_measure(
-            target, values, importance * sizes, compiled=self._compiled
-        )
-        if sums is None or _overflowed(sums):
-            return self._measured(blocks, values)
-        self._count(sums)
-        return blocks
+        numbers, firsts = np.unique(experts, return_index=True)
+        parts = map(self._recode, np.split(stored, firsts[1:]), self._importance[numbers])
+        return np.concatenate(list(parts)).reshape(stop - start, -1)
 
     def span(self, row: int, start: int, stop: int) -> Bytes:
         source = self._tensor.storage
@@ -101,7 +92,7 @@ class Recoded(Source):
         )
         return self._recode(self._tensor.source.span(row, first, last))[None]
 
-    def _recode(self, stored: Bytes) -> Bytes:
+    def _recode(self, stored: Bytes, importance: Floats | None = None) -> Bytes:
         source = self._tensor.storage
         target = self._target
         data = np.ascontiguousarray(stored).ravel()
@@ -110,19 +101,18 @@ class Recoded(Source):
         out = np.empty(target.bytes_for(count), np.uint8)
         done = 0
         if self._compiled and self._method != "repack":
-            done = self._with_kernel(out, data, count)
+            done = self._with_kernel(out, data, count, importance)
         for first in range(done, count, step := max(1, TILE // unit) * unit):
             tile = data[source.bytes_for(first) : source.bytes_for(first + step)]
-            out[target.bytes_for(first) : target.bytes_for(first + step)] = self._with_numpy(
-                tile[None]
-            )
+            encoded = self._with_numpy(tile[None], importance, first)
+            out[target.bytes_for(first) : target.bytes_for(first + step)] = encoded
         return out
 
     def _count(self, sums: Array) -> None:
         with self._summing:
             self._sums += sums
 
-    def _with_kernel(self, out: Bytes, data: Bytes, count: int) -> int:
+    def _with_kernel(self, out: Bytes, data: Bytes, count: int, importance: Floats | None) -> int:
         """Returns how many weights it did. The last few, and any trouble, are left to NumPy."""
         from ..jit.kernels import encoders
 
@@ -134,13 +124,14 @@ class Recoded(Source):
         if source not in (F32, F16, BF16):
             data = F32.encode(source.decode(data[None]))
             source = F32
-        sums = encoders.encode(out, self._target, data, source, count)
+        sums = encoders.encode(out, self._target, data, source, count, importance, is_final=True)
         if _overflowed(sums):
             return 0
         self._count(sums)
         return count
 
-    def _with_numpy(self, tile: Bytes) -> Bytes:
+    def _with_numpy(self, tile: Bytes, importance: Floats | None, first: int) -> Bytes:
+        """The tile starts at weight `first` of some rows."""
         source = self._tensor.storage
         target = self._target
         values = source.decode(tile)
@@ -150,6 +141,9 @@ class Recoded(Source):
             and self._method == "repack"
         ):
             encoded = target.repack(tile, source)
+        elif isinstance(target, CodedType) and importance is not None:
+            own = importance.take(range(first, first + values.size), mode="wrap")
+            encoded = target.encode(values, own, is_final=True)
         else:
             encoded = target.encode(values)
         return encoded if self._method == "widen" else self._measured(encoded, values)

@@ -55,6 +55,14 @@ def _importance(x: Array) -> Array:
     return weights
 
 
+def by_size(x: Array, w: Array) -> Array:
+    """A fit clips large weights, and those errors add up. So they count for more."""
+    squares = x * x
+    mean = block_total(total(squares)) / (x.shape[1] * x.shape[2])
+    weights: Array = w * np.sqrt(mean + squares)
+    return weights
+
+
 def with_minimum(
     x: Array, w: Array | None = None, *, top: int, steps: int, stretches: tuple[float, ...],
     as_stored: Callable[[Array], Array] = _as_float16,
@@ -153,9 +161,14 @@ def power_of_two(x: Array, w: Array | None = None, *, nearest: Callable[[Array],
 
 
 def on_lattice(
-    x: Array, w: Array | None = None, *, lattice: Lattice, stretches: tuple[float, ...]
-) -> Blocks:
-    """value = d * scale * code, with odd scales."""
+    x: Array, w: Array | None = None, *, lattice: Lattice, stretches: tuple[float, ...],
+    regrown: float,
+) -> Blocks:  # fmt: skip
+    """value = d * scale * code, with odd scales.
+
+    The closest fit on a coarse grid is smaller than the weights, and so is every product with it.
+    `regrown` is the share of that which d makes up for.
+    """
     w = _importance(x) if w is None else w
     wx = w * x
     energy = total(wx * x)
@@ -178,7 +191,10 @@ def on_lattice(
 
     scales = lattice.nearest_scales(ratio(scale, d))
     q = codes(d * scales)
-    d = ratio(block_total(scales * total(wx * q)), block_total(scales * scales * total(w * q * q)))
+    overlap = block_total(scales * total(wx * q))
+    closest = ratio(overlap, block_total(scales * scales * total(w * q * q)))
+    unshrunk = ratio(block_total(energy), overlap)
+    d = closest + regrown * (unshrunk - closest)
     return Blocks(q, lattice.as_stored(d), scales=scales)
 
 

@@ -11,6 +11,7 @@ from .digits import Digits
 from .float8 import Float8Rows
 from .lattices import Lattice
 from .layout import Array, Blocks, Bytes, Floats, Layout
+from .search import by_size
 
 LOOKED_UP = 1 << 16  # bytes at a time
 __all__ = ["Array", "BlockType", "Bytes", "CodedType", "Floats", "StorageType"]
@@ -188,7 +189,16 @@ class CodedType(StorageType):
             values = self.layout.unpack(rows).values()
         return values.reshape(len(rows), rows.shape[1] // self.size * self.block)
 
-    def encode(self, rows: Array, importance: Array | None = None) -> Bytes:
+    def fit(self, x: Array, w: Array | None, *, is_final: bool) -> Blocks:
+        """Unless it is final, error feedback will make up for what it clips."""
+        if w is None:
+            return self.rule(x)
+        clips = isinstance(self.layout, Layout)
+        return self.search(x, by_size(x, w) if is_final and clips else w)
+
+    def encode(
+        self, rows: Array, importance: Array | None = None, *, is_final: bool = False
+    ) -> Bytes:
         def groups(values: Array) -> Array:
             """Rules sweep the last axis, so it is made the slowest in memory."""
             shape = (-1, self.block // self.layout.group, self.layout.group)
@@ -197,11 +207,8 @@ class CodedType(StorageType):
             )
 
         with np.errstate(all="ignore"):
-            if importance is None:
-                blocks = self.rule(groups(rows))
-            else:
-                blocks = self.search(groups(rows), groups(importance))
-            packed = self.layout.pack(blocks)
+            w = None if importance is None else groups(importance)
+            packed = self.layout.pack(self.fit(groups(rows), w, is_final=is_final))
         return packed.reshape(len(rows), self.bytes_for(rows.shape[1]))
 
 

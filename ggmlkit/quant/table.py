@@ -230,14 +230,16 @@ def _coded(layout: Lattice | Digits, rule: Callable[..., Blocks]) -> CodedType:
     return CodedType(layout.name, layout.block, layout.size, layout=layout, rule=rule, search=rule)
 
 
-# Times a first guess of the scale. With fewer bits, it matters less.
-_LATTICE_TRIES = {"iq1": (0.75,), "iq2": (0.8, 1.0), "iq3": (0.85, 0.95, 1.07, 1.2)}
+# Stretches of a first guess of the scale. With fewer bits they matter less, and shrinking more.
+_LATTICE_FITS = {
+    "iq1": partial(on_lattice, stretches=(0.65, 0.85), regrown=0.75),
+    "iq2": partial(on_lattice, stretches=(0.8, 1.0), regrown=0.65),
+    "iq3": partial(on_lattice, stretches=(0.85, 0.95, 1.07, 1.2), regrown=0.65),
+}
 # The types below 4 bits that are no K types. Only GGUF has them.
 LOW_BITS = {
     **{
-        each.name: _coded(
-            each, partial(on_lattice, lattice=each, stretches=_LATTICE_TRIES[each.name[:3]])
-        )
+        each.name: _coded(each, partial(_LATTICE_FITS[each.name[:3]], lattice=each))
         for each in LATTICES
     },
     **{each.name: _coded(each, partial(few_levels, digits=each)) for each in DIGITS},

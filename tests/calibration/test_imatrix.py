@@ -6,6 +6,10 @@ import pytest
 from support import DEMO, divergence, llama, written
 
 import ggmlkit
+from ggmlkit.calibration.encoding import relative
+from ggmlkit.checkpoint import Tensor
+from ggmlkit.conversion.recoding import IMPORTANCE_FLOOR, recoded
+from ggmlkit.quant import GGML_IDS, ggml_type
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +118,19 @@ def test_a_cut_file_is_refused(saved, out):
         out.with_name("cut").write_bytes(saved.read_bytes()[:length])
         with pytest.raises(ggmlkit.Error, match="cut"):
             ggmlkit.convert(DEMO, out, to="gguf", outtype="q3_k_m", imatrix=out.with_name("cut"))
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize(("name", "width"), [("q4_0", 96), ("q4_0", 1056), ("q4_k", 768)])
+def test_each_weight_counts_as_its_column_of_its_expert_says(name, width, compiled):
+    """Rows that are no whole batches, and tiles that straddle experts."""
+    random = np.random.default_rng(0)
+    values = random.normal(size=(3, 7, width)).astype(np.float16)
+    importance = random.lognormal(0, 2, (3, width)).astype(np.float32)
+    kind = ggml_type(GGML_IDS[name])
+    tensor = recoded("w", Tensor.of(values), kind, compiled=compiled, importance=importance)
+    found = np.concatenate([tensor.raw(0, 5), tensor.raw(5, 21)])
+    floor = IMPORTANCE_FLOOR * np.median(importance, axis=1, keepdims=True)
+    parts = zip(values, relative(importance + floor))
+    wanted = np.concatenate([kind.encode(rows, own, is_final=True) for rows, own in parts])
+    np.testing.assert_array_equal(found, wanted)

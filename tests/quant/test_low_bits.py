@@ -53,12 +53,13 @@ def test_a_search_favours_the_important_weights(kind):
 
 
 @pytest.mark.parametrize("name", [name for name in LOW_BITS if name.startswith("iq")])
-def test_no_other_scale_would_fit_the_codes_better(name):
-    """One that keeps the weights' energy gave GPT-2 a sixth more KL in iq2_xxs."""
+def test_a_lattice_shrinks_the_weights_less_than_the_closest_fit_would(name):
     x = weights()[3:]
     importance = np.ones(512, np.float32)
     values = LOW_BITS[name].decode(LOW_BITS[name].encode(x, importance))
-    assert np.vdot(values, x) / np.vdot(values, values) == pytest.approx(1, abs=0.003)
+    kept = np.vdot(values, x) / np.vdot(x, x)
+    kept_by_the_closest = kept * np.vdot(values, x) / np.vdot(values, values)
+    assert 0.2 < (1 - kept) / (1 - kept_by_the_closest) < 0.5
 
 
 @pytest.mark.parametrize("lattice", [each for each in LATTICES if each.span <= 8], ids=str)

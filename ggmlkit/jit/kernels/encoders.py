@@ -18,7 +18,7 @@ from ...quant.layout import Bits, Blocks, Field, Layout
 from ...quant.rules import total
 from ..compiler.control import loop
 from ..compiler.isa import InstructionSet
-from ..compiler.routines import Routine, kernel, words
+from ..compiler.routines import kernel, words
 from ..compiler.vectors import F32, I8, I16, I32, Value, Variable, join, transposed, zeros
 from . import lattices  # noqa: F401  It tells `Traced` how to search a grid
 from .functions import to_bf16
@@ -42,33 +42,36 @@ def _loose(lattice: Lattice) -> Layout:
     return Layout(lattice.block, lattice.group, areas, codes, scales)
 
 
-def _run(routine: Routine, out: Bytes, target: StorageType, count: int, *inputs: Array) -> Array:
-    sums = np.zeros(2, np.float32)
-    written = out
-    lattice = target.layout if isinstance(target, CodedType) else None
-    if isinstance(lattice, Lattice):
-        written = np.empty((count // lattice.block, _loose(lattice).size), np.uint8)
-    addresses = (array.ctypes.data for array in (written, *inputs))
-    routine(words(*addresses, count, sums.ctypes.data))
-    if isinstance(lattice, Lattice):
-        with np.errstate(all="ignore"):
-            out[: target.bytes_for(count)] = lattice.pack(_loose(lattice).unpack(written)).ravel()
-    return sums
-
-
-def encode(out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int) -> Array:
-    """Encode the first `count` weights.
+def encode(
+    out: Bytes, target: StorageType, data: Bytes, source: StorageType, count: int,
+    importance: Floats | None = None, *, is_final: bool = False,
+) -> Array:  # fmt: skip
+    """Encode the first `count` weights. `importance` is that of a row's columns.
 
     Returns the sums of their squared errors and of their squares.
     """
-    emit = encode_blocks if isinstance(target, CodedType) else encode_floats
-    return _run(kernel(emit, Weights(target), source.name), out, target, count, data)
-
-
-def search(out: Bytes, target: CodedType, values: Floats, importance: Floats) -> Array:
-    """The same with an importance for each value. Both are flat, and whole batches."""
-    routine = kernel(encode_weighted, Weights(target))
-    return _run(routine, out, target, len(values), values, importance)
+    sums = np.zeros(2, np.float32)
+    if not isinstance(target, CodedType):
+        routine = kernel(encode_floats, Weights(target), source.name)
+        routine(words(out.ctypes.data, data.ctypes.data, count, sums.ctypes.data))
+        return sums
+    layout = target.layout
+    written = out
+    if isinstance(layout, Lattice):
+        written = np.empty((count // layout.block, _loose(layout).size), np.uint8)
+    is_weighted = importance is not None
+    columns = np.zeros(0, np.float32) if importance is None else importance
+    # A batch may go on into the next rows.
+    repeated = np.resize(columns, len(columns) + LANES * layout.group)
+    addresses = (array.ctypes.data for array in (written, data, repeated, sums))
+    routine = kernel(
+        encode_blocks, Weights(target), source.name, is_weighted, is_weighted and is_final
+    )
+    routine(words(*addresses, count, len(columns)))
+    if isinstance(layout, Lattice):
+        with np.errstate(all="ignore"):
+            out[: target.bytes_for(count)] = layout.pack(_loose(layout).unpack(written)).ravel()
+    return sums
 
 
 def _measured(sums: Value) -> Iterator[tuple[Variable, Variable]]:
@@ -97,30 +100,6 @@ def encode_floats(
             energy.add_product(x, x)
 
 
-def encode_blocks(
-    isa: InstructionSet,
-    target: Weights,
-    source: str,
-    out: Value,
-    data: Value,
-    count: Value,
-    sums: Value,
-) -> None:
-    _encode_blocks(isa, target, source, out, data, None, count, sums)
-
-
-def encode_weighted(
-    isa: InstructionSet,
-    target: Weights,
-    out: Value,
-    data: Value,
-    importance: Value,
-    count: Value,
-    sums: Value,
-) -> None:
-    _encode_blocks(isa, target, "f32", out, data, importance, count, sums)
-
-
 def _traced(
     isa: InstructionSet, layout: Layout | Lattice | Digits, source: str, data: Value, start: Value
 ) -> Any:
@@ -133,9 +112,9 @@ def _traced(
     return Traced(isa, layout.block // layout.group, vectors)
 
 
-def _encode_blocks(
-    isa: InstructionSet, target: Weights, source: str, out: Value, data: Value,
-    importance: Value | None, count: Value, sums: Value,
+def encode_blocks(
+    isa: InstructionSet, target: Weights, source: str, is_weighted: bool, is_final: bool,
+    out: Value, data: Value, importance: Value, sums: Value, count: Value, width: Value,
 ) -> None:  # fmt: skip
     storage = target.storage
     assert isinstance(storage, CodedType)
@@ -144,8 +123,8 @@ def _encode_blocks(
     for error, energy in _measured(sums):
         for start in loop(count, LANES * layout.group):
             x = _traced(isa, layout, source, data, start)
-            w: Any = None if importance is None else _traced(isa, layout, "f32", importance, start)
-            blocks: Any = storage.rule(x) if w is None else storage.search(x, w)
+            w: Any = _traced(isa, layout, "f32", importance, start % width) if is_weighted else None
+            blocks: Any = storage.fit(x, w, is_final=is_final)
             floats = {"d": blocks.d, "m": blocks.m}
             stored = {
                 name: layout.as_stored(each) for name, each in floats.items() if each is not None
