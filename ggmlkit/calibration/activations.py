@@ -16,7 +16,7 @@ from .scratch import Scratch
 from .stages import Stage
 
 
-def matrix_of(weight: Tensor) -> Array:
+def as_float32(weight: Tensor) -> Array:
     return weight.numpy().astype(np.float32, copy=False)
 
 
@@ -31,7 +31,7 @@ def products_in(
     """Each matrix is decoded once for all the sequences."""
 
     def formula(node: ops.MatMul) -> Formula:
-        matrix = matrix_of(replaced.get(node.weight, node.weight))
+        matrix = as_float32(replaced.get(node.weight, node.weight))
         factor = Factor(matrix.T, sequences.size, threads_each(threads, len(sequences)))
         return lambda batch, x: factor(x)
 

@@ -16,7 +16,7 @@ from ..graph.interpreter import Formula, Gradient, backpropagate, interpret
 from ..graph.ops import Gradients, MatMul, Node
 from ..quant import Array
 from ..workers import Workers
-from .activations import matrix_of, products_in, threads_each
+from .activations import as_float32, products_in, threads_each
 from .products import Factor, each_of, near
 from .scratch import Scratch
 from .stages import layer_results
@@ -69,7 +69,7 @@ def _by_tiles(node: MatMul, threads: int) -> tuple[Formula, Gradient]:
 
 
 def _whole(node: MatMul, tokens: int, threads: int) -> tuple[Formula, Gradient]:
-    matrix = matrix_of(node.weight)
+    matrix = as_float32(node.weight)
     forward, backward = (Factor(side, tokens, threads) for side in (matrix.T, matrix))
     return lambda batch, x: forward(x), lambda batch, g, x: iter([(node.x, backward(g))])
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph.ops import ExpertMatMul, by_expert
 from ..quant import Array, CodedType
-from .activations import Activations, matrix_of
+from .activations import Activations, as_float32
 from .products import Factor, add_lower_gram, add_near, mirrored
 from .rounding import Covariance
 from .stages import Stage
@@ -98,7 +98,7 @@ def chunks(
     exact = teacher[stage.input]
     actual = student[stage.input]
     weight = stage.products[0].weight
-    product = Factor(matrix_of(weight).T, len(exact), threads) if stage.residual else None
+    product = Factor(as_float32(weight).T, len(exact), threads) if stage.residual else None
     emphasis = np.sqrt(_token_weights(stage, teacher, gradients))
     for rows in _ranges(len(exact)):
         drift = exact[rows] - actual[rows]

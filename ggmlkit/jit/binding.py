@@ -49,8 +49,8 @@ class _Product(NamedTuple):
     way: matmul.Arithmetic
 
     @property
-    def int8_form(self) -> tuple[int, int, activations.Form] | None:
-        """Which columns of the input it takes as int8, and how.
+    def wanted_input(self) -> tuple[int, int, activations.Form] | None:
+        """Which columns of the input it takes in another form than floats, and in which.
 
         Products with the same form share them.
         """
@@ -155,18 +155,18 @@ class Binding:
             for node in nodes
             for patch in self._patches(node.weight)
         ]
-        forms = dict.fromkeys(product.int8_form for product in found if product.int8_form)
-        int8 = {form: self._int8(nodes[0], x, *form) for form in forms}
+        forms = dict.fromkeys(product.wanted_input for product in found if product.wanted_input)
+        inputs = {form: self._in_form(nodes[0], x, *form) for form in forms}
         for column in sorted({product.patch.column for product in found}):
             for n, product in enumerate(
                 product for product in found if product.patch.column == column
             ):
                 self._multiply(
                     product,
-                    int8[product.int8_form] if product.int8_form else x[:, column:],
+                    inputs[product.wanted_input] if product.wanted_input else x[:, column:],
                     beside=n > 0,
                 )
-        for buffer in int8.values():
+        for buffer in inputs.values():
             self._release(buffer)
 
     def _multiply(self, product: _Product, x: Array, *, beside: bool) -> None:
@@ -180,7 +180,7 @@ class Binding:
         )  # fmt: skip
         self._program.keep(patch.planes, table, x)
 
-    def _int8(
+    def _in_form(
         self,
         node: ops.Node,
         x: Array,
@@ -204,7 +204,7 @@ class Binding:
             for node in nodes
         ]
         forms = dict.fromkeys(way.form for way in ways if way.form)
-        int8 = {form: self._int8(nodes[0], x, 0, width, form, slots) for form in forms}
+        inputs = {form: self._in_form(nodes[0], x, 0, width, form, slots) for form in forms}
         for n, (node, way) in enumerate(zip(nodes, ways)):
             matrices = self._patches(node.weight)
             tables = [_plane_table(patch) for patch in matrices]
@@ -216,11 +216,12 @@ class Binding:
                 step = experts.multiply_chosen
                 pieces = node.used * ceil_div(node.weight.shape[1], way.rows_per_piece)
             self._add(
-                node, step, self.buffers[node], route, addresses, int8[way.form] if way.form else x,
-                slots, width, way.rows_per_piece, *way.kernels, pieces=pieces, beside=n > 0,
+                node, step, self.buffers[node], route, addresses,
+                inputs[way.form] if way.form else x, slots, width, way.rows_per_piece, *way.kernels,
+                pieces=pieces, beside=n > 0,
             )  # fmt: skip
             self._program.keep(matrices, tables)
-        for buffer in int8.values():
+        for buffer in inputs.values():
             self._release(buffer)
 
     def _buffer_of(self, node: ops.Node | None) -> Array:

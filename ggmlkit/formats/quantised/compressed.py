@@ -151,7 +151,8 @@ def _groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
 
 
 def is_mixed(tensors: Mapping[str, Tensor]) -> bool:
-    return len(_groups(tensors)) > 1
+    kinds = {tensor.storage for tensor in tensors.values() if tensor.storage.quantised}
+    return len({str(_scheme(kind)) for kind in kinds}) > 1
 
 
 def config_keys(tensors: Mapping[str, Tensor], towers: Iterable[str]) -> dict[str, Any]:

@@ -116,6 +116,12 @@ class _Avx512(_Avx2):
         return (weights < 0).select(0 - values, values)
 
 
+def is_one_shift(counts: list[int]) -> bool:
+    """Of bytes. x86 shifts only lanes of four, and all of them the same way."""
+    words = [counts[start : start + 4] for start in range(0, len(counts), 4)]
+    return all(word == word[:1] * 4 for word in words) and min(counts) * max(counts) >= 0
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
@@ -138,6 +144,11 @@ class InstructionSet:
     def moves_signs(self) -> bool:
         """Whether signed weights cost it more instructions than small unsigned ones."""
         return issubclass(self.byte_sum, _Avx2)
+
+    @property
+    def applies_signs(self) -> bool:
+        """Whether it has `signed`. AVX-512 has masks for that."""
+        return "avx2" in self.features and not self.permutes
 
     @property
     def pair_sum(self) -> type[PairSum] | None:
@@ -175,6 +186,10 @@ class InstructionSet:
         half = (rest < 113 << 23).select(tiny, (rest < 143 << 23).select(normal, special))
         return (half | bits >> 16 & 0x8000).to(I16)
 
+    def signed(self, values: Value, signs: Value) -> Value:
+        """Each byte, negated where its sign is negative. No sign may be zero."""
+        return values.call("llvm.x86.avx2.psign.b", signs)
+
     def four_in_every_lane(self, address: Value, offset: int) -> Value:
         """The four bytes at an offset.
 
@@ -211,13 +226,14 @@ class InstructionSet:
         return (indices & half).equals(0).select(low, high)
 
     def shift_bytes(self, data: Value, shifts: list[int]) -> Value:
-        """Each byte shifted right by its own count, with any bits above.
+        """Each byte shifted right by its own count, with any bits beside it.
 
-        x86 shifts only wider lanes.
+        Counts for which `is_one_shift` holds may be negative.
         """
-        words = [shifts[start : start + 4] for start in range(0, len(shifts), 4)]
-        if all(word == word[:1] * 4 for word in words):
-            return (data.view(I32) >> shifts[::4]).view(I8)
+        if is_one_shift(shifts):
+            words = data.view(I32)
+            counts = [abs(count) for count in shifts[::4]]
+            return (words << counts if min(shifts) < 0 else words >> counts).view(I8)
         result = data
         for shift in sorted(set(shifts) - {0}):
             lanes = [lane + data.lanes * (count == shift) for lane, count in enumerate(shifts)]

@@ -244,19 +244,10 @@ def stack_memory(beside: Value, size: int) -> Value:
     return Value(beside.builder, beside.builder.ptrtoint(memory, I64))
 
 
-def opaque(address: Value) -> Value:
-    """The same, but LLVM keeps it in a register, and no longer knows where it points."""
+def opaque(number: Value) -> Value:
+    """The same, but LLVM keeps it in a register, and no longer knows where it came from."""
     kind = ir.FunctionType(I64, [I64])
-    return Value(address.builder, address.builder.asm(kind, "", "=r,0", [address.raw], False))
-
-
-def through_memory(numbers: Value) -> Callable[[int], Value]:
-    """Gives any lane as an index. Loads are cheaper than the extractions that LLVM would make."""
-    size = size_of(numbers.element)
-    memory = stack_memory(numbers, numbers.lanes * size)
-    memory.store(numbers)
-    start = opaque(memory)
-    return lambda lane: (start + lane * size).load(numbers.element).to(I64, signed=False)
+    return Value(number.builder, number.builder.asm(kind, "", "=r,0", [number.raw], False))
 
 
 class Variable:

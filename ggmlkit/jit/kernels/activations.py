@@ -25,8 +25,8 @@ from math import lcm
 from typing import NamedTuple
 
 from ...quant.table import INT8
-from ..compiler.arrays import Lanes, Matrix
-from ..compiler.control import ceil_div, loop
+from ..compiler.arrays import Lanes, Matrix, Vector
+from ..compiler.control import Count, ceil_div, loop
 from ..compiler.isa import InstructionSet
 from ..compiler.vectors import F32, I8, I16, I32, Value
 from ..compiler.work import Work
@@ -35,10 +35,17 @@ from .unpacking import Span, Weights
 
 RECORD = 256
 RECORD_BYTES = 448
+
+
+def _halves(group: range) -> list[range]:
+    return [group[: len(group) // 2], group[len(group) // 2 :]]
+
+
 # The runs into which the indices of a group are dealt.
 ORDERS: dict[str, Callable[[range], list[range]]] = {
     "natural": lambda group: [group],
-    "halves": lambda group: [group[: len(group) // 2], group[len(group) // 2 :]],
+    "halves": _halves,
+    "woven": _halves,  # and the groups change places
     "even_odd": lambda group: [group[::2], group[1::2]],
 }
 
@@ -65,6 +72,15 @@ class Form(NamedTuple):
         """Of a group."""
         return self.group * self.code_size
 
+    def place(self, number: Count) -> Count:
+        """Of a group's codes and scales within a record.
+
+        A K type's group of 16 shares its bytes with the fourth after it, so those go side by side.
+        """
+        if self.order != "woven":
+            return number
+        return number & 8 | (number & 3) << 1 | number >> 2 & 1
+
     def addresses(self, row: Value, number: Value) -> "Addresses":
         """Of the activations from a group on."""
         if self.order == "natural":
@@ -74,7 +90,7 @@ class Form(NamedTuple):
         run = RECORD // 2
         record = row + number // groups * RECORD_BYTES
         inside = number % groups
-        first = record + inside * (self.group // 2)
+        first = record + self.place(inside) * (self.group // 2)
         return Addresses([first, first + run], first + 2 * run, record + 3 * run + inside * 4)
 
 
@@ -92,6 +108,7 @@ class Int8:
     bias: int
     has_minimums: bool  # other than the bias
     dot_order: str  # in which `dots` take a group
+    signs_apart: bool = False  # the codes are sizes, and the activations get their signs
 
     @classmethod
     def of(cls, isa: InstructionSet, weights: Weights) -> "Int8":
@@ -101,14 +118,9 @@ class Int8:
         if layout and layout.codes.width < 8 and not layout.codebook:
             paired = layout.codes.parts[0].place(1)[0] == 0  # neighbours share a byte
             largest = (1 << layout.codes.width) - 1
-            return cls(
-                group,
-                largest,
-                0,
-                layout.codes.bias,
-                has_minimums,
-                "even_odd" if paired else "halves",
-            )
+            shares_bytes = (layout.block, layout.group) == (RECORD, 16)
+            order = "even_odd" if paired else "woven" if shares_bytes else "halves"
+            return cls(group, largest, 0, layout.codes.bias, has_minimums, order)
         if isa.moves_signs and weights.magnitude < 64:
             bias = weights.magnitude
             return cls(group, 2 * bias, bias, bias, has_minimums, "halves")
@@ -116,6 +128,13 @@ class Int8:
         bias = 128 * (isa.offset_bytes - codes.is_unsigned)
         lift = (bias - codes.bias) % 256
         return cls(group, 255 if isa.offset_bytes else None, lift, bias, has_minimums, "halves")
+
+    @classmethod
+    def in_dots(cls, isa: InstructionSet, weights: Weights) -> "Int8":
+        """Few tokens share a code, so it pays to unpack it only halfway."""
+        if isa.applies_signs and weights.has_signs_apart:
+            return cls(weights.group, weights.magnitude, 0, 0, False, "halves", signs_apart=True)
+        return cls.of(isa, weights)
 
     @staticmethod
     def suits(weights: Weights, width: int) -> bool:
@@ -164,7 +183,7 @@ def _shared_maximum(magnitudes: Value, count: int) -> Value:
     return magnitudes
 
 
-def quantise_group(form: Form, out: Addresses, values: Value) -> None:
+def _quantise_group(form: Form, out: Addresses, values: Value) -> None:
     if form == BRAIN_FLOATS:
         out.runs[0].store(to_bf16(values))
         return
@@ -191,6 +210,13 @@ def quantise_group(form: Form, out: Addresses, values: Value) -> None:
     out.offsets.store(offset)
 
 
+def quantise_row(form: Form, out: Value, x: Vector) -> None:
+    for column in loop(x.length, form.group):
+        _quantise_group(
+            form, form.addresses(out, column // form.group), x[Lanes(column, form.group)]
+        )
+
+
 def quantise(
     work: Work, form: Form, out: Matrix, x: Matrix, start: Value, width: Value, slots: Value
 ) -> None:
@@ -198,10 +224,4 @@ def quantise(
     for token in work.tokens():
         for slot in loop(slots):
             result = out.row(token).address + slot * (out.stride // slots)
-            source = start + slot * width
-            for column in loop(width, form.group):
-                quantise_group(
-                    form,
-                    form.addresses(result, column // form.group),
-                    x[token, Lanes(source + column, form.group)],
-                )
+            quantise_row(form, result, x.row(token).part(start + slot * width, width))

@@ -9,14 +9,14 @@ import numpy as np
 
 from ...quant import F32 as FLOATS
 from ...quant import Array
-from ..compiler.arrays import Lanes, Vector
+from ..compiler.arrays import Vector
 from ..compiler.control import ceil_div, loop, round_up, sweep
 from ..compiler.isa import InstructionSet, host
 from ..compiler.routines import call, kernel, link, words
 from ..compiler.vectors import F32, Value, stack_memory, table_of, transposed
 from ..runtime.program import aligned_empty
 from . import tiles
-from .activations import INT16, quantise_group, row_bytes
+from .activations import INT16, quantise_row, row_bytes
 from .matmul import Arithmetic
 from .panels import panel_lanes
 from .unpacking import Weights
@@ -145,9 +145,7 @@ def multiply_int16(
         count = (rows - top).at_most(together)
         for row in loop(count):
             values = Vector(left + (top + row) * left_stride, depth)
-            for column in loop(depth, INT16.group):
-                group = INT16.addresses(codes + row * codes_stride, column // INT16.group)
-                quantise_group(INT16, group, values[Lanes(column, INT16.group)])
+            quantise_row(INT16, codes + row * codes_stride, values)
         for first in loop(width, lanes):
             sums = out + top * out_stride + first * 4
             for start in loop(depth, INT16_DEPTH):

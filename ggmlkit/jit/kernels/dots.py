@@ -6,14 +6,14 @@ unpacking. Each sum has the same terms in the same order whatever it is taken wi
 result does not depend on the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from ..compiler.control import loop, round_up, sweep
 from ..compiler.isa import InstructionSet
 from ..compiler.vectors import F32, I8, I32, Value, Variable, zeros
 from .activations import ORDERS, Addresses, Int8, span_sizes
-from .unpacking import Span, StoredMatrix, Weights, float_span_sizes
+from .unpacking import ExpandedSpan, Span, StoredMatrix, Weights, float_span_sizes
 
 Sums = list[Variable]  # of one row, for each token
 
@@ -43,30 +43,39 @@ def _add_minimums(isa: InstructionSet, sums: Sums, minimums: Value, offsets: lis
             total.add_product(left, right)
 
 
+def _unpacker(span: Span, int8: Int8) -> Callable[[list[int]], tuple[Value, Value | None]]:
+    """It gives the wanted codes, and their signs if those are apart."""
+    if int8.signs_apart:
+        assert isinstance(span, ExpandedSpan)
+        sizes, signs = span.sizes_and_signs()
+        return lambda wanted: (sizes(wanted), signs(wanted))
+    return lambda wanted: (span.codes_at(wanted, int8.lift).padded(span.isa.width), None)
+
+
 def _add_int8(spans: list[Span], weights: Weights, sums: list[Sums], xs: list[Addresses]) -> None:
     isa = spans[0].isa
-    int8 = Int8.of(spans[0].isa, weights)
+    int8 = Int8.in_dots(isa, weights)
     count = spans[0].count
     factors = [int8.factors(span, weights) for span in spans]
     if int8.has_minimums or int8.bias:
         for totals, (_, minimums) in zip(sums, factors):
             _add_minimums(isa, totals, minimums, [x.offsets for x in xs])
-    groups = (range(start, start + int8.group) for start in range(0, count, int8.group))
+    numbers = sorted(range(count // int8.group), key=int8.for_dots.place)
+    groups = (range(n * int8.group, (n + 1) * int8.group) for n in numbers)
     runs = [list(chain(*halves)) for halves in zip(*map(ORDERS[int8.dot_order], groups))]
+    unpackers = [_unpacker(span, int8) for span in spans]
     for start in range(0, count // 2, isa.width):
         wanted = [run[start : start + isa.width] for run in runs]
         lane_groups = [index // int8.group for index in wanted[0][::4]]
-        codes = [
-            [span.codes_at(half, int8.lift).padded(isa.width) for half in wanted] for span in spans
-        ]
+        codes = [[unpack(half) for half in wanted] for unpack in unpackers]
         scales = [row_scales.pick(lane_groups) for row_scales, _ in factors]
         for token, x in enumerate(xs):
             halves = [(run + start).load(I8, len(wanted[0])).padded(isa.width) for run in x.runs]
             x_scales = (x.scales + start).load(F32, len(lane_groups))
             for row, totals in enumerate(sums):
                 products = isa.byte_sum(zeros(x_scales, I32, isa.lanes), int8.largest)
-                for half in range(2):
-                    products.add(codes[row][half], halves[half])
+                for (sizes, signs), half in zip(codes[row], halves):
+                    products.add(sizes, half if signs is None else isa.signed(half, signs))
                 totals[token].add_product(
                     products.total().to(F32), (scales[row] * x_scales).padded(isa.lanes)
                 )

@@ -58,24 +58,26 @@ class Arithmetic(NamedTuple):
     def _in_integers(cls, stage: Routine, form: Form, largest: int | None) -> "Arithmetic":
         isa = host()
         tile = kernel(tiles.tile_squares if isa.has_squares else tiles.tile_integers, form, largest)
-        transpose = kernel(tiles.transpose, 8 if isa.has_squares else 4)
-        depth = tiles.DEPTH // form.code_size
-        kernels = stage, transpose, tile, tiles.staged_row_bytes(form), depth
-        return cls(multiply_many, tiles.tile_shape(isa, int8=True)[0] * isa.lanes, kernels, form)
+        rows = tiles.tile_shape(isa, int8=True)[0] * isa.lanes
+        return cls._in_panels(stage, tile, rows, form, unit=8 if isa.has_squares else 4)
 
     @classmethod
     def _by_amx(cls, unit: Unit, weights: Weights, int8: Int8 | None) -> "Arithmetic":
         if int8:
-            form = int8.for_tiles
             stage = kernel(tiles.stage_int8, weights)
-            tile = kernel(amx_tiles.tile_int8, unit, form, int8.largest)
+            tile = kernel(amx_tiles.tile_int8, unit, int8.for_tiles, int8.largest)
         else:
-            form = BRAIN_FLOATS
             stage = kernel(amx_tiles.stage_bf16, weights)
             tile = kernel(amx_tiles.tile_bf16, unit)
-        row_bytes = tiles.staged_row_bytes(form) if int8 else tiles.DEPTH
-        kernels = stage, kernel(tiles.transpose, 4), tile, row_bytes, tiles.DEPTH // form.code_size
-        return cls(multiply_many, amx_tiles.PANEL_ROWS, kernels, form)
+        form = int8.for_tiles if int8 else BRAIN_FLOATS
+        return cls._in_panels(stage, tile, amx_tiles.PANEL_ROWS, form)
+
+    @classmethod
+    def _in_panels(
+        cls, stage: Routine, tile: Routine, rows: int, form: Form, unit: int = 4
+    ) -> "Arithmetic":
+        sizes = tiles.staged_row_bytes(form), tiles.DEPTH // form.code_size
+        return cls(multiply_many, rows, (stage, kernel(tiles.transpose, unit), tile, *sizes), form)
 
 
 class Rows(NamedTuple):

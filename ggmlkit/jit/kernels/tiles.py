@@ -22,7 +22,7 @@ from ..compiler.vectors import (
     transposed,
     zeros,
 )
-from .activations import INT16, Addresses, Form, Int8, as_int16, span_sizes
+from .activations import BRAIN_FLOATS, INT16, Addresses, Form, Int8, as_int16, span_sizes
 from .unpacking import StoredMatrix, Weights, float_span_sizes, load_floats
 
 # Bytes of each row that are staged at a time, so that a panel stays in the first-level cache.
@@ -38,6 +38,8 @@ def tile_shape(isa: InstructionSet, *, int8: bool) -> tuple[int, int]:
 
 
 def _factor_count(form: Form) -> int:
+    if form == BRAIN_FLOATS:
+        return 0
     return 2 if form.bias is None else 1
 
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from ...quant import BlockType, StorageType
 from ...quant.layout import Bits, Field, Layout, Piece
-from ..compiler.isa import InstructionSet
+from ..compiler.isa import InstructionSet, is_one_shift
 from ..compiler.vectors import F32, I8, I16, I32, I64, Element, Value, join, size_of, zeros
 from .expanding import EXPANSIONS
+from .grids import Codes
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
 PREFETCH_DISTANCE = 8192  # two pages, so that the walk of the page table is done in time too
@@ -50,6 +51,10 @@ class Weights:
     def group(self) -> int:
         """The weights that share a scale."""
         return self.layout.group if self.layout else EXPANSIONS[self.storage.name].group
+
+    @property
+    def has_signs_apart(self) -> bool:
+        return not self.layout and EXPANSIONS[self.storage.name].apart is not None
 
     @property
     def magnitude(self) -> int:
@@ -182,6 +187,9 @@ class Span:
         shifts: list[int] = shift[entry].tolist()
         places: list[int] = (block * stride + offset + byte[entry]).tolist()
         data = self._gather(start, self.blocks * stride, places)
+        moves = [shift - bits.low for shift in shifts]
+        if is_one_shift(moves):
+            return self.isa.shift_bytes(data, moves) & [mask << bits.low for mask in masks]
         if bits.width == 1:  # testing a bit needs no shift
             is_clear = (data & [mask << n for mask, n in zip(masks, shifts)]).equals(0)
             return is_clear.select(data.like(0), 1 << bits.low)
@@ -308,6 +316,10 @@ class ExpandedSpan(Span):
 
     def codes_at(self, wanted: Sequence[int], lift: int) -> Value:
         return self._codes(wanted) + lift
+
+    def sizes_and_signs(self) -> tuple[Codes, Codes]:
+        assert self._expansion.apart
+        return self._expansion.apart(self.isa, *self._blocks)
 
     def affine(self, bias: int) -> tuple[Value, Value]:
         scales = join([self._expansion.scales(self.isa, block) for block in self._blocks])
