@@ -7,6 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
+import bounds
 import calibration
 import commands
 import embedders
@@ -35,8 +36,9 @@ TABLES = {
     for table in (
         types_and_sets.decoding,
         types_and_sets.prompts,
-        speed.long_context,
         speed.together,
+        bounds.bounds,
+        speed.long_context,
         speed.crowding,
         speed.scaling,
         speed.families,

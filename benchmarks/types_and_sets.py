@@ -1,6 +1,7 @@
 """Each type of weights on each instruction set that the host has, beside llama.cpp.
 
-One race of a type gives its row in both tables.
+One race of a type gives its row in both tables. ik_llama.cpp joins in if the folder of peers has
+its llama-bench, as ik/llama-bench for the host and ik-avx2/llama-bench for AVX2 alone.
 """
 
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -31,11 +33,17 @@ class Race(NamedTuple):
 
     ours: dict[str, np.ndarray]
     theirs: dict[str, np.ndarray]  # with the better of flash attention on and off
+    fork: dict[str, float]  # ik_llama.cpp's, with the better of repacking on and off
     read: np.ndarray  # the rate at which memory could give the weights
 
     def cells(self, name: str) -> Row:
         ours, theirs = self.ours[name], self.theirs.get(name, self.theirs[host().name])
-        return f"{median(ours):.1f}", f"{median(ours / theirs):.2f}"
+        to_fork = f"{median(ours) / self.fork[name]:.2f}" if name in self.fork else ""
+        return f"{median(ours):.0f}", f"{median(ours / theirs):.2f}", to_fork
+
+
+def _headers(names: list[str]) -> list[str]:
+    return [cell for name in names for cell in (f"{name}, tokens/s", "Ratio", "To ik")]
 
 
 def _sets() -> list[str]:
@@ -45,12 +53,12 @@ def _sets() -> list[str]:
     return list(dict.fromkeys([host().name, *lesser]))
 
 
-def _with_peers() -> list[str]:
+def with_peers() -> list[str]:
     return [name for name in _sets() if name in (host().name, AVX2)]
 
 
 def _for_prompts() -> list[str]:
-    return [*[AMX] * ("amx_int8" in machine.processor()[1]), *_with_peers()]
+    return [*[AMX] * ("amx_int8" in machine.processor()[1]), *with_peers()]
 
 
 @cache
@@ -62,6 +70,18 @@ def _peer_environment(bench: Bench, name: str) -> dict[str, str]:
     if "AVX2 = 1" not in features or "VNNI" in features or "AVX512" in features:
         sys.exit(f"{bench.peers / AVX2} holds no llama.cpp for AVX2 alone. Run `make bench`.")
     return peer
+
+
+def _forks_rates(bench: Bench, path: Path, *sizes: object) -> dict[str, float]:
+    """It has no Python interface, so it runs straight after the others' rounds."""
+    rates = {}
+    for name in with_peers():
+        program = bench.peers / ("ik" if name == host().name else f"ik-{name}") / "llama-bench"
+        if program.exists():
+            words = [program, "-m", path, "-t", bench.threads, *sizes, "-r", 2, "-o", "json"]
+            runs = (result([*map(str, words), "-rtr", repacks]) for repacks in "01")
+            rates[name] = max(run["avg_ts"] for (run,) in runs)
+    return rates
 
 
 @cache
@@ -76,25 +96,27 @@ def _races(bench: Bench, outtype: str) -> tuple[Race, Race]:
         ours = {name: started("ours", as_on(name)) for name in {*_sets(), *_for_prompts()}}
         peers = [
             started(kind, _peer_environment(bench, name))
-            for name in _with_peers()
+            for name in with_peers()
             for kind in ("peer", "peer-flash")
         ]
 
-        def race(names: list[str], *sizes: int) -> Race:
-            *rates, read = rounds(bench, [*map(ours.get, names), *peers], *sizes)
+        def race(names: list[str], prompt: int, steps: int) -> Race:
+            engines = [*map(ours.get, names), *peers]
+            *rates, read = rounds(bench, engines, prompt or 1, steps or 1)
+            fork = _forks_rates(bench, path, "-p", prompt, "-n", steps)
             pairs = zip(rates[len(names) :: 2], rates[len(names) + 1 :: 2])
-            theirs = {name: max(pair, key=median) for name, pair in zip(_with_peers(), pairs)}
-            return Race(dict(zip(names, rates)), theirs, read / bytes_per_token(path))
+            theirs = {name: max(pair, key=median) for name, pair in zip(with_peers(), pairs)}
+            return Race(dict(zip(names, rates)), theirs, fork, read / bytes_per_token(path))
 
-        return race(_sets(), 1, DECODE), race(_for_prompts(), PROMPT, 1)
+        return race(_sets(), 0, DECODE), race(_for_prompts(), PROMPT, 0)
 
 
 def decoding(bench: Bench) -> Iterator[Row]:
-    beside = (cell for name in _with_peers() for cell in (f"{name}, tokens/s", "Ratio"))
-    yield "Decoding 1.1b", *beside, f"Share of the read rate: {', '.join(_sets())}", "GB/s"
+    shares = f"Share of the read rate: {', '.join(_sets())}"
+    yield "Decoding 1.1b", *_headers(with_peers()), shares, "GB/s"
     for outtype in TYPES:
         race, _ = _races(bench, outtype)
-        cells = (cell for name in _with_peers() for cell in race.cells(name))
+        cells = (cell for name in with_peers() for cell in race.cells(name))
         shares = ", ".join(f"{median(rates / race.read):.0%}" for rates in race.ours.values())
         read = median(race.read) * bytes_per_token(bench.model("1.1b", outtype))
         yield outtype, *cells, shares, f"{read / 1e9:.0f}"
@@ -102,7 +124,7 @@ def decoding(bench: Bench) -> Iterator[Row]:
 
 def prompts(bench: Bench) -> Iterator[Row]:
     names = _for_prompts()
-    yield "A prompt, 1.1b", *(cell for name in names for cell in (f"{name}, tokens/s", "Ratio"))
+    yield "A prompt, 1.1b", *_headers(names)
     for outtype in TYPES:
         _, race = _races(bench, outtype)
         yield outtype, *(cell for name in names for cell in race.cells(name))
