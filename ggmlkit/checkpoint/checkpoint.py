@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from numpy.typing import ArrayLike
 
@@ -54,6 +54,22 @@ class Lineage(NamedTuple):
     left_out: tuple[str, ...]  # their tensors for such parts that have no place there
 
 
+class _Fixed(dict[str, Any]):
+    """A writer copies a model that shows no edit, and so would lose one that was made in place."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(
+            "a checkpoint does not change in place. Take a new one from its replace(config={...}) "
+            "or replace(tensors={...})."
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     format: str
@@ -96,6 +112,11 @@ class Checkpoint:
     readings: tuple[str, ...] = field(default=(), repr=False)
     doubts: tuple[str, ...] = field(default=(), repr=False)
     reread: Callable[[str], "Checkpoint"] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for part in ("config", "tensors"):
+            if type(getattr(self, part)) is dict:
+                object.__setattr__(self, part, _Fixed(getattr(self, part)))
 
     @property
     def name(self) -> str:

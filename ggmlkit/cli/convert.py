@@ -316,9 +316,10 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
             ("picture", f"its tokens are {result.sanity.picture_error:.2%} off the source's")
         )
     check = result.check
+    verdict = "passed" if check and check.passed else "failed"
     if check and check.kl_mean is not None:
         figures = (
-            f"largest logit difference {check.max_logit_difference:.3g}, mean KL "
+            f"{verdict}: largest logit difference {check.max_logit_difference:.3g}, mean KL "
             f"{check.kl_mean:.3g}"
         )
         fields.append(
@@ -326,7 +327,7 @@ def _print(result: Conversion, *, dry_run: bool) -> None:
         )
     elif check and _figures(check):
         ((title, figure),) = _figures(check).items()
-        largest = f"largest difference {check.max_logit_difference:.3g}"
+        largest = f"{verdict}: largest difference {check.max_logit_difference:.3g}"
         fields.append(("check", f"{largest}, {title.lower()} {figure}"))
     elif check:
         fields.append(("check", "the result opens; it is nothing that ggmlkit can run"))

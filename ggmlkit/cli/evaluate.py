@@ -55,6 +55,22 @@ _GOES_WITH = {
 }
 
 
+def _mode(word: str) -> str:
+    """Here and in `_top_p`, llama-cli has the same flag for another thing."""
+    if word not in ("generate", "chat"):
+        raise argparse.ArgumentTypeError("it is generate or chat. The model needs no flag")
+    return word
+
+
+def _top_p(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            "it is a number such as 0.9. For a prompt, give -i"
+        ) from None
+
+
 def _ids(argument: str) -> list[int]:
     words = argument.replace(",", " ").split()
     if not words or not all(re.fullmatch(r"-?\d{1,18}", word) for word in words):
@@ -112,7 +128,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         const="chat",
         help="talk with the model, in its chat template",
     )
-    add("-m", "--mode", choices=("generate", "chat"), help="-m chat is --chat")
+    add("-m", "--mode", type=_mode, metavar="MODE", help="-m chat is --chat")
     add("-y", "--system", type=text, metavar="TEXT", help="the chat's system prompt")
     add("--template", metavar="NAME", help="which of the model's chat templates, if it has several")
     add(
@@ -152,7 +168,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="1.0; 0 takes the likeliest token",
     )
-    add("-p", "--top-p", type=float, metavar="P", help="0.9; 0 and 1 are off")
+    add("-p", "--top-p", type=_top_p, metavar="P", help="0.9; 0 and 1 are off")
     add("-k", "--top-k", type=int, metavar="K", help="0, which is off")
     add("--min-p", type=float, metavar="P", help="0, which is off")
     add("--repeat-penalty", type=float, metavar="R", help="1, which is off")

@@ -66,6 +66,9 @@ def stream(
         console.tell(
             "note", [f"stopped because the context of {model.context_length:,} tokens is full."]
         )
+    if options.steps and not generation.tokens and generation.stopped_by == "length":
+        note = f"the prompt fills all of -n {options.steps}. For new tokens, give --max-tokens."
+        console.tell("note", [note])
     if generation.thinking and not generation.text:
         console.tell("note", ["it was still thinking when it stopped. --json shows its thinking."])
     if len(marks) > 1 and not options.chat:

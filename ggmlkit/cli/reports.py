@@ -116,6 +116,12 @@ def print_summary(report: Report) -> None:
     print_fields(_summary(report))
 
 
+def _verdict(judged: Report) -> str:
+    is_sound = not any(fault["fatal"] for fault in judged["faults"])
+    reason = ", since it lacks this architecture" if is_sound and judged["loads"] is False else ""
+    return _VERDICTS[judged["loads"]] + reason
+
+
 def _print_verification(report: Report) -> None:
     """A command stays on one line, so that it can be copied."""
     judged = report.get("llama_cpp")
@@ -128,7 +134,7 @@ def _print_verification(report: Report) -> None:
             )
         ]
     )
-    print_fields([("llama.cpp", _VERDICTS[judged["loads"]])] if judged else [])
+    print_fields([("llama.cpp", _verdict(judged))] if judged else [])
     for remark in report["remarks"]:
         command = next(filter(remark.endswith, commands), "")
         print_fields([("note", remark.removesuffix(command))])

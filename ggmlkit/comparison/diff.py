@@ -22,6 +22,10 @@ def _under_common_names(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoi
     return first, tensors.arranged_like(second, first)
 
 
+def _tensors(count: int) -> str:
+    return "1 tensor" if count == 1 else f"{count} tensors"
+
+
 def _differing_parts(found: dict[str, Any]) -> list[str]:
     parts = [f"their {part}" for part in ("config", "vocabulary") if found[part]]
     if found["only_in_model"] or found["only_in_other"]:
@@ -29,9 +33,9 @@ def _differing_parts(found: dict[str, Any]) -> list[str]:
     differing = [entry for entry in found["tensors"] if entry["error"] != 0]
     errors = [entry["error"] for entry in differing if entry["error"] is not None]
     if len(errors) < len(differing):
-        parts.append(f"the shapes of {len(differing) - len(errors)} tensors")
+        parts.append(f"the shapes of {_tensors(len(differing) - len(errors))}")
     if errors:
-        parts.append(f"the values of {len(errors)} tensors, by at most {100 * max(errors):.3g}%")
+        parts.append(f"the values of {_tensors(len(errors))}, by at most {100 * max(errors):.3g}%")
     return parts
 
 

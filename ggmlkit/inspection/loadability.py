@@ -14,7 +14,7 @@ from ..translation import gguf as translation
 from ..translation.gguf_faults import key_faults, wrong_counts
 
 
-def _faults(stored: Checkpoint, ours: Checkpoint) -> Iterator[Fault]:
+def _faults(stored: Checkpoint, ours: Checkpoint, *, in_template: bool = True) -> Iterator[Fault]:
     if OLDEST_PROGRAM in stored.programs:
         yield Fault("it is GGUF version 1", ())
     if family_of(ours):
@@ -27,7 +27,7 @@ def _faults(stored: Checkpoint, ours: Checkpoint) -> Iterator[Fault]:
         yield fault
     if stored.vocabulary or family_of(ours):
         yield from faults.tokenizer_faults(stored)
-    if stored.vocabulary:
+    if stored.vocabulary and in_template:
         yield from faults.template_faults(stored.vocabulary)
     yield from faults.file_type_faults(stored)
 
@@ -40,11 +40,21 @@ def _contradicts(stored: Checkpoint) -> bool:
     return False
 
 
+def _is_model_gguf(stored: Checkpoint) -> bool:
+    return stored.format == "gguf" and bool(stored.tensors) and not adapter_files.is_adapter(stored)
+
+
+def refusal(stored: Checkpoint, ours: Checkpoint) -> str | None:
+    """The first cause for which it would not load. A template is never one, and is slow to try."""
+    found = _faults(stored, ours, in_template=False) if _is_model_gguf(stored) else ()
+    return next((fault.cause for fault in found if fault.fatal), None)
+
+
 def verdict(stored: Checkpoint) -> dict[str, Any] | None:
     """`loads` is None where ggmlkit finds no cause against it, but does not know the architecture's
     keys.
     """
-    if stored.format != "gguf" or not stored.tensors or adapter_files.is_adapter(stored):
+    if not _is_model_gguf(stored):
         return None
     ours = canonical_if_sound(stored)
     family = family_of(ours)

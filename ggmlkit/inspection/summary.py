@@ -8,11 +8,13 @@ from ..arguments import checked
 from ..checkpoint import Checkpoint, Tensor, Vocabulary
 from ..errors import UsageError
 from ..formats import hub
+from ..formats.adapter_files import is_adapter
 from ..host import Progress
 from ..loading import Location, as_checkpoint
 from ..translation import canonical_if_sound, family_of, is_quantised_folder, runs
 from ..translation.mmproj import is_mmproj
 from .hashing import digests
+from .loadability import refusal
 from .memory import memory_needed
 from .metadata import entries
 from .statistics import statistics
@@ -29,13 +31,24 @@ _TOKENIZERS = {
 }
 
 
-def _programs(model: Checkpoint) -> list[str]:
+def _programs(model: Checkpoint, *, is_refused: bool) -> list[str]:
     if not (model.architecture and model.tensors):
         return []
-    programs = list(model.programs)
-    if model.format in ("gguf", "hf") and not family_of(model):
+    programs = [each for each in model.programs if not (is_refused and each == "llama.cpp")]
+    if is_adapter(model):
+        programs = [f"{program}, beside its base model" for program in programs]
+    elif model.format in ("gguf", "hf") and not family_of(model):
         programs = [f"{program}, if it knows this architecture" for program in programs]
     return ["ggmlkit", *programs] if runs(model) else programs
+
+
+def _notes(model: Checkpoint, refused: str | None) -> list[str]:
+    notes = [f"this is not plain {model.architecture}: {cause}." for cause in model.unsupported]
+    if refused:
+        notes.append(f"llama.cpp does not load it: {refused}. --verify says how to mend it.")
+    if model.metadata.get("general.type") == "imatrix":
+        notes.append("this is an importance matrix, and no model. Give it to convert's --imatrix.")
+    return [*notes, *model.notes]
 
 
 def _idle_parameters(model: Checkpoint) -> int:
@@ -142,7 +155,7 @@ def _summary(checkpoint: Checkpoint, ours: Checkpoint, stats: bool) -> dict[str,
     counted = ours if is_quantised_folder(checkpoint) else checkpoint
     parameters = sum(tensor.size for tensor in counted.tensors.values())
     size = sum(entry["bytes"] for entry in tensors)
-    unsupported = [f"this is not plain {ours.architecture}: {cause}." for cause in ours.unsupported]
+    refused = refusal(checkpoint.stored, ours) if checkpoint.stored else None
     return {
         "format": checkpoint.format,
         "description": checkpoint.description,
@@ -155,7 +168,7 @@ def _summary(checkpoint: Checkpoint, ours: Checkpoint, stats: bool) -> dict[str,
         "bits_per_weight": 8 * size / parameters if parameters else None,
         "types": dict(Counter(entry["type"] for entry in tensors).most_common()),
         "tokenizer": _tokenizer(checkpoint.vocabulary) if checkpoint.vocabulary else None,
-        "runs_with": _programs(ours),
-        "notes": [*unsupported, *ours.notes],
+        "runs_with": _programs(ours, is_refused=bool(refused)),
+        "notes": _notes(ours, refused),
         "tensors": tensors,
     }

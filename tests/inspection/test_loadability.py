@@ -83,7 +83,9 @@ def test_the_verdict_in_words(sound, cli):
         "does not know all"
         in cli("inspect", by_another(sound, **{"general.architecture": "new"}), "--verify").prose
     )
-    assert "does not load" in cli("inspect", FIXTURES / "nanochat-v1.gguf", "--verify").prose
+    assert (
+        "lacks this architecture" in cli("inspect", FIXTURES / "nanochat-v1.gguf", "--verify").prose
+    )
 
 
 @pytest.mark.parametrize(("sample", "usual"), [("gpt-oss", 128), ("gemma4", 512)])
@@ -94,3 +96,14 @@ def test_a_window_that_the_family_cannot_lack_is_assumed_aloud(sample, usual, tm
     assert "sliding_window" in " ".join(ggmlkit.load(broken, canonical=True).notes)
     with pytest.raises(ggmlkit.DamagedError, match=r"does not load.*lacks the key .*sliding_w"):
         ggmlkit.verify(broken)
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_the_summary_says_that_llama_cpp_runs_it_only_if_it_loads(cause, sound):
+    assert "llama.cpp" in ggmlkit.inspect(sound)["runs_with"]
+    architecture = ggmlkit.load(sound).architecture
+    keys = {key.format(architecture): value for key, value in FAULTS[cause](sound).items()}
+    report = ggmlkit.inspect(ggmlkit.load(by_another(sound, **keys), canonical=False))
+    loads = cause in ("does not compile", "no stop token")
+    assert any("llama.cpp" in program for program in report["runs_with"]) == loads
+    assert bool(re.search(f"does not load it: .*{cause}", " ".join(report["notes"]))) != loads

@@ -32,7 +32,9 @@ def _cause(ours: Vocabulary, theirs: Vocabulary, prompts: Sequence[Prompt]) -> s
     eos = "it has no EOS" if ours.eos is None else f"its EOS is {ours.tokens[ours.eos]!r}"
     end = _turn_end(theirs, prompts)
     if end is not None and end not in ours.end_ids and (end == theirs.eos or end not in our_stops):
-        return f"{theirs.tokens[end]} ends the reference's turn, but is no stop token here: {eos}"
+        cause = f"{theirs.tokens[end]} ends the reference's turn, but is no stop token here: {eos}"
+        others = ". llama.cpp knows that token by its spelling, but other runtimes may go on"
+        return cause + others * (end in our_stops)
     missing = [theirs.tokens[index] for index in theirs.end_ids if index not in our_stops]
     if missing:
         return f"the reference stops at {listing(missing)}, and it does not: {eos}"
