@@ -11,8 +11,8 @@ from ..conversion.planning import OUTTYPES
 from ..translation import FORMATS
 
 _NAMES_A_FILE = re.compile(r"MODEL|OUT|PATH|FILE|ADAPTER|OTHER|REFERENCE|PICTURE")
-# The parser leaves these to the library, which ignores case and takes several.
-_CHOICES = {"to": FORMATS, "outtype": OUTTYPES}
+# The parser has no list of these, since it ignores case, takes several or gives hints.
+_CHOICES = {"to": FORMATS, "outtype": OUTTYPES, "mode": ("generate", "chat")}
 
 
 def script(parser: argparse.ArgumentParser, shell: str) -> str:

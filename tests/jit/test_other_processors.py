@@ -63,7 +63,7 @@ def test_the_other_kernels_compile(name):
         (dots.dot_float, TODAY["q4_0"], True),
     ]
     others += [
-        (encoders.encode_blocks, TODAY["q4_0"], "f16"),
+        (encoders.encode_blocks, TODAY["q4_0"], "f16", True, True),
         (encoders.encode_floats, TODAY["f16"], "bf16"),
     ]
     others += [(low_rank.add_product, "f16")]
