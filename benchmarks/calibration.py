@@ -16,7 +16,7 @@ from setting import HERE, Bench, Row, program, result
 import ggmlkit
 from ggmlkit.checkpoint.names import EMBEDDING
 
-LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0"]
+LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq2_0"]
 PLOTTED = ["iq2_xxs", "iq2_s", "iq3_xxs", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m"]
 PLOT = HERE.parent / "docs" / "quality.svg"
 RIVALS_TYPES = ["q2_k_s", "q3_k_m", "q4_k_m"]
@@ -130,6 +130,16 @@ def weighing(bench: Bench) -> Iterator[Row]:
         (theirs,) = machine.seconds(peer.quantising(outtype, files[1]), runs=1)
         divergences = (f"{geometric_mean(peer.divergences(file)):.3f}" for file in files)
         yield outtype, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", *divergences
+
+    # GPT-2 in these takes little longer than Python does to start.
+    large = bench.model("1.1b", "f16")
+    matrix = models.even_importance(bench.folder, ggmlkit.load(large))
+    for outtype in ("tq1_0", "tq2_0"):
+        flags = ["--outtype", outtype, "--imatrix", matrix, "--no-check"]
+        words = ["llama-quantize", "--imatrix", matrix, large, files[1], outtype, bench.threads]
+        commands = _converting(bench, large, files[0], *flags), [*map(str, words)]
+        ours, theirs = machine.seconds(*commands, runs=2)
+        yield f"1.1b {outtype}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", "", ""
 
 
 def calibrating(bench: Bench) -> Iterator[Row]:

@@ -155,12 +155,12 @@ def build(folder: Path, shape: str, outtype: str, to: str = "gguf") -> Path:
     path = folder / f"{shape}-{outtype}.{to}"
     if not path.exists():
         source = PUBLISHED.get(shape) or random_checkpoint(*SHAPES[shape])
-        matrix = _even_importance(folder, source) if outtype.startswith(("iq2", "iq3")) else None
+        matrix = even_importance(folder, source) if outtype.startswith(("iq2", "iq3")) else None
         ggmlkit.convert(source, path, to=to, outtype=outtype, imatrix=matrix, lossy=True)
     return path
 
 
-def _even_importance(folder: Path, model: ggmlkit.Checkpoint) -> Path:
+def even_importance(folder: Path, model: ggmlkit.Checkpoint) -> Path:
     """llama-imatrix's older form. With it, the smallest types do not calibrate."""
     widths = {name: t.width for name, t in model.tensors.items() if len(t.shape) == 2}
     parts = [struct.pack("<i", len(widths))]
