@@ -19,6 +19,7 @@ from ggmlkit.checkpoint.names import EMBEDDING
 LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq2_0"]
 PLOTTED = ["iq2_xxs", "iq2_s", "iq3_xxs", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m"]
 PLOT = HERE.parent / "docs" / "quality.svg"
+COST = "Calibrating to q4_0", "Seconds", "Estimated", "Anonymous MB"
 RIVALS_TYPES = ["q2_k_s", "q3_k_m", "q4_k_m"]
 OURS = "ggmlkit --calibrate auto"
 THEIRS = "llama-quantize with an importance matrix"
@@ -142,23 +143,28 @@ def weighing(bench: Bench) -> Iterator[Row]:
         yield f"1.1b {outtype}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", "", ""
 
 
+def _cost(bench: Bench, name: str, effort: str, threads: int, is_crowded: bool = False) -> Row:
+    flags = ["--outtype", "q4_0", "--calibrate", "auto", "--calibration-effort", effort]
+    flags += ["--lossy", "--threads", str(threads)]
+    command = _converting(bench, bench.model(name, "f16"), bench.folder / "out.gguf", *flags)
+    estimate = result([*command, "--dry-run"])["estimate"]
+    start = time.perf_counter()
+    with machine.busy_process() if is_crowded else nullcontext():
+        peak = machine.anonymous_bytes(command)
+    figures = time.perf_counter() - start, estimate["seconds"], peak / 1e6
+    label = f"{name}, {effort}, threads: {threads}" + ", beside a busy process" * is_crowded
+    return label, *(f"{figure:.0f}" for figure in figures)
+
+
 def calibrating(bench: Bench) -> Iterator[Row]:
-    yield "Calibrating to q4_0", "Seconds", "Estimated", "Anonymous MB"
-    runs = [
-        ("1.1b", "medium", bench.threads, False),
-        ("1.1b", "low", bench.threads, False),
-        ("1.1b", "low", bench.threads, True),
-        ("smollm2", "medium", bench.threads, False),
-        ("smollm2", "medium", 1, False),
-    ]
-    for name, effort, threads, is_crowded in runs:
-        flags = ["--outtype", "q4_0", "--calibrate", "auto", "--calibration-effort", effort]
-        flags += ["--lossy", "--threads", str(threads)]
-        command = _converting(bench, bench.model(name, "f16"), bench.folder / "out.gguf", *flags)
-        estimate = result([*command, "--dry-run"])["estimate"]
-        start = time.perf_counter()
-        with machine.busy_process() if is_crowded else nullcontext():
-            peak = machine.anonymous_bytes(command)
-        figures = time.perf_counter() - start, estimate["seconds"], peak / 1e6
-        label = f"{name}, {effort}, threads: {threads}" + ", beside a busy process" * is_crowded
-        yield label, *(f"{figure:.0f}" for figure in figures)
+    yield COST
+    yield _cost(bench, "1.1b", "medium", bench.threads)
+    for effort in ("low", "medium", "high"):
+        yield _cost(bench, "smollm2", effort, bench.threads)
+    yield _cost(bench, "smollm2", "medium", 1)
+
+
+def crowded_calibration(bench: Bench) -> Iterator[Row]:
+    yield COST
+    for is_crowded in (False, True):
+        yield _cost(bench, "1.1b", "low", bench.threads, is_crowded)

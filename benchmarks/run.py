@@ -66,6 +66,7 @@ TABLES = {
         libraries.mlx,
         calibration.weighing,
         calibration.calibrating,
+        calibration.crowded_calibration,
     )
 }
 
