@@ -119,7 +119,8 @@ class Int8:
             paired = layout.codes.parts[0].place(1)[0] == 0  # neighbours share a byte
             largest = (1 << layout.codes.width) - 1
             shares_bytes = (layout.block, layout.group) == (RECORD, 16)
-            order = "even_odd" if paired else "woven" if shares_bytes else "halves"
+            weaves = shares_bytes and isa.width > 16  # narrower vectors would only spill
+            order = "even_odd" if paired else "woven" if weaves else "halves"
             return cls(group, largest, 0, layout.codes.bias, has_minimums, order)
         if isa.moves_signs and weights.magnitude < 64:
             bias = weights.magnitude
