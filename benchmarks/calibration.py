@@ -159,9 +159,8 @@ def _cost(bench: Bench, name: str, effort: str, threads: int, is_crowded: bool =
 def calibrating(bench: Bench) -> Iterator[Row]:
     yield COST
     yield _cost(bench, "1.1b", "medium", bench.threads)
-    for effort in ("low", "medium", "high"):
-        yield _cost(bench, "smollm2", effort, bench.threads)
-    yield _cost(bench, "smollm2", "medium", 1)
+    for threads in (bench.threads, 1):
+        yield _cost(bench, "smollm2", "medium", threads)
 
 
 def crowded_calibration(bench: Bench) -> Iterator[Row]:
