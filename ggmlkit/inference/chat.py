@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..arguments import checked
@@ -76,7 +75,6 @@ class Chat:
         self._template = chosen_template(self._vocabulary, template, self._variables)
         self._tools = self._variables.get("tools") or ()
         self._system = system
-        self._has_tokenizer = False
         self._messages: list[Message] = []
         self._seen: dict[int, tuple[Message, Picture]] = {}
         self._reply: Generation | None = None
@@ -123,11 +121,9 @@ class Chat:
         vocabulary = self._vocabulary
         pictures = self._pictures(messages)
         marks = [self._model.eyes.tower.marker] if pictures else []
-        with ExitStack() as meanwhile:
-            if not self._has_tokenizer:  # it is built while another process renders
-                helper = meanwhile.enter_context(Workers(1))
-                helper.submit(self._model.tokenizer.encode, " ")
-                self._has_tokenizer = True
+        with Workers(1) as helper:
+            # A tokenizer is built at its first use, which can pass while another process renders.
+            helper.submit(self._model.tokenizer.encode, " ")
             parts = prompt_parts(
                 vocabulary, without_pictures(messages), self._template, self._variables, marks
             )
