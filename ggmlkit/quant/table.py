@@ -233,7 +233,7 @@ def _coded(layout: Lattice | Digits, rule: Callable[..., Blocks]) -> CodedType:
 # Stretches of a first guess of the scale. With fewer bits they matter less, and shrinking more.
 _LATTICE_FITS = {
     "iq1": partial(on_lattice, stretches=(0.65, 0.85), regrown=0.75),
-    "iq2": partial(on_lattice, stretches=(0.8, 1.0), regrown=0.65),
+    "iq2": partial(on_lattice, stretches=(0.7, 0.82, 0.95, 1.1), regrown=0.75),
     "iq3": partial(on_lattice, stretches=(0.85, 0.95, 1.07, 1.2), regrown=0.65),
 }
 # The types below 4 bits that are no K types. Only GGUF has them.
