@@ -20,6 +20,7 @@ from .effort import Effort
 from .products import Factor
 from .sensitivity import bands
 from .stages import Stage, cut
+from .statistics import has_few_tokens
 from .text import CACHE_BYTES, LENGTH, cache_bytes
 
 BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
@@ -27,7 +28,7 @@ BASE_MEMORY = 350 << 20  # Python, LLVM and the rows that are being rounded
 VALUE_COST = 300  # for each value that an op makes
 STATE_COST = 200  # and that a state holds
 ATTENTION_COST = 8  # for each value of a query, and each token of its window
-FACTORING_COST = 5  # for the cube of a covariance's width: once for the drift, once for rounding
+FACTORING_COST = 2.5  # for the cube of a covariance's width: for rounding, and again for the drift
 FEEDBACK_COST = 2.5  # for each weight, each column and each pass over them
 WEIGHT_COST = 18000  # for each weight that is rounded
 TRY_COST = 1000  # and each scale that is tried for it
@@ -114,7 +115,9 @@ class Work(_Run):
         tries, passes = self.effort.search
         searching = TRY_COST * (2 * tries + 1) * (1 + passes)
         for_weight = FEEDBACK_COST * (1 + 2 * passes) * width + WEIGHT_COST + searching
-        factoring = FACTORING_COST * matrices * width**3
+        seen = self.tokens * used // matrices
+        for_drift = seen * seen if has_few_tokens(seen, width) else width * width
+        factoring = FACTORING_COST * matrices * width * (width * width + for_drift)
         return self.tokens * statistics + factoring + for_weight * weights
 
     def rounding(self, plans: int) -> float:

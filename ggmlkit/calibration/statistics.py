@@ -10,7 +10,7 @@ import numpy as np
 from ..graph.ops import ExpertMatMul, by_expert
 from ..quant import Array, CodedType
 from .activations import Activations, as_float32
-from .products import Factor, add_lower_gram, add_near, mirrored
+from .products import Factor, add_lower_gram, add_near, exact, mirrored, near
 from .rounding import Covariance
 from .stages import Stage
 from .triangles import root, solved
@@ -30,26 +30,41 @@ CORRECTED_SHARE = 0.75  # of the drift. To correct it all would fit the text too
 Chunks = Iterator[tuple[Array, Array]]
 
 
+def has_few_tokens(tokens: int, columns: int) -> bool:
+    """Then the drift is fitted sooner with an unknown for each token than with one for each
+    column.
+    """
+    return 2 * tokens <= columns
+
+
 class Statistics:
-    def __init__(self, chunks: Chunks, threads: int, *, tied: bool = False) -> None:
+    def __init__(self, chunks: Chunks, tokens: int, threads: int, *, tied: bool = False) -> None:
         self._threads = threads
         first = next(chunks)
         width, drift_width = (values.shape[1] for values in first)
         covariance = np.zeros((width, width), np.float32)
         pull = np.zeros((width, drift_width), np.float32)
-        tokens = 0
+        kept = []
         for x, drift in chain([first], chunks):
-            tokens += len(x)
             add_lower_gram(covariance, x, threads)
-            if not tied:
+            if tied:
+                continue
+            if has_few_tokens(tokens, width):
+                kept.append((x, drift))
+            else:
                 add_near(pull, x.T, drift, threads)
         covariance = mirrored(covariance)
         scarcity = width / tokens
+        for_drift = LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity
         # The drift that is to be corrected, as a linear function of the inputs.
         self.solution = pull
-        if not tied:
-            for_drift = damped(covariance.copy(), LEAST_DAMPING + DAMPING_FOR_DRIFT * scarcity)
-            self.solution = solved(root(for_drift, threads), CORRECTED_SHARE * pull, threads)
+        if kept:
+            x, drift = map(np.concatenate, zip(*kept))
+            ridge = _ridge(covariance, for_drift)
+            self.solution = _fitted_by_token(x, CORRECTED_SHARE * drift, ridge, threads)
+        elif not tied:
+            lower = root(damped(covariance.copy(), for_drift), threads)
+            self.solution = solved(lower, CORRECTED_SHARE * pull, threads)
         damping = DAMPING_FOR_TIED if tied else LEAST_DAMPING + DAMPING_FOR_FEW_TOKENS * scarcity
         self._damped = damped(covariance, damping)
         self._covariances: dict[tuple[int, int], Covariance] = {}
@@ -61,13 +76,26 @@ class Statistics:
         return self._covariances[sizes]
 
 
-def damped(covariance: Array, damping: float) -> Array:
-    """In place."""
-    energies = np.diag(covariance).copy()
+def _ridge(covariance: Array, damping: float) -> Array:
+    """What damping adds to the diagonal."""
+    energies = np.diag(covariance)
     typical = np.median(energies) or energies.mean() or 1
     # The second term outweighs the rounding of float32, which could leave the matrix indefinite.
-    covariance[np.diag_indices(len(energies))] += damping * typical + 1e-4 * energies
+    ridge: Array = damping * typical + 1e-4 * energies
+    return ridge
+
+
+def damped(covariance: Array, damping: float) -> Array:
+    """In place."""
+    covariance[np.diag_indices(len(covariance))] += _ridge(covariance, damping)
     return covariance
+
+
+def _fitted_by_token(x: Array, drift: Array, ridge: Array, threads: int) -> Array:
+    """With D the ridge, (x' x + D)^-1 x' is also D^-1 x' (x D^-1 x' + I)^-1."""
+    scaled = (x / ridge).T
+    likeness = exact(x, scaled, threads) + np.eye(len(x), dtype=np.float32)
+    return near(scaled, solved(root(likeness, threads), drift, threads), threads)
 
 
 def _ranges(count: int) -> Iterator[slice]:

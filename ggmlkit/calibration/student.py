@@ -115,11 +115,12 @@ class Student:
     ) -> None:
         found = None
         first = stage.products[0]
-        if not isinstance(first, ExpertMatMul) and _has_enough(len(self._teacher.positions), stage):
+        tokens = len(self._teacher.positions)
+        if not isinstance(first, ExpertMatMul) and _has_enough(tokens, stage):
             by_product = [each.tokens for each in sensitivities.values()]
             sizes = np.sum(by_product, axis=0) if by_product else None
             inputs = chunks(stage, self._teacher, self.activations, sizes, self._threads)
-            found = Statistics(inputs, self._threads, tied=tied)
+            found = Statistics(inputs, tokens, self._threads, tied=tied)
         for node in self.waiting(stage):
             if isinstance(node, ExpertMatMul):
                 self._round_experts(stage, node)
@@ -141,8 +142,10 @@ class Student:
         def rounded(expert: int) -> Iterator[tuple[Array, Bytes]]:
             if expert not in chosen:
                 return self._plainly_rounded(node.weight, expert)
-            inputs = expert_chunks(node, *chosen[expert], self._teacher, self.activations)
-            return self._rounded(stage, node, Statistics(inputs, self._threads), [], expert)
+            tokens, slots = chosen[expert]
+            inputs = expert_chunks(node, tokens, slots, self._teacher, self.activations)
+            found = Statistics(inputs, len(tokens), self._threads)
+            return self._rounded(stage, node, found, [], expert)
 
         parts = (part for expert in experts for part in rounded(expert))
         self._save(node.weight, parts, unseen=len(experts) - len(chosen))
