@@ -14,12 +14,14 @@ import models
 from setting import HERE, Bench, Row, program, result
 
 import ggmlkit
+from ggmlkit.calibration.effort import EFFORTS, USUAL_EFFORT
 from ggmlkit.checkpoint.names import EMBEDDING
 
 LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s", "tq2_0"]
 PLOTTED = ["iq2_xxs", "iq2_s", "iq3_xxs", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m"]
 PLOT = HERE.parent / "docs" / "quality.svg"
 COST = "Calibrating to q4_0", "Seconds", "Estimated", "Anonymous MB"
+CALIBRATED = "out.gguf"
 RIVALS_TYPES = ["q2_k_s", "q3_k_m", "q4_k_m"]
 OURS = "ggmlkit --calibrate auto"
 THEIRS = "llama-quantize with an importance matrix"
@@ -137,16 +139,16 @@ def weighing(bench: Bench) -> Iterator[Row]:
     matrix = models.even_importance(bench.folder, ggmlkit.load(large))
     for outtype in ("tq1_0", "tq2_0"):
         flags = ["--outtype", outtype, "--imatrix", matrix, "--no-check"]
-        words = ["llama-quantize", "--imatrix", matrix, large, files[1], outtype, bench.threads]
-        commands = _converting(bench, large, files[0], *flags), [*map(str, words)]
-        ours, theirs = machine.seconds(*commands, runs=2)
+        converting = _converting(bench, large, files[0], *flags)
+        quantising = fidelity.quantising(large, files[1], outtype, matrix, bench.threads)
+        ours, theirs = machine.seconds(converting, quantising, runs=2)
         yield f"1.1b {outtype}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", "", ""
 
 
 def _cost(bench: Bench, name: str, effort: str, threads: int, is_crowded: bool = False) -> Row:
     flags = ["--outtype", "q4_0", "--calibrate", "auto", "--calibration-effort", effort]
     flags += ["--lossy", "--threads", str(threads)]
-    command = _converting(bench, bench.model(name, "f16"), bench.folder / "out.gguf", *flags)
+    command = _converting(bench, bench.model(name, "f16"), bench.folder / CALIBRATED, *flags)
     estimate = result([*command, "--dry-run"])["estimate"]
     start = time.perf_counter()
     with machine.busy_process() if is_crowded else nullcontext():
@@ -158,9 +160,18 @@ def _cost(bench: Bench, name: str, effort: str, threads: int, is_crowded: bool =
 
 def calibrating(bench: Bench) -> Iterator[Row]:
     yield COST
-    yield _cost(bench, "1.1b", "medium", bench.threads)
-    for threads in (bench.threads, 1):
-        yield _cost(bench, "smollm2", "medium", threads)
+    for effort in ("low", "medium"):
+        yield _cost(bench, "1.1b", effort, bench.threads)
+
+
+def efforts(bench: Bench) -> Iterator[Row]:
+    yield *COST, "Mean KL", "Ratio to llama-quantize"
+    peer = _peer(bench, "smollm2")
+    theirs = geometric_mean(peer.divergences(peer.quantised("q4_0")))
+    for effort, threads in [*((effort, bench.threads) for effort in EFFORTS), (USUAL_EFFORT, 1)]:
+        cost = _cost(bench, "smollm2", effort, threads)
+        ours = geometric_mean(peer.divergences(bench.folder / CALIBRATED))
+        yield *cost, f"{ours:.3f}", f"{ours / theirs:.2f}"
 
 
 def crowded_calibration(bench: Bench) -> Iterator[Row]:

@@ -28,6 +28,13 @@ def _run(*command: object) -> str:
     return done.stdout + done.stderr
 
 
+def quantising(
+    source: Path, out: Path, outtype: str, matrix: Path, threads: int, *flags: str
+) -> list[str]:
+    words = [*flags, "--imatrix", matrix, source, out, outtype, threads]
+    return ["llama-quantize", *map(str, words)]
+
+
 class Peer:
     """Its importance matrix is made from the kinds of text that judge: its best case."""
 
@@ -70,8 +77,7 @@ class Peer:
 
     def quantising(self, outtype: str, out: Path) -> list[str]:
         head = ["--token-embedding-type", "f16", "--output-tensor-type", "f16"] * self._exact_head
-        words = [*head, "--imatrix", self.matrix, self.original, out, outtype, self._threads]
-        return ["llama-quantize", *map(str, words)]
+        return quantising(self.original, out, outtype, self.matrix, self._threads, *head)
 
     def quantised(self, outtype: str) -> Path:
         out = self.folder / "theirs.gguf"

@@ -65,6 +65,7 @@ TABLES = {
         calibration.curve,
         libraries.mlx,
         calibration.weighing,
+        calibration.efforts,
         calibration.calibrating,
         calibration.crowded_calibration,
     )
