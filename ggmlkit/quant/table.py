@@ -232,14 +232,19 @@ def _coded(layout: Lattice | Digits, rule: Callable[..., Blocks]) -> CodedType:
 
 # Stretches of a first guess of the scale. With fewer bits they matter less, and shrinking more.
 _LATTICE_FITS = {
-    "iq1": partial(on_lattice, stretches=(0.65, 0.85), regrown=0.75),
-    "iq2": partial(on_lattice, stretches=(0.7, 0.82, 0.95, 1.1), regrown=0.75),
-    "iq3": partial(on_lattice, stretches=(0.85, 0.95, 1.07, 1.2), regrown=0.65),
+    name: partial(on_lattice, stretches=tries, regrown=regrown)
+    for names, tries, regrown in [
+        (("iq1_s", "iq1_m"), (0.65, 0.85), 0.75),
+        (("iq2_xxs",), (0.8, 1.0), 0.65),
+        (("iq2_xs", "iq2_s"), (0.7, 0.82, 0.95, 1.1), 0.75),
+        (("iq3_xxs", "iq3_s"), (0.85, 0.95, 1.07, 1.2), 0.65),
+    ]
+    for name in names
 }
 # The types below 4 bits that are no K types. Only GGUF has them.
 LOW_BITS = {
     **{
-        each.name: _coded(each, partial(_LATTICE_FITS[each.name[:3]], lattice=each))
+        each.name: _coded(each, partial(_LATTICE_FITS[each.name], lattice=each))
         for each in LATTICES
     },
     **{each.name: _coded(each, partial(few_levels, digits=each)) for each in DIGITS},
