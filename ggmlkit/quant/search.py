@@ -55,11 +55,14 @@ def _importance(x: Array) -> Array:
     return weights
 
 
-def by_size(x: Array, w: Array) -> Array:
-    """A fit clips large weights, and those errors add up. So they count for more."""
+def by_size(x: Array, w: Array, bits: float) -> Array:
+    """A fit clips large weights, and those errors add up. So they count for more, and most where
+    the codes are fewest.
+    """
+    evenness = 1 if bits < 3 else 2
     squares = x * x
     mean = block_total(total(squares)) / (x.shape[1] * x.shape[2])
-    weights: Array = w * np.sqrt(mean + squares)
+    weights: Array = w * np.sqrt(evenness * mean + squares)
     return weights
 
 

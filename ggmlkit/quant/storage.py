@@ -194,7 +194,7 @@ class CodedType(StorageType):
         if w is None:
             return self.rule(x)
         clips = isinstance(self.layout, Layout)
-        return self.search(x, by_size(x, w) if is_final and clips else w)
+        return self.search(x, by_size(x, w, self.bits) if is_final and clips else w)
 
     def encode(
         self, rows: Array, importance: Array | None = None, *, is_final: bool = False
